@@ -1,0 +1,1 @@
+"""Attention: the entry point, its derivative rules and its kernels."""

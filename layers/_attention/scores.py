@@ -1,0 +1,46 @@
+"""What an attention kernel is told about one block of queries and keys.
+
+Every back end has the same two functions:
+
+    forward(q, k, v, scores) -> out, lse
+    backward(q, k, v, out, lse, dout, dlse, scores) -> dq, dk, dv
+
+q, out and dout are [B, T, H, D]; k and v are [B, S, KV, D]; all may have any strides. lse and dlse are [B, H, T] in
+float32 (float64 for float64 inputs); dlse may be None. Results are new contiguous tensors. A query that sees no key
+has out 0 and lse -inf. `backward` takes the out and lse of the *whole* softmax, of which this block may be one part,
+and returns this block's share of the gradients.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Dense(NamedTuple):
+    """Queries from `first_query` on see the first `keys` keys: all of them, or as a square causal triangle."""
+
+    first_query: int
+    keys: int
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Scores:
+    """score = softcap(scale * q.k) - slope * |q_pos - k_pos|, kept where lo <= key < hi and the predicate holds.
+
+    Every tensor's first dimension is B or divides it, so that `vmap` can fold its own dimension into that one.
+    """
+
+    lo: Tensor  # int32 [B, T], an index into this block's keys; 0 <= lo, hi <= S, and hi <= lo means no key
+    hi: Tensor
+    scale: float
+    softcap: float | None = None
+    slopes: Tensor | None = None  # [B, H], in the dtype of lse
+    q_pos: Tensor | None = None  # int32 [B, T], global positions; present with slopes or a predicate
+    k_pos: Tensor | None = None  # int32 [B, S]
+    predicate: str | None = None  # see layers._masks.predicate
+    rows: Tensor | None = None  # int32 [B], the predicate's `b`
+    tables: tuple[Tensor, ...] = ()  # each [G, ...]; row r reads table[r // (B // G)]
+    dense: Dense | None = None  # what lo and hi amount to, known without reading the device
+    dense_if: Tensor | None = None  # bool, on the host: `dense` holds only if all of it is true

@@ -1,0 +1,1 @@
+"""Stateless layers, and the functions that initialise and run them."""

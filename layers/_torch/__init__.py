@@ -1,0 +1,1 @@
+"""Every use that layers makes of a private or experimental torch interface."""

@@ -1,0 +1,1 @@
+"""Function transforms that compose with torch.func."""

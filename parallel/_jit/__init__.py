@@ -1,0 +1,1 @@
+"""Tracing a function and turning its graph into an executable."""

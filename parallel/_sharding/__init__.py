@@ -1,0 +1,1 @@
+"""Meshes, collectives and everything that runs on them."""

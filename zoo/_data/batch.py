@@ -1,0 +1,45 @@
+"""What a model is trained on."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._masks.segments import check_integers, positions_in_documents
+
+NO_TARGET = -100
+
+
+class Batch(NamedTuple):
+    """Four int64 tensors of shape [..., T]. They are made before sharding, so no shard needs its neighbour's tokens."""
+
+    tokens: Tensor
+    targets: Tensor  # the token to predict at each place, or -100 for none
+    segments: Tensor  # a run of equal values is a document; a negative value is padding
+    positions: Tensor  # restart with each document
+
+    @classmethod
+    def from_tokens(cls, tokens: Tensor, segments: Tensor | None = None) -> "Batch":
+        """Next-token targets for tokens [..., T]. Without `segments` each row is one document.
+
+        >>> Batch.from_tokens(torch.tensor([1, 2, 3, 4, 5]), torch.tensor([0, 0, 0, 1, 1])).targets
+        tensor([   2,    3, -100,    5, -100])
+        """
+        check_integers(tokens, "tokens")
+        tokens = tokens.long()
+        segments = torch.zeros_like(tokens) if segments is None else segments
+        check_integers(segments, "segments")
+        if segments.shape != tokens.shape:
+            raise ValueError(
+                f"segments holds one integer per token, but its shape is {tuple(segments.shape)} "
+                f"and that of tokens is {tuple(tokens.shape)}."
+            )
+        segments = segments.long()
+        continues = (segments[..., 1:] == segments[..., :-1]) & (segments[..., 1:] >= 0)
+        targets = F.pad(torch.where(continues, tokens[..., 1:], NO_TARGET), (0, 1), value=NO_TARGET)
+        return cls(tokens, targets, segments, positions_in_documents(segments))
+
+    def to(self, device: torch.device | str) -> "Batch":
+        """The same batch on `device`."""
+        return Batch(*(x.to(device) for x in self))

@@ -1,0 +1,1 @@
+"""The decoder, its presets, and models as pure functions."""

@@ -1,0 +1,1 @@
+"""Checkpoints and tokenizers in the Hugging Face layout."""
