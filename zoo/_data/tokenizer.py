@@ -2,8 +2,10 @@
 
 import builtins
 import hashlib
+import itertools
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +31,8 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _END_OF_TEXT = "<|endoftext|>"
+_CHUNK, _CONTEXT = 1 << 17, 512  # characters
+_END_OF_WORD = re.compile(r"(?<=\w)\W")
 
 
 class Tokenizer:
@@ -122,7 +126,35 @@ class Tokenizer:
         return f"Tokenizer({self._origin}, vocab_size={self.vocab_size}, eos_id={self.eos_id})"
 
     def _encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.array(each.ids, np.uint32) for each in self._backend.encode_batch_fast(list(texts))]
+        short = iter(self._ids([text for text in texts if len(text) <= _CHUNK], special=True))
+        return [next(short) if len(text) <= _CHUNK else self._encode_long(text) for text in texts]
+
+    def _ids(self, texts: list[str], special: bool = False) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=special)
+        return [np.array(each.ids, np.uint32) for each in encodings]
+
+    def _encode_long(self, text: str) -> np.ndarray:
+        """The same ids, a chunk at a time, as tokenizers needs a hundred times a text's size in memory."""
+        # A chunk is encoded after some context, whose ids are dropped, so that it is not taken for a text's start.
+        spans, start, skip = [], 0, 0
+        for near in range(_CHUNK, len(text) - _CHUNK // 2, _CHUNK):
+            for end_of_word in itertools.islice(_END_OF_WORD.finditer(text, near, near + _CHUNK // 2), 16):
+                cut = end_of_word.start()
+                before, around = self._ids([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
+                if np.array_equal(before, around[: len(before)]):  # no token lies across the cut
+                    spans.append((start, cut, skip))
+                    start, skip = cut - _CONTEXT, len(before)
+                    break
+        spans.append((start, len(text), skip))
+        parts = []
+        for first in range(0, len(spans), 8):
+            group = spans[first : first + 8]
+            encoded = self._ids([text[start:end] for start, end, _ in group])
+            parts += [ids[skip:] for ids, (_, _, skip) in zip(encoded, group, strict=True)]
+        # The special tokens that surround any text belong to no sequence.
+        sample = self._backend.encode("a")
+        ids, inside = np.array(sample.ids, np.uint32), np.flatnonzero([i is not None for i in sample.sequence_ids])
+        return np.concatenate([ids[: inside[0]], *parts, ids[inside[-1] + 1 :]])
 
     def _add_tokens(self, declared: dict[str, dict[str, Any]]) -> None:
         """Some checkpoints declare tokens in tokenizer_config.json alone."""
