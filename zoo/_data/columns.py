@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch import Tensor
+
 from zoo._errors import InputError
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
@@ -30,7 +33,7 @@ def documents_of(rows: Iterable[Record], origin: str, text_column: str | None) -
     column = _choose([row.value for row in sample], origin, text_column)
     for row, where, size in itertools.chain(sample, rows):
         value = row[column] if column in row else _missing(row, column, where)
-        if _plain(column) == "input_ids" and isinstance(value, list):
+        if _plain(column) == "input_ids" and value is not None:
             value = _token_ids(row, value, where, ignore_labels=text_column is not None)
         yield Record(value, f"{where}, column {column!r}", size)
 
@@ -80,10 +83,14 @@ def _missing(row: Mapping[str, Any], column: str, where: str) -> Any:
     return None
 
 
-def _token_ids(row: Mapping[str, Any], ids: list[Any], where: str, ignore_labels: bool) -> list[Any]:
+def _token_ids(row: Mapping[str, Any], ids: Any, where: str, ignore_labels: bool) -> Any:
     """The ids without the padding that `attention_mask` marks."""
-    mask, labels = row.get("attention_mask"), row.get("labels")
-    if mask is not None:
+    if isinstance(ids, str):
+        raise InputError(f"{where}: input_ids is a string, not a list. Write the ids without quotes, as in [1, 2].")
+    # Rows that come from Python may hold tensors.
+    values = (ids, row.get("attention_mask"), row.get("labels"))
+    ids, mask, labels = (value.tolist() if isinstance(value, np.ndarray | Tensor) else value for value in values)
+    if mask is not None and isinstance(ids, list):
         if not isinstance(mask, list) or len(mask) != len(ids):
             raise InputError(f"{where}: attention_mask must be a list as long as input_ids ({len(ids)}).")
         ids = list(itertools.compress(ids, mask))

@@ -45,7 +45,8 @@ def write_ids(
     largest, end = (-1, ""), np.array([tokenizer.eos_id], np.uint32)
     for group in _groups(records):
         encoded = iter(tokenizer._encode_arrays([value for value, _, _ in group if isinstance(value, str)]))
-        parts, lengths, wheres = [], [], []
+        parts: list[np.ndarray] = []
+        lengths, wheres = [], []
         for value, where, _ in group:
             ids = next(encoded) if isinstance(value, str) else value
             if ids is None or not len(ids):
@@ -60,7 +61,7 @@ def write_ids(
             wheres.append(where)
         if not parts:
             continue
-        joined, sizes = np.concatenate(parts, dtype="<u4", casting="unsafe"), np.array(lengths, "<i8")
+        joined, sizes = np.concatenate(parts, dtype=np.dtype("<u4"), casting="unsafe"), np.array(lengths, "<i8")
         if joined[top := joined.argmax()] > largest[0]:
             largest = int(joined[top]), wheres[np.searchsorted(np.cumsum(sizes), top, side="right")]
             check_id(*largest, vocab_size)

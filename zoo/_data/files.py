@@ -54,7 +54,7 @@ def find_files(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
         if not isinstance(given, str | os.PathLike) or given == "":
             raise InputError(f"{given!r:.60} is not a path. Give a file, a folder or a glob.")
         name = os.path.expanduser(given)
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        matches = [name] if os.path.exists(name) else _glob(name)
         if not matches:
             what = "No file matches" if re.search(r"[*?[]", name) else "There is no file or folder"
             raise InputError(f"{what} {name!r:.300}. Give the path of local data, absolute or from {os.getcwd()}.")
@@ -87,6 +87,14 @@ def standard_library() -> list[Path]:
     if not files:
         raise InputError(f"This Python has no source files in {root}. Name some text to train on with --data.")
     return files
+
+
+def _glob(pattern: str) -> list[str]:
+    def wanted(match: str) -> bool:
+        return not any(_CLUTTER.fullmatch(part) for part in set(Path(match).parts) - named if part[0] != ".")
+
+    named = set(Path(pattern).parts)  # what the pattern spells out is meant, and glob itself skips hidden names
+    return sorted(filter(wanted, glob.glob(pattern, recursive=True)))
 
 
 def _files_of(path: Path) -> list[Path]:

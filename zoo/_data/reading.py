@@ -66,15 +66,25 @@ def _texts(paths: Sequence[Path], encoding: str) -> Iterator[Record]:
         raise InputError(
             f"{paths[sizes.index(max(sizes))]} is one document of over 2 GiB. Split it into several files."
         )
-    stream = iter(_stream(paths, "text", sample_by="document", encoding=encoding))
+    plain = [path for path in paths if not _compressed(path)]
+    stream = iter(_stream(plain, "text", sample_by="document", encoding=encoding) if plain else ())
     for path, size in zip(paths, sizes, strict=True):
         try:
-            text = next(stream)["text"]
+            text = "".join(_lines(path, encoding)) if _compressed(path) else next(stream)["text"]
         except (UnicodeError, *_DAMAGED) as error:
             raise _unreadable(path, encoding, error) from None
         if _looks_like_json_lines(text):
             raise InputError(f"{path} holds JSON Lines, but its name says plain text. Rename it to end in .jsonl.")
         yield Record(text, str(path), size)
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    if _compressed(path):  # datasets would ignore `encoding` and decode by the locale
+        with _open(path, "rt", encoding=encoding) as file:
+            yield from file
+    else:
+        for chunk in _stream([path], "text", encoding=encoding, chunksize=1 << 20, keep_linebreaks=True).iter(64):
+            yield from chunk["text"]
 
 
 def _looks_like_json_lines(text: str) -> bool:
@@ -88,11 +98,10 @@ def _looks_like_json_lines(text: str) -> bool:
 def _json_rows(path: Path, encoding: str) -> Iterator[Record]:
     # Parsed here, as Arrow's JSON reader names no line, refuses columns of mixed types and turns some text into dates.
     try:
-        chunks = _stream([path], "text", encoding=encoding, chunksize=1 << 20).iter(64)
-        for number, line in enumerate((line for chunk in chunks for line in chunk["text"]), start=1):
+        for number, line in enumerate(_lines(path, encoding), start=1):
             if content := line.lstrip("\ufeff").strip():  # joined files have byte-order marks inside
                 where = f"{path}, line {number}"
-                yield Record(_json_object(content, where), where, len(line) + 1)
+                yield Record(_json_object(content, where), where, len(line))
     except (UnicodeError, *_DAMAGED) as error:
         raise _unreadable(path, encoding, error) from None
 
@@ -126,6 +135,10 @@ def _rows(table: Any, origin: str) -> Iterator[Record]:
     chunks: Iterable[dict[str, Any]] = table.iter(256)
     rows = (dict(zip(chunk, row, strict=True)) for chunk in chunks for row in zip(*chunk.values(), strict=True))
     return (Record(row, f"{origin}, row {number}") for number, row in enumerate(rows))
+
+
+def _compressed(path: Path) -> bool:
+    return path.suffix.lower() in _OPENERS
 
 
 def _open(path: Path, mode: str, **options: Any) -> Any:
