@@ -1,0 +1,17 @@
+"""Attention in Triton, for any `Scores`. Runs on GPUs from Ampere on, and on a CPU under TRITON_INTERPRET=1.
+
+    launch      `forward` and `backward`: allocate, and start the kernels
+    kernels     the three kernels: output, query gradient, key and value gradients
+    tiles       reading and writing one tile of q, k or v
+    scoring     masks and score changes, for one tile
+    schedule    which tiles a program visits when the mask is an interval per query
+    tile_table  the same when there is a predicate
+    codegen     a predicate as Triton source
+    tuning      tile sizes
+
+No kernel adds with atomics, so results are the same from run to run. Names of pointers are capitalised.
+"""
+
+from layers._attention.triton_kernels.launch import backward, forward
+
+__all__ = ["backward", "forward"]

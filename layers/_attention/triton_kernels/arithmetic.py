@@ -1,0 +1,70 @@
+"""torch's elementwise operations where Triton's differ or are missing. Generated predicates call these."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def index(i, size):
+    i = tl.minimum(tl.maximum(i, -size), size - 1)
+    return tl.where(i < 0, i + size, i).to(tl.int64)
+
+
+@triton.jit
+def remainder(a, b):
+    """With the sign of `b`. Triton's `%` and `//` round towards zero, as C's do."""
+    r = a % b
+    return tl.where((r != 0) & ((r < 0) != (b < 0)), r + b, r)
+
+
+@triton.jit
+def floor_divide(a, b):
+    r = a % b
+    return a // b - ((r != 0) & ((r < 0) != (b < 0))).to(a.dtype)
+
+
+@triton.jit
+def round_to_even(x):
+    below = tl.floor(x)
+    odd = tl.floor(below * 0.5) * 2 != below
+    return tl.where((x - below > 0.5) | ((x - below == 0.5) & odd), below + 1, below)
+
+
+@triton.jit
+def float_floor_divide(a, b):
+    return tl.where(b == 0, a / b, round_to_even((a - remainder(a, b)) / b))
+
+
+@triton.jit
+def integer_power(base, exponent, BITS: tl.constexpr):
+    """By squaring, for exponents of at most BITS bits."""
+    result, square = tl.full([], 1, base.dtype), base
+    for bit in tl.static_range(BITS):
+        result *= tl.where((exponent >> bit) & 1 != 0, square, 1)
+        square *= square
+    return tl.where((exponent < 0) & (tl.abs(base) != 1), 0, result)
+
+
+@triton.jit
+def float_power(base, exponent):
+    size = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    signed = tl.where(tl.floor(exponent * 0.5) * 2 != exponent, -size, size)
+    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
+
+
+@triton.jit
+def tanh(x):
+    """For float64, where the closed form is good enough down to the point at which tanh(x) = x - x³/3."""
+    return tl.where(tl.abs(x) < 1e-3, x - x * x * x / 3, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def shift_left(a, b):
+    inside = (b >= 0) & (b < a.dtype.primitive_bitwidth)
+    return tl.where(inside, a << tl.where(inside, b, 0), 0)
+
+
+@triton.jit
+def shift_right(a, b):
+    inside = (b >= 0) & (b < a.dtype.primitive_bitwidth)
+    return a >> tl.where(inside, b, a.dtype.primitive_bitwidth - 1)

@@ -1,0 +1,128 @@
+"""`forward` and `backward` as `scores.py` describes them: allocate the results and start the kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers._attention.scores import Scores
+from layers._attention.triton_kernels import codegen, kernels, schedule, tile_table, tuning
+from layers._attention.triton_kernels.scoring import make_rule
+from layers._attention.triton_kernels.tiles import aligned, source
+from layers._masks.predicate import reads
+from layers._triton import INTERPRETED, ceil_div, launching_on
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_WIDEST_HEAD = 256
+
+
+class _Block:
+    """What the launches for one block of (aligned) queries and keys have in common."""
+
+    def __init__(self, q: Tensor, k: Tensor, scores: Scores) -> None:
+        self.batch, self.T, self.heads, self.size = q.shape
+        self.S, self.key_heads = k.shape[1:3]
+        self.width = 1 << (self.size - 1).bit_length()
+        self.tuning = tuning.choose(q.device, q.dtype, self.width)
+        self.rule = make_rule(scores, self.batch)
+        self.plain = scores.scale > 0 and scores.softcap is None and scores.slopes is None
+        # Three TF32 products on the tensor cores carry float32's precision.
+        self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
+        self.predicate, self.by_head, self.kinds = None, False, None
+        if scores.predicate is not None:
+            self.predicate, self.by_head = codegen.function(scores.predicate), reads(scores.predicate, "h")
+            self.kinds = tile_table.classify(self.rule, self.S, self.heads if self.by_head else 1, self.predicate)
+
+    def sources(self, rows: int, *tensors: Tensor) -> list[Any]:
+        return [source(x, rows, self.width, self.tuning.tma) for x in tensors]
+
+    def over_queries(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
+        plan = None if self.kinds is None else tile_table.lists(self.kinds)
+        self._launch(kernel, tiling, self.heads * ceil_div(self.T, tiling.queries), arguments, plan)
+
+    def over_keys(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
+        if self.kinds is None:
+            plan = schedule.query_walks(self.rule, self.S, tiling.queries, tiling.keys)
+        else:
+            plan = tile_table.lists(self.kinds.mT)
+        self._launch(kernel, tiling, self.key_heads * ceil_div(self.S, tiling.keys), arguments, plan)
+
+    def _launch(self, kernel: Any, tiling: tuning.Tiling, per_row: int, arguments: tuple, plan: Tensor | None) -> None:
+        constants = kernels.Constants(
+            queries=tiling.queries,
+            keys=tiling.keys,
+            size=self.size,
+            width=self.width,
+            group=self.heads // self.key_heads,
+            precision=self.precision,
+            tma=self.tuning.tma,
+            plain=self.plain,
+            by_head=self.by_head,
+            variant=tiling.variant,
+        )
+        sizes = self.T, self.S, self.heads, self.batch // self.rule.Lo.shape[0]
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
+        kernel[(self.batch * per_row,)](*arguments, self.rule, plan, *sizes, self.predicate, constants, **options)
+
+
+def _check(q: Tensor) -> None:
+    if q.dtype not in _DTYPES:
+        raise TypeError(f"Attention on a GPU takes bfloat16, float16 or float32, not {q.dtype}. Cast, or use the CPU.")
+    if q.shape[3] > _WIDEST_HEAD:
+        raise ValueError(f"Attention on a GPU takes heads of size up to {_WIDEST_HEAD}, but q is {list(q.shape)}.")
+
+
+def _prepared(x: Tensor) -> Tensor:
+    # The interpreter multiplies the bits of bfloat16 as integers.
+    return aligned(x.float() if INTERPRETED and x.dtype == torch.bfloat16 else x)
+
+
+def _restored(x: Tensor, like: Tensor) -> Tensor:
+    """Undo `_prepared`."""
+    return x if (x.shape, x.dtype) == (like.shape, like.dtype) else x[..., : like.shape[3]].to(like.dtype).contiguous()
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
+    _check(q)
+    lse = q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=torch.float32)
+    if q.numel() == 0 or k.numel() == 0:
+        return q.new_zeros(q.shape), lse.fill_(-math.inf)
+
+    given = q
+    q, k, v = map(_prepared, (q, k, v))
+    out = q.new_empty(q.shape)
+    with launching_on(q.device):
+        block = _Block(q, k, scores)
+        tiling = block.tuning.attend
+        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
+        block.over_queries(kernels.attend, tiling, *inputs, out, lse)
+    return _restored(out, given), lse
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check(q)
+    if q.numel() == 0 or k.numel() == 0:
+        return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+
+    given_q, given_k = q, k
+    q, k, v, out, dout = map(_prepared, (q, k, v, out, dout))
+    lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    tile = tile_table.TILE.value
+    statistics = lse.new_empty(*lse.shape[:2], 2, ceil_div(q.shape[1], tile) * tile)
+    with launching_on(q.device):
+        block = _Block(q, k, scores)
+        tiling = block.tuning.query_gradient
+        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
+        results = block.sources(tiling.queries, out, dout)
+        block.over_queries(kernels.query_gradient, tiling, *inputs, *results, lse, dlse, dq, statistics)
+
+        tiling = block.tuning.key_gradients
+        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
+        block.over_keys(
+            kernels.key_gradients, tiling, *inputs, *block.sources(tiling.queries, dout), statistics, dk, dv
+        )
+    return _restored(dq, given_q), _restored(dk, given_k), _restored(dv, given_k)
