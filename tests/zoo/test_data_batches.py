@@ -102,6 +102,8 @@ def count_cuts(lengths, buckets):
 
 def test_documents_stay_whole_where_they_can():
     assert count_cuts([40, 24] * 50 + [50, 7, 7] * 50, Buckets([16, 32, 64], 128)) == 0
+    assert count_cuts([40, 34, 30, 30, 33, 33] * 50, Buckets([100])) == 0  # the two longest together would not do
+    assert count_cuts([20] * 300, Buckets([32, 160])) == 0  # a longer row is better than a cut
     assert count_cuts([127] * 100, Buckets([128])) == 0
     assert count_cuts([40, 41, 42], Buckets([64], 256)) == 0  # a lone step has room to spare
 

@@ -71,7 +71,8 @@ def write_ids(
         lengths_file.write(sizes.data)
         documents, tokens = documents + len(sizes), tokens + len(joined)
     if not documents:
-        raise InputError(f"The data has no text to train on: it holds {empty} records, all of them empty.")
+        cause = "every record is empty" if empty else "it has no records"
+        raise InputError(f"The data has no text to train on: {cause}.")
     fingerprint = hashlib.sha256(ids_hash.digest() + lengths_hash.digest()).hexdigest()[:32]
     return Summary(dtype, documents, tokens, empty, *largest, fingerprint)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from bisect import bisect_right, insort
 from collections import Counter
@@ -27,17 +28,26 @@ def pack(starts: np.ndarray, lengths: np.ndarray, buckets: Buckets) -> Plan:
     """Pack the documents at `starts` [documents], by the mildest means that meets the bound on padding."""
     pieces, tokens = _pieces_by_length(starts, lengths, buckets.lengths[-1]), int(lengths.sum())
     # Each bucket keeps to its own documents; then it borrows shorter ones for its wide gaps; then for all gaps.
-    for borrow_above in (1, 1 / 4, 0):
+    best = latest = _pack(pieces, tokens, buckets, borrow_above=(1, 1 / 4, 0))
+    # Documents of similar length fit short rows badly. Whole documents matter more than short rows.
+    while best.cuts > len(lengths) / 100 and (longer := [n for n in buckets.lengths if n > min(latest.rows)]):
+        latest = _pack(pieces, tokens, Buckets(longer, buckets.tokens_per_step), borrow_above=(0,))
+        best = latest if latest.cuts < 0.75 * best.cuts else best
+    return best.plan()
+
+
+def _pack(pieces: dict[int, bytes], tokens: int, buckets: Buckets, borrow_above: tuple[float, ...]) -> _Packer:
+    for fraction in borrow_above:
         packer = _Packer(pieces, tokens, buckets)
-        packer.fill(borrow_above)
+        packer.fill(fraction)
         if packer.within_bound:
-            return packer.plan()
+            return packer
     # A cut gains most in a wide gap, so the padding that is allowed goes to the narrow ones.
     gaps, counts = np.array(sorted(packer.gaps.items())).T
     widest = gaps[min(np.searchsorted(np.cumsum(gaps * counts), packer.allowed_early), len(gaps) - 1)]
     packer = _Packer(pieces, tokens, buckets)
     packer.fill(borrow_above=0, cut_above=int(widest))
-    return packer.plan()
+    return packer
 
 
 def ranges(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
@@ -71,7 +81,7 @@ class _Packer:
         self.allowed_early = min(self.allowed, (self.early_slots - 1) // _SLOTS_PER_PAD)
 
         self.within_bound = True
-        self.slots = self.padding = 0
+        self.slots = self.padding = self.cuts = 0
         self.rows: Counter[int] = Counter()
         self.gaps: Counter[int] = Counter()
         self.starts = array("q")
@@ -86,6 +96,8 @@ class _Packer:
                 size = self.buckets.fit(longest)
             shorter_bucket = max((n for n in self.buckets.lengths if n < longest), default=0)
             layout, gap = self._best_fit(size, shorter_bucket, borrow_above * size)
+            if not borrow_above and size < gap * _SLOTS_PER_PAD and (fuller := self._one_more(size, layout, gap)):
+                layout, gap = fuller
             repeats = min(len(self.pool[length]) // count for length, count in layout.items())
             if size != self.buckets.fit(longest):
                 repeats = min(repeats, -self.slots % step // size)
@@ -111,6 +123,7 @@ class _Packer:
                 heads = self._take(victim, repeats)
                 self._place(heads, repeats, gap)
                 self._put(victim - gap, array("q", (start + gap for start in heads)))
+                self.cuts += repeats
                 gap = 0
             self.rows[size] += repeats
             self.gaps[gap] += repeats
@@ -139,6 +152,25 @@ class _Packer:
             layout[length] = min(room // length, len(self.pool[length]))
             room -= length * layout[length]
         return layout, room
+
+    def _one_more(self, size: int, layout: dict[int, int], gap: int) -> tuple[dict[int, int], int] | None:
+        """A fuller row than `layout`, if trading long pieces for short ones makes room for one more."""
+        count, longest = sum(layout.values()), self.pool_lengths[-1]
+        if longest + count * self.pool_lengths[0] > size or gap >= self.pool_lengths[0]:
+            return None
+        spare = (n for n in self.pool_lengths for _ in range(len(self.pool[n]) - (n == longest)))
+        shortest = list(itertools.islice(spare, count))
+        trial, room = Counter([longest, *shortest]), size - longest - sum(shortest)
+        if len(shortest) < count or room < 0:
+            return None
+        for length in reversed(shortest):  # each grows as far as the room allows
+            trial[length] -= 1
+            end = bisect_right(self.pool_lengths, length + room)
+            fitting = (self.pool_lengths[i] for i in reversed(range(end)))
+            grown = next(n for n in fitting if len(self.pool[n]) > trial[n])
+            trial[grown] += 1
+            room -= grown - length
+        return (+trial, room) if room < gap else None
 
     def _place(self, starts: array[int], rows: int, length: int) -> None:
         self.runs.extend((self.rows.total(), rows, len(starts) // rows, length))
