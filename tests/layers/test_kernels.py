@@ -287,7 +287,7 @@ def test_predicate_of_row_head_and_tables():
 
 def test_the_table_leaves_only_the_tiles_that_the_mask_does():
     scores = with_predicate(causal(768), NEAR_OR_FIRST, 768)
-    kinds = tile_table.classify(scoring.make_rule(scores, 1), 768, 1, codegen.function(scores.predicate))
+    kinds = tile_table.classify(scoring.make_rule(scores, 1), 768, 1, codegen.generate(scores.predicate)).kinds
     tiles = dense_mask(scores, 1, 1, 768).view(6, 128, 6, 128)
     assert torch.equal(kinds[0].int(), tiles.any((1, 3)).int() + tiles.all((1, 3)).int())
 
@@ -353,18 +353,19 @@ def everywhere(expressions, tables):
     chosen = expressions[0]
     for n, expression in enumerate(expressions[1:], 1):
         chosen = ("where", "bool", ("eq", "bool", "h", n), expression, chosen)
-    function, result = codegen.function(program(chosen)), torch.zeros(64, 32, 16, dtype=torch.bool, device=DEVICE)
+    result = torch.zeros(64, 32, 16, dtype=torch.bool, device=DEVICE)
     arguments = tuple(codegen.table_argument(table.to(DEVICE)[None], 1) for table in tables)
-    _tabulate[(1,)](result, arguments, function, 64 if DEVICE.type == "cpu" else 1)
+    _tabulate[(1,)](result, arguments, *codegen.generate(program(chosen))[:3], 64 if DEVICE.type == "cpu" else 1)
     return result[: len(expressions), :24].all((1, 2)).tolist()
 
 
 @triton.jit
-def _tabulate(Result, tables, PREDICATE: tl.constexpr, HEADS: tl.constexpr):
+def _tabulate(Result, tables, OF_QUERY: tl.constexpr, OF_KEY: tl.constexpr, OF_PAIR: tl.constexpr, HEADS: tl.constexpr):
     q, k, zero = tl.arange(0, 32)[None, :, None], tl.arange(0, 16)[None, None, :], tl.program_id(0)
     for first in range(0, 64, HEADS):
         h = first + tl.arange(0, HEADS)[:, None, None]
-        tl.store(Result + (h * 32 + q) * 16 + k, PREDICATE(zero, h, q, k, zero, tables))
+        words = OF_QUERY(zero, h, q, zero, tables), OF_KEY(zero, h, k, zero, tables)
+        tl.store(Result + (h * 32 + q) * 16 + k, OF_PAIR(zero, h, words[0], words[1], zero, tables))
 
 
 # cuDNN

@@ -1,4 +1,7 @@
-"""A predicate (see `layers._masks.predicate`) as a Triton function of (b, h, q, k, m, tables).
+"""A predicate (see `layers._masks.predicate`) as Triton functions.
+
+What depends on the query alone, or the key alone, is split off and computed once for each token. That takes most table
+look-ups out of the kernels' inner loops, where their chains of dependent loads would stall the tensor cores.
 
 Integers mean int64, which a GPU emulates slowly. So each carries bounds, and is held in int32 where those prove that
 nothing changes. Floats are held in float32 or float64 and rounded to their own dtype after each operation.
@@ -198,11 +201,22 @@ class _Writer:
         return apply(op, operands, dtype)
 
 
-def source(program: str, name: str) -> str:
-    writer = _Writer()
+class Predicate(NamedTuple):
+    """Triton functions. The first two give tuples of int32 words, which the third turns into the mask."""
+
+    of_query: Any  # (b, h, q, m, tables)
+    of_key: Any  # (b, h, k, m, tables)
+    of_pair: Any  # (b, h, query words, key words, m, tables)
+    query_words: int
+    key_words: int
+
+
+def _translate(program: str) -> tuple[list[_Value], list[list[str]]]:
+    """Each instruction's value, and the lines that compute it."""
     values: list[_Value] = []
+    writer, code = _Writer(), []
     for op, dtype_name, *operands in instructions(program):
-        dtype = getattr(torch, dtype_name)
+        dtype, start = getattr(torch, dtype_name), len(writer.lines)
         if op in ("b", "h", "q", "k"):
             values.append(writer.result(op, dtype, _INDEX_BOUNDS))
         elif op == "const":
@@ -211,19 +225,64 @@ def source(program: str, name: str) -> str:
             values.append(writer.load(operands[0], [values[i] for i in operands[1:]], dtype))
         else:
             values.append(writer.operation(op, [values[i] for i in operands], dtype))
-    body = [*writer.lines, f"return {values[-1].name} != 0"]
-    return f"def {name}(b, h, q, k, m, tables):\n" + "".join(f"    {line}\n" for line in body)
+        code.append(writer.lines[start:])
+    return values, code
 
 
-@functools.cache
-def function(program: str) -> Any:
-    name = f"predicate_{hashlib.sha256(program.encode()).hexdigest()[:16]}"
-    text, path = source(program, name), f"<funczoo {name}>"
+def _sides(program: str) -> tuple[list[set[str]], list[int]]:
+    """Which of "q" and "k" each instruction depends on, and the instructions that the pair's function reads."""
+    sides: list[set[str]] = []
+    read = {len(instructions(program)) - 1}
+    for op, _, *operands in instructions(program):
+        operands = [] if op == "const" else operands[1:] if op == "load" else operands
+        sides.append(({op} & {"q", "k"}).union(*(sides[i] for i in operands)))
+        if len(sides[-1]) == 2:
+            read.update(operands)
+    return sides, sorted(read)
+
+
+def _as_words(x: _Value, tuple_name: str, first: int) -> tuple[list[str], str]:
+    """Expressions for the words of `x`, and one that puts it back together from a tuple."""
+    low, high = f"{tuple_name}[{first}]", f"{tuple_name}[{first + 1}]"
+    if x.held == "int1":
+        return [x.to("int32")], f"{low} != 0"
+    if x.held.endswith("32"):
+        return [f"{x.name}.to(tl.int32, bitcast=True)"], f"{low}.to(tl.{x.held}, bitcast=True)"
+    bits = f"{x.name}.to(tl.int64, bitcast=True)"
+    joined = f"({low}.to(tl.uint32, bitcast=True).to(tl.int64) | ({high}.to(tl.int64) << 32))"
+    return [f"{bits}.to(tl.int32)", f"({bits} >> 32).to(tl.int32)"], f"{joined}.to(tl.{x.held}, bitcast=True)"
+
+
+def _define(parameters: str, body: list[str]) -> Any:
+    text = f"({parameters}):\n" + "".join(f"    {line}\n" for line in body)
+    name = f"predicate_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    text, path = f"def {name}{text}", f"<funczoo {name}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)  # Triton reads the source back
-    scope = {name: value for name, value in vars(arithmetic).items() if not name.startswith("__")}
+    scope = {key: value for key, value in vars(arithmetic).items() if not key.startswith("__")}
     scope |= {"tl": tl, "__name__": __name__}
     exec(compile(text, path, "exec"), scope)
     return triton.jit(scope[name])
+
+
+@functools.cache
+def generate(program: str) -> Predicate:
+    (values, code), (sides, read) = _translate(program), _sides(program)
+
+    def lines(*wanted: set[str]) -> list[str]:
+        return [line for each, side in zip(code, sides, strict=True) if side in wanted for line in each]
+
+    functions, counts, unpacking = [], [], []
+    for side in "qk":
+        words: list[str] = []
+        for x in (values[i] for i in read if sides[i] == {side}):
+            more, joined = _as_words(x, f"{side}_words", len(words))
+            words += more
+            unpacking.append(f"{x.name} = {joined}")
+        words = words or [side]
+        functions.append(_define(f"b, h, {side}, m, tables", [*lines(set(), {side}), f"return ({', '.join(words)},)"]))
+        counts.append(len(words))
+    body = [*unpacking, *lines(set(), {"q", "k"}), f"return {values[-1].name} != 0"]
+    return Predicate(functions[0], functions[1], _define("b, h, q_words, k_words, m, tables", body), *counts)
 
 
 def table_argument(table: Tensor, share: int) -> tuple[Any, ...]:

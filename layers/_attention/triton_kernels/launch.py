@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layers._attention.scores import Scores
-from layers._attention.triton_kernels import codegen, kernels, schedule, tile_table, tuning
+from layers._attention.triton_kernels import codegen, kernels, schedule, tile_table, tuning, words
 from layers._attention.triton_kernels.scoring import make_rule
-from layers._attention.triton_kernels.tiles import aligned, source
+from layers._attention.triton_kernels.tiles import aligned, described, strided
 from layers._masks.predicate import reads
 from layers._triton import INTERPRETED, ceil_div, launching_on
 
@@ -29,41 +30,65 @@ class _Block:
         self.plain = scores.scale > 0 and scores.softcap is None and scores.slopes is None
         # Three TF32 products on the tensor cores carry float32's precision.
         self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
-        self.predicate, self.by_head, self.kinds = None, False, None
+        self.predicate, self.by_head, self.table = None, False, None
         if scores.predicate is not None:
-            self.predicate, self.by_head = codegen.function(scores.predicate), reads(scores.predicate, "h")
-            self.kinds = tile_table.classify(self.rule, self.S, self.heads if self.by_head else 1, self.predicate)
+            predicate, self.by_head = codegen.generate(scores.predicate), reads(scores.predicate, "h")
+            self.predicate = predicate.of_pair
+            self.table = tile_table.classify(self.rule, self.S, self.heads if self.by_head else 1, predicate)
 
-    def sources(self, rows: int, *tensors: Tensor) -> list[Any]:
-        return [source(x, rows, self.width, self.tuning.tma) for x in tensors]
+    def streamed(self, x: Tensor, rows: int) -> Any:
+        return described(x, rows, self.width) if self.tuning.tma else strided(x)
 
     def over_queries(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
-        plan = None if self.kinds is None else tile_table.lists(self.kinds)
-        self._launch(kernel, tiling, self.heads * ceil_div(self.T, tiling.queries), arguments, plan)
+        pack = 1 if self.by_head else math.gcd(self.heads // self.key_heads, tiling.pack)
+        programs = self.heads // pack * ceil_div(self.T, tiling.queries // pack)
+        if self.table is None:
+            self._launch(kernel, programs, tiling, pack, arguments)
+        else:
+            kinds, of_queries, of_keys = self.table
+            other = words.streamed(of_keys, self.S, tiling.keys, self.tuning.tma)
+            self._launch(kernel, programs, tiling, pack, arguments, tile_table.lists(kinds), of_queries, other)
 
     def over_keys(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
-        if self.kinds is None:
-            plan = schedule.query_walks(self.rule, self.S, tiling.queries, tiling.keys)
+        programs = self.key_heads * ceil_div(self.S, tiling.keys)
+        if self.table is None:
+            walks = schedule.query_walks(self.rule, self.S, tiling.queries, tiling.keys)
+            self._launch(kernel, programs, tiling, 1, arguments, walks)
         else:
-            plan = tile_table.lists(self.kinds.mT)
-        self._launch(kernel, tiling, self.key_heads * ceil_div(self.S, tiling.keys), arguments, plan)
+            kinds, of_queries, of_keys = self.table
+            other = words.streamed(of_queries, self.T, tiling.queries, self.tuning.tma)
+            self._launch(kernel, programs, tiling, 1, arguments, tile_table.lists(kinds.mT), of_keys, other)
 
-    def _launch(self, kernel: Any, tiling: tuning.Tiling, per_row: int, arguments: tuple, plan: Tensor | None) -> None:
+    def _launch(
+        self,
+        kernel: Any,
+        programs_per_row: int,
+        tiling: tuning.Tiling,
+        pack: int,
+        arguments: tuple[Any, ...],
+        plan: Tensor | None = None,
+        own_words: Tensor | None = None,
+        other_words: Any = None,
+    ) -> None:
         constants = kernels.Constants(
             queries=tiling.queries,
             keys=tiling.keys,
             size=self.size,
             width=self.width,
             group=self.heads // self.key_heads,
+            pack=pack,
             precision=self.precision,
             tma=self.tuning.tma,
             plain=self.plain,
             by_head=self.by_head,
+            own_words=0 if own_words is None else own_words.shape[2],
+            other_words=0 if other_words is None else other_words.shape[2],
             variant=tiling.variant,
         )
         sizes = self.T, self.S, self.heads, self.batch // self.rule.Lo.shape[0]
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-        kernel[(self.batch * per_row,)](*arguments, self.rule, plan, *sizes, self.predicate, constants, **options)
+        mask = self.rule, plan, own_words, other_words
+        kernel[(self.batch * programs_per_row,)](*arguments, *mask, *sizes, self.predicate, constants, **options)
 
 
 def _check(q: Tensor) -> None:
@@ -95,7 +120,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
     with launching_on(q.device):
         block = _Block(q, k, scores)
         tiling = block.tuning.attend
-        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
+        inputs = strided(q), block.streamed(k, tiling.keys), block.streamed(v, tiling.keys)
         block.over_queries(kernels.attend, tiling, *inputs, out, lse)
     return _restored(out, given), lse
 
@@ -111,18 +136,15 @@ def backward(
     q, k, v, out, dout = map(_prepared, (q, k, v, out, dout))
     lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    tile = tile_table.TILE.value
-    statistics = lse.new_empty(*lse.shape[:2], 2, ceil_div(q.shape[1], tile) * tile)
+    notes = words.empty(q.shape[0], q.shape[2], kernels.NOTES.value, q.shape[1], q.device)
     with launching_on(q.device):
         block = _Block(q, k, scores)
         tiling = block.tuning.query_gradient
-        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
-        results = block.sources(tiling.queries, out, dout)
-        block.over_queries(kernels.query_gradient, tiling, *inputs, *results, lse, dlse, dq, statistics)
+        inputs = strided(q), block.streamed(k, tiling.keys), block.streamed(v, tiling.keys), strided(out), strided(dout)
+        block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, notes)
 
         tiling = block.tuning.key_gradients
-        inputs = *block.sources(tiling.queries, q), *block.sources(tiling.keys, k, v)
-        block.over_keys(
-            kernels.key_gradients, tiling, *inputs, *block.sources(tiling.queries, dout), statistics, dk, dv
-        )
+        inputs = block.streamed(q, tiling.queries), strided(k), strided(v), block.streamed(dout, tiling.queries)
+        DQ = TensorDescriptor.from_tensor(lse.new_empty(q.numel() // q.shape[3], q.shape[3]), [tiling.queries, block.width]) if tiling.variant & 64 else None
+        block.over_keys(kernels.key_gradients, tiling, *inputs, words.streamed(notes, block.T, tiling.queries, block.tuning.tma), dk, dv, DQ)
     return _restored(dq, given_q), _restored(dk, given_k), _restored(dv, given_k)

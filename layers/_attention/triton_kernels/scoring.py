@@ -100,16 +100,15 @@ def score(products, rule, head, q_pos, k_pos, C: tl.constexpr):
 
 
 @triton.jit
-def holds(rule, m, h, q_pos, k_pos, PREDICATE: tl.constexpr):
-    b = m
-    if rule.Rows is not None:
-        b = tl.load(rule.Rows + m)
-    return PREDICATE(b, h, q_pos, k_pos, m, rule.tables)
+def within(keys, lo, count):
+    """`count` is max(hi - lo, 0). Keys before `lo` wrap around, so one unsigned comparison tests both ends."""
+    return (keys - lo).to(tl.uint32, bitcast=True) < count.to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def visible(rule, m, h, lo, hi, keys, q_pos, k_pos, PREDICATE: tl.constexpr):
-    seen = (lo <= keys) & (keys < hi)
-    if PREDICATE is not None:
-        seen &= holds(rule, m, h, q_pos, k_pos, PREDICATE)
-    return seen
+def predicate_row(rule, m):
+    """The predicate's `b`."""
+    b = m
+    if rule.Rows is not None:
+        b = tl.load(rule.Rows + m)
+    return b

@@ -5,26 +5,47 @@ full. `lists` turns each row (or column) of that table into [full count, partial
 squares], with the partial ones filled in from the end.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from layers._attention.triton_kernels import words
+from layers._attention.triton_kernels.codegen import Predicate
 from layers._attention.triton_kernels.schedule import reach
-from layers._attention.triton_kernels.scoring import Rule, holds, load_intervals, load_positions
+from layers._attention.triton_kernels.scoring import Rule, load_intervals, load_positions, predicate_row
+from layers._attention.triton_kernels.words import load_words, store_words
 from layers._triton import INTERPRETED, ceil_div
 
 TILE = tl.constexpr(128)  # a multiple of every kernel's tile sizes
 _PARTIAL, _FULL = tl.constexpr(1), tl.constexpr(2)
-# A program takes a strip of squares a few queries at a time. Each thread then keeps its own keys, so what depends on
-# the key alone is computed once and the loop has no barrier. The interpreter is slow by the step, not by the element.
+# A program takes a strip of squares a few queries at a time. Each thread then keeps its own keys, and the loop has
+# no barrier. The interpreter is slow by the step, not by the element.
 _STRIP, _QUERIES = (2, 128) if INTERPRETED else (8, 4)
 
 
+class Table(NamedTuple):
+    kinds: Tensor  # int8 [M * heads, query squares, key squares]
+    query_words: Tensor  # the predicate's, in planes [M, heads, words, T]
+    key_words: Tensor
+
+
+@triton.jit(do_not_specialize=["length", "heads"])
+def _describe(rule, Positions, Words, length, heads, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
+    blocks = tl.cdiv(length, BLOCK)
+    m, h = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
+    tokens = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    values = FUNCTION(predicate_row(rule, m), h, load_positions(Positions, m, tokens, length), m, rule.tables)
+    store_words(Words, values, m, h, heads, tokens, length)
+
+
 @triton.jit(do_not_specialize=["T", "S", "heads"])
-def _classify(rule, Kinds, T, S, heads, PREDICATE: tl.constexpr, STRIP: tl.constexpr, QUERIES: tl.constexpr):
+def _classify(
+    rule, QueryWords, KeyWords, Kinds, T, S, heads,
+    PREDICATE: tl.constexpr, QUERY_WORDS: tl.constexpr, KEY_WORDS: tl.constexpr, STRIP: tl.constexpr, QUERIES: tl.constexpr,
+):  # fmt: skip
     rows, columns = tl.cdiv(T, TILE), tl.cdiv(S, TILE)
     strips = tl.cdiv(columns, STRIP)
     line, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
@@ -35,11 +56,12 @@ def _classify(rule, Kinds, T, S, heads, PREDICATE: tl.constexpr, STRIP: tl.const
     first, last, shared_first, shared_last = reach(lo, hi)
     kinds = tl.zeros([STRIP], tl.int32)
     if (first < (strip + 1) * STRIP * TILE) & (last > strip * STRIP * TILE):
-        k_pos = load_positions(rule.KeyPositions, m, strip * STRIP * TILE + tl.arange(0, STRIP * TILE), S)
+        b, keys = predicate_row(rule, m), strip * STRIP * TILE + tl.arange(0, STRIP * TILE)[None, :]
+        of_keys = load_words(KeyWords, m, h, heads, keys, S, KEY_WORDS)
         counts = tl.zeros([QUERIES, STRIP * TILE], tl.int32)
         for i in range(0, TILE, QUERIES):
-            q_pos = load_positions(rule.QueryPositions, m, top + i + tl.arange(0, QUERIES), T)
-            counts += holds(rule, m, h, q_pos[:, None], k_pos[None, :], PREDICATE).to(tl.int32)
+            of_queries = load_words(QueryWords, m, h, heads, top + i + tl.arange(0, QUERIES)[:, None], T, QUERY_WORDS)
+            counts += PREDICATE(b, h, of_queries, of_keys, m, rule.tables).to(tl.int32)
         count = tl.sum(tl.sum(counts, 0).reshape(STRIP, TILE), 1)
         left, right = squares * TILE, (squares + 1) * TILE
         full = (count == TILE * TILE) & (shared_first <= left) & (shared_last >= right)
@@ -65,15 +87,25 @@ def _compact(Kinds, Lists, lines, length, per_line, per_square, BLOCK: tl.conste
     tl.store(Lists + 1, partial)
 
 
-def classify(rule: Rule, length: int, heads: int, predicate: Any) -> Tensor:
-    """int8 [M * heads, query squares, key squares], over `length` keys. `heads` is 1 if the predicate ignores `h`."""
+def _words(rule: Rule, positions: Any, heads: int, function: Any, count: int) -> Tensor:
+    M, length = positions.shape
+    result = words.empty(M, heads, count, length, positions.device)
+    _describe[(M * heads * ceil_div(length, 512),)](rule, positions, result, length, heads, function, 512)
+    return result
+
+
+def classify(rule: Rule, S: int, heads: int, predicate: Predicate) -> Table:
+    """`heads` is 1 if the predicate does not read `h`."""
     M, T = rule.Lo.shape
-    rows, columns = ceil_div(T, TILE.value), ceil_div(length, TILE.value)
+    rule = rule._replace(Slopes=None, softcap=None)  # so that one compilation serves all scores
+    of_queries = _words(rule, rule.QueryPositions, heads, predicate.of_query, predicate.query_words)
+    of_keys = _words(rule, rule.KeyPositions, heads, predicate.of_key, predicate.key_words)
+    rows, columns = ceil_div(T, TILE.value), ceil_div(S, TILE.value)
     kinds = rule.Lo.new_empty(M * heads, rows, columns, dtype=torch.int8)
-    mask = rule._replace(Slopes=None, softcap=None)
+    constants = predicate.of_pair, predicate.query_words, predicate.key_words, _STRIP, _QUERIES
     grid = (M * heads * rows * ceil_div(columns, _STRIP),)
-    _classify[grid](mask, kinds, T, length, heads, predicate, _STRIP, _QUERIES, num_warps=4, num_stages=1)
-    return kinds
+    _classify[grid](rule, of_queries, of_keys, kinds, T, S, heads, *constants, num_warps=4, num_stages=1)
+    return Table(kinds, of_queries, of_keys)
 
 
 def lists(kinds: Tensor) -> Tensor:

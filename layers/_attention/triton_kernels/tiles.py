@@ -1,4 +1,9 @@
-"""One tile of a [B, length, heads, D] tensor: some tokens of one head, with zeros past the end of either dimension."""
+"""Tiles of [B, length, heads, D] tensors, with zeros past the end of either dimension.
+
+A program reads its own rows once, by pointer, and *streams* the other side: through Hopper's copy engine, or by pointer.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -20,31 +25,43 @@ def aligned(x: Tensor) -> Tensor:
     return x.new_empty(x.shape).copy_(x)  # `contiguous` would keep the strides of dimensions of size 1
 
 
-def source(x: Tensor, rows: int, width: int, tma: bool) -> TensorDescriptor | tuple[Tensor, int, int, int]:
-    """An aligned tensor as the argument that `load_tile` reads, `rows` tokens at a time."""
+def strided(x: Tensor) -> tuple[Any, ...]:
+    """An aligned tensor as the argument that `load_rows` reads."""
+    return x, *x.stride()[:3]
+
+
+def described(x: Tensor, rows: int, width: int) -> TensorDescriptor:
+    """An aligned tensor as the copy engine reads it, `rows` tokens at a time."""
     (batch, length, heads, size), (per_row, per_token, per_head, _) = x.shape, x.stride()
-    if not tma:
-        return x, per_row, per_head, per_token
     # Triton keeps a tile in shared memory only if the dimensions that it drops come first.
     return TensorDescriptor(x, [batch, heads, length, size], [per_row, per_head, per_token, 1], [1, 1, rows, width])
 
 
 @triton.jit
-def load_tile(source, b, h, start, length, ROWS: tl.constexpr, C: tl.constexpr):
+def load_rows(source, b, tokens, h, wanted, C: tl.constexpr):
+    """[len(tokens), width], with zeros in the rows not `wanted`. `h` is one head, or one for each row."""
+    X, per_row, per_token, per_head = source
+    rows = b.to(tl.int64) * per_row + h.to(tl.int64) * per_head + tokens.to(tl.int64) * per_token
+    columns = tl.arange(0, C.width)[None, :]
+    return tl.load(X + rows[:, None] + columns, wanted[:, None] & (columns < C.size), 0.0)
+
+
+@triton.jit
+def store_rows(X, tile, b, tokens, h, length, heads, C: tl.constexpr):
+    """Write into a contiguous tensor."""
+    rows = ((b.to(tl.int64) * length + tokens) * heads + h) * C.size
+    columns = tl.arange(0, C.width)[None, :]
+    tl.store(X + rows[:, None] + columns, tile.to(X.dtype.element_ty), (tokens < length)[:, None] & (columns < C.size))
+
+
+@triton.jit
+def stream(source, b, start, h, length, ROWS: tl.constexpr, C: tl.constexpr):
+    """ROWS tokens of one head."""
     if C.tma:
         tile = source.load([b, h, start, 0]).reshape(ROWS, C.width)
     else:
-        X, per_row, per_head, per_token = source
+        X, per_row, per_token, per_head = source
         rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, C.width)[None, :]
         X += b.to(tl.int64) * per_row + h.to(tl.int64) * per_head + start.to(tl.int64) * per_token
         tile = tl.load(X + (rows.to(tl.int64) * per_token + columns), (rows < length - start) & (columns < C.size), 0.0)
     return tile
-
-
-@triton.jit
-def store_tile(X, tile, b, h, start, length, heads, C: tl.constexpr):
-    """Write into a contiguous tensor."""
-    rows, columns = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, C.width)[None, :]
-    X += ((b.to(tl.int64) * length + start) * heads + h) * C.size
-    inside = (rows < length - start) & (columns < C.size)
-    tl.store(X + (rows * heads * C.size + columns), tile.to(X.dtype.element_ty), inside)

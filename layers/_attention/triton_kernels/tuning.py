@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     stages: int
     registers: int | None = None  # a cap for each thread, to fit one more program on a multiprocessor
     variant: int = 0
+    pack: int = 4
 
 
 class Tuning(NamedTuple):
