@@ -1,0 +1,120 @@
+"""config.json and generation_config.json, both ways: the part that all families share."""
+
+import dataclasses
+import json
+import warnings
+from typing import Any
+
+import torch
+
+from layers._nn.rope import Rope
+from zoo._errors import InputError
+from zoo._models.config import Config
+from zoo._pretrained.families import find_family
+from zoo._pretrained.settings import Settings
+from zoo._pretrained.source import Source
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+FORMAT = 1
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
+_KEPT = (*_TOKEN_IDS, "sep_token_id", "unk_token_id", "attention_dropout", "use_cache")
+# Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
+_BOILERPLATE = """
+    _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
+    cross_attention_hidden_size dtype finetuning_task gradient_checkpointing id2label label2id output_attentions
+    output_hidden_states prefix problem_type return_dict task_specific_params tf_legacy_loss tie_encoder_decoder
+    tokenizer_class torch_dtype torchscript transformers_version transformers.js_config use_bfloat16
+    bad_words_ids begin_suppress_tokens decoder_start_token_id diversity_penalty do_sample early_stopping
+    encoder_no_repeat_ngram_size exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id is_decoder
+    length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences
+    output_scores remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens temperature top_k
+    top_p typical_p
+"""
+# Keys that change the maths of any family, with the values that do not.
+_FIXED: dict[str, tuple] = {
+    "add_cross_attention": (False,),
+    "attention_chunk_size": (),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "per_layer_config": ({},),
+    "pruned_heads": ({},),
+    "transformers_weights": (),
+}
+
+
+def read_config(source: Source) -> Config:
+    config = _parse(source.read_json(CONFIG), f"{CONFIG} of {source.name}")
+    if dropout := config.extras.get("attention_dropout"):
+        warnings.warn(f"{source.name} sets attention_dropout={dropout}, but funczoo has no dropout.", stacklevel=3)
+    if GENERATION in source.files:
+        config.extras["generation_config"] = source.read_json(GENERATION)
+    return config
+
+
+def write_config(config: Config, dtype: torch.dtype, eos_id: int | None) -> dict[str, str]:
+    """File name -> text. `eos_id` serves where the config records none."""
+    family = find_family(config.family, "The config")
+    dtype_name = str(dtype).removeprefix("torch.")
+    keys = family.write_config(config) | {
+        "architectures": [family.architecture],
+        "model_type": config.family,
+        "dtype": dtype_name,
+        "torch_dtype": dtype_name,
+        "funczoo_format": FORMAT,
+    }
+    # Null, not absent: transformers would fill in the family's ids, which mean nothing in another vocabulary.
+    extras = dict.fromkeys(_TOKEN_IDS) | config.extras
+    if extras["eos_token_id"] is None:
+        extras["eos_token_id"] = eos_id
+    if clash := sorted(extras.keys() & keys.keys()):
+        raise InputError(f"config.extras may not set {', '.join(clash)}, which the config decides. Remove that.")
+    generation = extras.pop("generation_config", None)
+    files = {CONFIG: keys | extras} | ({} if generation is None else {GENERATION: generation})
+    try:
+        texts = {name: json.dumps(content, indent=2, sort_keys=True) + "\n" for name, content in files.items()}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"config.extras must hold only what JSON can store: {error}.") from None
+
+    # Reading it back catches any option that the family cannot express, including options added after the family.
+    wanted, stored = _effective(config), _effective(_parse(json.loads(texts[CONFIG]), "the config to save"))
+    if lost := [f"{name}={getattr(config, name)!r}" for name in wanted if wanted[name] != stored[name]]:
+        raise InputError(
+            f'A "{config.family}" checkpoint cannot express {", ".join(lost)}, so it would load as another model. '
+            "Store `params` with safetensors.torch.save_file instead, and keep the config in your code."
+        )
+    return texts
+
+
+def _parse(values: dict[str, Any], origin: str) -> Config:
+    settings = Settings(values, origin)
+    if (version := settings.positive("funczoo_format", int, FORMAT)) > FORMAT:
+        raise InputError(f"{origin} has funczoo_format {version}, but this version reads {FORMAT}. Upgrade funczoo.")
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if settings.take([key]).get(key):
+            raise InputError(f'{origin} has a "{key}": the weights are quantised. Load the unquantised model.')
+    name = settings.get("model_type", str)
+    family = find_family(name, origin)
+    fields = family.read_config(settings)
+    for key, implemented in _FIXED.items():
+        settings.only(key, *implemented)
+    extras = {**family.token_ids, **settings.take(_KEPT)}
+    settings.take(_BOILERPLATE.split())
+    try:
+        config = Config(**fields, family=name, extras=extras)
+    except InputError as error:
+        raise InputError(f"In {origin}: {error}") from None
+    settings.warn_unread()
+    return config
+
+
+def _effective(config: Config) -> dict[str, Any]:
+    """The fields, with one spelling for those that have several."""
+    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
+    fields["windows"] = [config.window(n) for n in range(config.layers)]
+    if config.rope.scaling in (None, "linear"):
+        unused = {name: getattr(Rope, name) for name in ("original_length", "low_freq_factor", "high_freq_factor")}
+        fields["rope"] = dataclasses.replace(config.rope, **unused)
+    return fields

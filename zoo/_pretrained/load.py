@@ -1,0 +1,109 @@
+"""Load a checkpoint in the format of transformers."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
+from zoo._errors import InputError
+from zoo._models.model import Model
+from zoo._pretrained.config_file import CONFIG, read_config
+from zoo._pretrained.families import find_family
+from zoo._pretrained.family import Family, Link, some
+from zoo._pretrained.progress import progress
+from zoo._pretrained.source import find
+from zoo._pretrained.tensors import DTYPES, Stored, find_tensors
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device = "cpu",
+    revision: str | None = None,
+) -> tuple[Model, dict[str, Tensor]]:
+    """The model and the parameters in a folder, or on the Hugging Face Hub at the branch, tag or commit `revision`.
+
+    >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
+    >>> params["embed.weight"].shape
+    torch.Size([49152, 576])
+    """
+    if dtype not in DTYPES.values():
+        raise InputError(f"dtype must be one of {', '.join(map(str, DTYPES.values()))}; got {dtype!r}.")
+    try:
+        device = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f'The device {device!r} cannot be used ({reason}). Choose another, such as "cpu".') from None
+
+    source = find(name, revision, CONFIG)
+    model = Model(read_config(source))
+    plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
+    params: dict[str, Tensor] = {}
+    with progress(f"Loading {source.name}", sum(each.size for _, stored in plan for each in stored)) as advance:
+        for link, stored in plan:
+            tensors = link.read(*(each.read(dtype, device) for each in stored))
+            params |= {key: _place(tensor) for key, tensor in zip(link.params, tensors, strict=True)}
+            advance(sum(each.size for each in stored))
+    return model, {key: params[key] for key in model.shapes}
+
+
+def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
+    """The tokenizer of a checkpoint in a folder or on the Hugging Face Hub. No weights are downloaded.
+
+    >>> load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode("Hello world")
+    [19556, 905]
+    """
+    source = find(name, revision, "tokenizer.json")
+    for file in sorted(source.files):
+        if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
+            source.fetch(file)
+    return Tokenizer.from_folder(source.folder)
+
+
+def _place(tensor: Tensor) -> Tensor:
+    """Each parameter passes through here, whole, before the next is read. It leaves with dense memory of its own."""
+    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _match(model: Model, family: Family, found: dict[str, Stored], origin: str) -> list[tuple[Link, list[Stored]]]:
+    """Pair the parameters with stored tensors, or refuse, before any is loaded."""
+    found = {name: stored for name, stored in found.items() if not re.fullmatch(family.buffers, name)}
+    if odd := [f"{name} ({stored.dtype})" for name, stored in found.items() if stored.dtype not in DTYPES]:
+        raise InputError(f"{origin} holds quantised or integer tensors: {some(odd)}. Load the unquantised model.")
+    links = family.links(model.config, model.shapes)
+    blanks = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
+    wanted = {name: tuple(blank.shape) for link in links for name, blank in link.store(blanks).items()}
+    if not any(name.startswith(family.prefix) for name in found.keys() & wanted.keys()):
+        found = {family.prefix + name if family.prefix + name in wanted else name: s for name, s in found.items()}
+
+    if model.config.tie_embeddings:  # files hold a tied weight under either name, or both
+        names = {link.params[0]: link.stored[0] for link in family.weights(model.config)}
+        if head := found.pop(names["head.weight"], None):
+            embed = found.setdefault(names["embed.weight"], head)
+            if embed is not head and not embed.equals(head):
+                raise InputError(
+                    f"{origin} ties its embeddings, but {head.name} differs from {embed.name}. "
+                    f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
+                )
+
+    faults = {
+        "Missing": [name for name in wanted if name not in found],
+        "Surplus": sorted(name for name in found if name not in wanted),
+        "Wrong shape": [
+            f"{name} is {list(found[name].shape)} and not {list(shape)}"
+            for name, shape in wanted.items()
+            if name in found and found[name].shape != shape
+        ],
+    }
+    if report := "".join(f"{kind}: {some(names)}. " for kind, names in faults.items() if names):
+        raise InputError(
+            f"The tensors of {origin} do not fit its {CONFIG}. {report}"
+            f"Check that the files are complete and belong to one {family.architecture}."
+        )
+    return [(link, [found[name] for name in link.stored]) for link in links]

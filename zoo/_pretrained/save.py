@@ -1,0 +1,136 @@
+"""Write a checkpoint in the format of transformers."""
+
+import functools
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
+from zoo._errors import InputError
+from zoo._models.model import Model
+from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
+from zoo._pretrained.families import find_family
+from zoo._pretrained.family import Link, some
+from zoo._pretrained.progress import progress
+from zoo._pretrained.source import read_json
+from zoo._pretrained.staging import staged
+from zoo._pretrained.tensors import DTYPES, INDEX, SINGLE, is_shard_name
+
+_SHARD_BYTES = 2_000_000_000  # one shard at a time is copied to the host
+
+
+def save(
+    model: Model, params: Mapping[str, Tensor], folder: str | os.PathLike[str], *, tokenizer: Tokenizer | None = None
+) -> None:
+    """Write a checkpoint that `zoo.load` and transformers load. It replaces one in `folder`; other files stay.
+
+    >>> import tempfile, zoo
+    >>> model = zoo.Model(zoo.preset("tiny"))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(model, model.init(seed=0), folder)
+    ...     sorted(os.listdir(folder))
+    ['config.json', 'model.safetensors']
+    """
+    folder = Path(os.path.expanduser(folder))
+    check_savable(model, folder, tokenizer)
+    _check_params(model, params)
+    dtype = functools.reduce(torch.promote_types, {p.dtype for p in params.values()})
+    texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None)
+    links = find_family(model.config.family, "The config").links(model.config, model.shapes)
+    try:
+        with staged(folder, _stale(folder, tokenizer is not None), marker=CONFIG) as new:
+            for name, text in texts.items():
+                (new / name).write_text(text)
+            if tokenizer:
+                tokenizer.save(new)
+            _write_weights(links, params, new, f"Saving {folder}")
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
+
+
+def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None) -> None:
+    """Raise now what `save` would raise about these arguments, such as before a long run of training."""
+    if not isinstance(model, Model):
+        raise InputError(f"Only a zoo.Model has a checkpoint format, got {type(model).__name__}. Use safetensors.")
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        raise InputError(f"tokenizer must come from zoo.load_tokenizer, got {type(tokenizer).__name__}.")
+    write_config(model.config, torch.float32, None)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file. Name a folder to save to.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest} is not writable. Choose another folder to save to.")
+    if (folder / CONFIG).exists():
+        with suppress(InputError):
+            if "model_type" in read_json(folder / CONFIG):
+                return
+        raise InputError(f"{folder / CONFIG} is not a model's and would be overwritten. Move it or save elsewhere.")
+
+
+def _check_params(model: Model, params: Mapping[str, Tensor]) -> None:
+    if not isinstance(params, Mapping):
+        raise InputError(f"params must be a dict from names to tensors, got {type(params).__name__}.")
+    faults = {"Missing": model.shapes.keys() - params.keys(), "Surplus": params.keys() - model.shapes.keys()}
+    if report := "".join(f" {kind}: {some(sorted(names))}." for kind, names in faults.items() if names):
+        raise InputError(f"params must have the names in `model.shapes`.{report}")
+    for name, p in params.items():
+        if not isinstance(p, Tensor) or p.dtype not in DTYPES.values() or p.is_meta:
+            found = f"{p.dtype} on {p.device}" if isinstance(p, Tensor) else type(p).__name__
+            raise InputError(f"{name} must be a tensor with floating-point data of 16 bits or more, got {found}.")
+        if hasattr(p, "placements"):
+            raise InputError(f"{name} is a DTensor. Gather the whole tensors on every rank, then save on one.")
+        if p.shape != model.shapes[name]:
+            raise InputError(f"{name} has shape {list(p.shape)}, but the model needs {list(model.shapes[name])}.")
+
+
+def _stale(folder: Path, with_tokenizer: bool) -> list[str]:
+    """The files that belong to the checkpoint now in `folder`."""
+    names = [GENERATION, SINGLE, INDEX]
+    names += [path.name for path in folder.glob("*") if re.fullmatch(r"model-\d{5}-of-\d{5,}\.safetensors", path.name)]
+    with suppress(InputError, KeyError, AttributeError):  # no index, or a damaged one
+        names += [file for file in read_json(folder / INDEX)["weight_map"].values() if is_shard_name(file)]
+    if with_tokenizer:
+        names += [path.relative_to(folder).as_posix() for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]
+    return names
+
+
+def _write_weights(links: list[Link], params: Mapping[str, Tensor], folder: Path, title: str) -> None:
+    shards: list[list[Link]] = []
+    sizes: list[int] = []
+    for link in links:
+        size = sum(params[name].nbytes for name in link.params)
+        if not shards or sizes[-1] + size > _SHARD_BYTES:
+            shards.append([])
+            sizes.append(0)
+        shards[-1].append(link)
+        sizes[-1] += size
+    index: dict[str, str] = {}
+    with progress(title, sum(sizes)) as advance:
+        for n, (shard, size) in enumerate(zip(shards, sizes, strict=True), 1):
+            file = SINGLE if len(shards) == 1 else f"model-{n:05}-of-{len(shards):05}.safetensors"
+            _write_shard(shard, params, folder / file)
+            index |= {name: file for link in shard for name in link.stored}
+            advance(size)
+    if len(shards) > 1:
+        content = {"metadata": {"total_size": sum(sizes)}, "weight_map": index}
+        (folder / INDEX).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def _write_shard(links: list[Link], params: Mapping[str, Tensor], path: Path) -> None:
+    # Always a copy: safetensors refuses tensors that are strided or share memory.
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for link in links
+        for name, tensor in link.store(params).items()
+    }
+    save_file(tensors, path, metadata={"format": "pt"})
+    shutil.copymode(path.with_name(CONFIG), path)  # some versions of safetensors let only the owner read
