@@ -1,0 +1,70 @@
+"""Describe one block of queries and keys to the kernels, in the form that crosses into an operator."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers._attention.scores import Dense, Scores
+from layers._masks.mask import Node
+from layers._masks.resolve import Grid, intervals, predicate
+from layers._masks.structure import dense_form
+
+
+class Block(NamedTuple):
+    """`Scores` without its slopes, as a string and tensors. lo and hi are [B, K, T]: K disjoint intervals a query."""
+
+    options: str
+    constants: Sequence[Tensor]
+
+    def parts(self, slopes: Tensor | None) -> Iterator[Scores]:
+        """One `Scores` for each of the K intervals."""
+        options, names = _parse(self.options)
+        lo, hi, *rest = self.constants
+        named: dict[str, Any] = dict(zip(names, rest, strict=False))
+        for i in range(lo.shape[1]):
+            yield Scores(lo[:, i], hi[:, i], slopes=slopes, tables=tuple(rest[len(names) :]), **options, **named)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> tuple[dict[str, Any], list[str]]:
+    scale, softcap, program, dense, names = json.loads(text)
+    return {"scale": scale, "softcap": softcap, "predicate": program, "dense": dense and Dense(*dense)}, names
+
+
+class Queries(NamedTuple):
+    """A mask resolved for some queries, ready to meet any block of keys."""
+
+    lo: Tensor  # [B, K, T], in global positions
+    hi: Tensor
+    rows: Tensor  # [B]
+    positions: Tensor  # [T]
+    tables: Sequence[Tensor]
+    flags: Sequence[Tensor]  # on the host; `form` holds if all are true
+    program: str | None
+    form: str | None  # "full", "causal" or None
+    scale: float
+    softcap: float | None
+    alibi: bool
+
+    @classmethod
+    def resolve(cls, node: Node, grid: Grid, scale: float, softcap: float | None, alibi: bool) -> "Queries":
+        program, tables = predicate(node, grid)
+        form, flags = dense_form(node, grid.keys)
+        return cls(*intervals(node, grid), grid.rows, grid.positions, tables, flags, program, form, scale, softcap, alibi)
+
+    def against(self, lo: Tensor, hi: Tensor, key_positions: Tensor, dense: Dense | None) -> Block:
+        """The block for keys at `key_positions` [S], given the intervals as indices into those keys."""
+        named = {}
+        if self.program or self.alibi:
+            rows = len(self.rows)
+            named |= {"q_pos": self.positions.int().expand(rows, -1), "k_pos": key_positions.int().expand(rows, -1)}
+        if self.program:
+            named["rows"] = self.rows.int()
+        if dense and self.flags:
+            named["dense_if"] = torch.cat([flag.reshape(-1) for flag in self.flags]) if len(self.flags) > 1 else self.flags[0].reshape(-1)
+        options = json.dumps([self.scale, self.softcap, self.program, dense, list(named)])
+        return Block(options, [lo.int(), hi.int(), *named.values(), *(table[None] for table in self.tables)])

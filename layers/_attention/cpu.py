@@ -1,0 +1,90 @@
+"""The CPU back end: torch's fused kernel on each rectangle that the mask leaves, merged by log-sum-exp."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._attention.cpu_plan import Rectangle, bias, rectangles
+from layers._attention.ops import merge
+from layers._attention.scores import Scores
+from layers._attention.tiles import distance, products, weigh
+from layers._dtypes import at_least_float32
+from layers._torch import cpu_flash
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
+    rows, length, heads, _ = q.shape
+    dtype = q.dtype
+    q, k, v = map(_prepared, (q, k, v))
+    out, lse = q.new_zeros(q.shape), q.new_full((rows, heads, length), -torch.inf)
+    begun = np.zeros((rows, length), bool)
+    for r in rectangles(scores, heads):
+        block = q[r.rows, r.queries], k[r.rows, r.keys], v[r.rows, r.keys]
+        added = _bias(scores, r, q.dtype)
+        if scores.softcap is None:
+            part, part_lse = cpu_flash.forward(*block, added, r.causal, scores.scale)
+            if r.seen is not None:
+                part_lse = torch.where(r.seen.any(-1), part_lse, -torch.inf)
+        else:
+            part, part_lse = _capped_forward(*block, added, scores)
+        if begun[r.rows, r.queries].any():
+            part, part_lse = merge(out[r.rows, r.queries], lse[r.rows, :, r.queries], part, part_lse)
+        out[r.rows, r.queries], lse[r.rows, :, r.queries], begun[r.rows, r.queries] = part, part_lse, True
+    return out.to(dtype), lse
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
+) -> tuple[Tensor, ...]:
+    size, dtype = q.shape[-1], q.dtype
+    q, k, v, out, dout = map(_prepared, (q, k, v, out, dout))
+    if dlse is not None:
+        # The fused kernel takes no dlse. One more feature, 1 in v and dlse in dout, adds it to every dout.v.
+        q, k, out = (F.pad(x, (0, 1)) for x in (q, k, out))
+        v, dout = F.pad(v, (0, 1), value=1), torch.cat([dout, dlse.mT[..., None]], -1)
+    lse = torch.where(lse == -torch.inf, 0, lse)
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    for r in rectangles(scores, q.shape[2]):
+        queries, keys = (r.rows, r.queries), (r.rows, r.keys)
+        block = q[queries], k[keys], v[keys], out[queries], lse[r.rows, :, r.queries], dout[queries]
+        added = _bias(scores, r, q.dtype)
+        if scores.softcap is None:
+            parts = cpu_flash.backward(*block, added, r.causal, scores.scale)
+        else:
+            parts = _capped_backward(*block, added, scores)
+        for total, part in zip((dq[queries], dk[keys], dv[keys]), parts, strict=True):
+            total += part
+    return tuple(x[..., :size].to(dtype).contiguous() for x in (dq, dk, dv))
+
+
+def _prepared(x: Tensor) -> Tensor:
+    """Half types are widened, since the merges need it. The fused kernel misreads a strided last dimension."""
+    x = x.to(at_least_float32(x.dtype))
+    return x if x.stride(-1) == 1 and 0 not in x.stride() else x.clone(memory_format=torch.contiguous_format)
+
+
+def _bias(scores: Scores, r: Rectangle, dtype: torch.dtype) -> Tensor | None:
+    slopes = None if scores.slopes is None else scores.slopes[r.rows.start]
+    return bias(r.seen, distance(scores, r.rows.start, r.queries, r.keys), slopes, dtype)
+
+
+def _capped_forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, scores: Scores) -> tuple[Tensor, Tensor]:
+    """One row's rectangle with a softcap, which the fused kernel lacks."""
+    s = products(q[0], k[0], scores)
+    s = s if added is None else s.add_(added[0])
+    lse = s.logsumexp(-1)
+    return weigh(s.sub_(torch.where(lse == -torch.inf, 0, lse)[..., None]).exp_(), v[0])[None], lse[None]
+
+
+def _capped_backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, added: Tensor | None, scores: Scores
+) -> list[Tensor]:
+    assert scores.softcap is not None
+    groups = k.shape[2], -1
+    s = products(q[0], k[0], scores)
+    p = ((s if added is None else s + added[0]) - lse[0, ..., None]).exp_()
+    dp = torch.einsum("tkgd,skd->kgts", dout[0].unflatten(1, groups), v[0]).flatten(0, 1)
+    ds = p * (dp - (dout[0] * out[0]).sum(-1).T[..., None]) * (1 - (s / scores.softcap).square()) * scores.scale
+    dk, dv = (torch.einsum("kgts,tkgd->skd", a.unflatten(0, groups), b[0].unflatten(1, groups)) for a, b in ((ds, q), (p, dout)))
+    return [weigh(ds, k[0])[None], dk[None], dv[None]]

@@ -1,0 +1,83 @@
+"""Attention in plain torch, one tile at a time: for what the fused kernels lack, and for higher derivatives."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from layers._attention.block import Block
+from layers._attention.scores import Scores
+from layers._masks.dense import inside
+from layers._masks.predicate import evaluate
+from layers._transforms.flat import Tensors
+from layers._transforms.tiled import SUMS, Tile, TiledSum
+
+
+def visible(scores: Scores, row: int, queries: slice, keys: slice, heads: int) -> Tensor:
+    """Booleans [1 or H, t, s]."""
+    device = scores.lo.device
+    seen = inside(scores.lo[row, queries], scores.hi[row, queries], torch.arange(keys.start, keys.stop, device=device))
+    if scores.predicate is None:
+        return seen[None]
+    assert scores.rows is not None and scores.q_pos is not None and scores.k_pos is not None
+    tables = [table[row // (len(scores.lo) // len(table))] for table in scores.tables]
+    h = torch.arange(heads, device=device)[:, None, None]
+    q, k = scores.q_pos[row, queries, None], scores.k_pos[row, keys]
+    return seen[None] & evaluate(scores.predicate, tables, scores.rows[row], h, q, k)
+
+
+def distance(scores: Scores, row: int, queries: slice, keys: slice) -> Tensor | None:
+    """What ALiBi's slopes multiply, [t, s]; None without them."""
+    if scores.slopes is None:
+        return None
+    assert scores.q_pos is not None and scores.k_pos is not None
+    return (scores.q_pos[row, queries, None] - scores.k_pos[row, keys]).abs()
+
+
+def products(q: Tensor, k: Tensor, scores: Scores) -> Tensor:
+    """q [t, H, D], k [s, KV, D] -> scaled and capped products [H, t, s]."""
+    s = torch.einsum("tkgd,skd->kgts", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scores.scale
+    return s if scores.softcap is None else scores.softcap * (s / scores.softcap).tanh()
+
+
+def weigh(p: Tensor, v: Tensor) -> Tensor:
+    """p [H, t, s], v [s, KV, D] -> [t, H, D]."""
+    return torch.einsum("kgts,skd->tkgd", p.unflatten(0, (v.shape[1], -1)), v).flatten(1, 2)
+
+
+def _tile(
+    scores: Scores, seen: Tensor, gap: Tensor | None, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, lse: Tensor
+) -> Tensors:
+    """With p = exp(score - lse) and lse held fixed: this tile's share of p @ v and of the sum of p."""
+    s = products(q[0], k[0], scores) - lse[0].T[..., None]
+    if gap is not None:
+        s = s - slopes[0, :, None, None] * gap
+    p = torch.where(seen, s, -torch.inf).exp()
+    return weigh(p, v[0])[None], p.sum(-1).T[None]
+
+
+def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
+    q, _, _, slopes, _ = inputs[:5]
+    rows, length, heads, _ = q.shape
+    size = 1024 if q.is_cuda else 256
+    for scores in Block(options, constants).parts(slopes if slopes.shape[1] else None):
+        lo, hi = scores.lo.cpu(), scores.hi.cpu()
+        for row in range(rows):
+            for start in range(0, length, size):
+                queries = slice(start, start + size)
+                live = hi[row, queries] > lo[row, queries]
+                if not live.any():
+                    continue
+                first, end = int(lo[row, queries][live].min()), int(hi[row, queries][live].max())
+                for keys in (slice(j, min(j + size, end)) for j in range(first, end, size)):
+                    with torch.inference_mode(False):
+                        seen, gap = visible(scores, row, queries, keys, heads), distance(scores, row, queries, keys)
+                    if seen.any():
+                        one = slice(row, row + 1)
+                        parts = {"q": (one, queries), "k": (one, keys), "r": (one,)}
+                        yield parts, functools.partial(_tile, scores, seen, gap)
+
+
+# (q, k, v, slopes [B, H] or [B, 0], lse [B, T, H]) -> (p @ v, sum of p)
+SUMS["attention"] = TiledSum("qkkrq", "qq", lambda q, k, v, slopes, lse: (q, lse), _tiles)

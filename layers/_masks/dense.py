@@ -1,0 +1,43 @@
+"""A mask written out as booleans."""
+
+import torch
+from torch import Tensor
+
+from layers._masks.mask import Node
+from layers._masks.predicate import evaluate, instructions
+from layers._masks.resolve import Grid, intervals, predicate
+from layers._torch.trees import tree_leaves
+
+
+def inside(lo: Tensor, hi: Tensor, keys: Tensor) -> Tensor:
+    """lo and hi [..., T], keys [S] -> [..., T, S]."""
+    return (keys >= lo[..., None]) & (keys < hi[..., None])
+
+
+def dense(node: Node, queries: int, keys: int, batch: int | None, heads: int | None) -> Tensor:
+    for name, index, size in (("batch", "b", batch), ("heads", "h", heads)):
+        if size is None and _function_reads(node, index):
+            raise ValueError(f"This mask's function reads `{index}`, so dense() needs {name}=.")
+    device = next((x.device for x in tree_leaves(node) if isinstance(x, Tensor)), torch.device("cpu"))
+    grid = Grid.whole(_leading(node) if batch is None else (batch,), queries, keys, device)
+    k, h = torch.arange(keys, device=device), torch.arange(heads or 1, device=device)
+    seen = inside(*intervals(node, grid), k).any(1, keepdim=True).expand(-1, len(h), -1, -1)
+    program, tables = predicate(node, grid)
+    if program:
+        seen = seen & evaluate(program, tables, grid.rows[:, None, None, None], h[:, None, None], grid.positions[:, None], k)
+    return seen.reshape(*grid.batch, *([heads] if heads else []), queries, keys)
+
+
+def _leading(node: Node) -> tuple[int, ...]:
+    kind, _, data, parts = node
+    own = [] if kind == "mask_from_fn" else [x.shape[:-1] if kind in ("documents", "padding") else x.shape for x in data[:1]]
+    return tuple(torch.broadcast_shapes((), *own, *map(_leading, parts)))
+
+
+def _function_reads(node: Node, index: str) -> bool:
+    kind, static, _, parts = node
+    if kind != "mask_from_fn":
+        return any(_function_reads(part, index) for part in parts)
+    lines = instructions(static[0])
+    number = lines.index([index, "int64"])
+    return any(number in operands[op == "load" :] for op, _, *operands in lines if op != "const")

@@ -1,0 +1,165 @@
+"""Turn a `mask_mod` into a predicate program, by running it once on stand-in indices.
+
+Dynamo traces this file when a mask is made under `torch.compile`, so it keeps to plain Python.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from layers._masks.predicate import OPS
+
+_SYNONYMS = {
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
+    "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
+    "truediv": "true_divide", "floordiv": "floor_divide", "mod": "remainder", "divide": "div",
+    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "min": "minimum", "max": "maximum",
+    "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne", "clip": "clamp",
+}  # fmt: skip
+_BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_CASTS = {
+    "bool": torch.bool, "byte": torch.uint8, "short": torch.int16, "int": torch.int32, "long": torch.int64,
+    "half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64,
+}  # fmt: skip
+_FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like")
+_QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point")
+
+
+def record(mask_mod: Callable[..., Any]) -> tuple[str, tuple[Tensor, ...]]:
+    """The program, and the tensors that it loads from."""
+    recorder = _Recorder()
+    indices = [recorder.emit(name, torch.int64) for name in "bhqk"]
+    with recorder:
+        result = mask_mod(*indices)
+    result = recorder.value(result)
+    if result.dtype != torch.bool:
+        raise TypeError(f"A mask_mod must return a boolean, got {result.dtype}.")
+    recorder.emit("cast", torch.bool, recorder.number(result))
+    return "[" + ",".join(recorder.lines) + "]", tuple(recorder.tables)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self.values: list[Tensor] = []  # a stand-in for each line's result
+        self.tables: list[Tensor] = []
+        self.partial: list[tuple[Tensor, Tensor, list[Any]]] = []  # table[b], waiting for its other indices
+
+    def emit(self, op: str, dtype: torch.dtype, *operands: Any) -> Tensor:
+        fields = [f'"{op}"', '"' + str(dtype)[len("torch.") :] + '"'] + [str(x) for x in operands]
+        self.lines.append("[" + ",".join(fields) + "]")
+        self.values.append(torch.ones((), dtype=dtype, device="cpu"))
+        return self.values[-1]
+
+    def number(self, x: Any) -> int:
+        for number, value in enumerate(self.values):
+            if isinstance(x, Tensor) and x is value:
+                return number
+        return -1
+
+    def pending(self, x: Any) -> tuple[Any, list[Any]]:
+        for stand_in, table, indices in self.partial:
+            if isinstance(x, Tensor) and x is stand_in:
+                return table, indices
+        return x, []
+
+    def depends_on_indices(self, x: Any) -> bool:
+        if isinstance(x, (tuple, list)):
+            return any([self.depends_on_indices(item) for item in x])
+        return self.number(x) >= 0 or len(self.pending(x)[1]) > 0
+
+    def constant(self, x: bool | int | float, dtype: torch.dtype) -> Tensor:
+        x = bool(x) if dtype == torch.bool else float(x) if dtype.is_floating_point else int(x)
+        spelt = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+        return self.emit("const", dtype, spelt.get(str(x), str(x)))
+
+    def value(self, x: Any) -> Tensor:
+        """x as the result of a line."""
+        if self.number(x) >= 0:
+            return x
+        if isinstance(x, (bool, int, float)):
+            return self.constant(x, torch.full((), x).dtype)
+        if isinstance(x, Tensor) and not self.depends_on_indices(x) and x.numel() == 1:
+            return self.load(x.reshape(1), [0])
+        got = f"a tensor of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"A mask_mod works on single numbers, but met {got}. Index every dimension, as in x[b, q_idx].")
+
+    def cast(self, x: Any, dtype: torch.dtype) -> int:
+        x = self.constant(x, dtype) if isinstance(x, (bool, int, float)) else self.value(x)
+        return self.number(x if x.dtype == dtype else self.emit("cast", dtype, self.number(x)))
+
+    def load(self, table: Tensor, indices: list[Any]) -> Tensor:
+        if len(indices) < table.dim():
+            stand_in = torch.ones((), dtype=table.dtype, device="cpu").expand(table.shape[len(indices) :])
+            self.partial.append((stand_in, table, indices))
+            return stand_in
+        if len(indices) > table.dim():
+            raise IndexError(f"A mask_mod gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
+        self.tables.append(table.detach())
+        return self.emit("load", table.dtype, len(self.tables) - 1, *[self.cast(i, torch.int64) for i in indices])
+
+    def apply(self, op: str, *operands: Any) -> Tensor:
+        values = [x if isinstance(x, (bool, int, float)) else self.value(x) for x in operands]
+        # Let torch decide the types, on the stand-ins.
+        samples = [x if isinstance(x, Tensor) else torch.full((), x) for x in values]
+        condition = [self.cast(values[0], torch.bool)] if op == "where" else []
+        values, samples = values[len(condition) :], samples[len(condition) :]
+        shared = samples[0].dtype if len(samples) == 1 else (samples[0] * samples[1]).dtype
+        dtype = shared if condition else OPS[op](*[x.to(shared) for x in samples]).dtype
+        return self.emit(op, dtype, *condition, *[self.cast(x, shared if op in _COMPARISONS else dtype) for x in values])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        full_name = func.__name__
+        if full_name in _QUESTIONS or not self.depends_on_indices([*args, *kwargs.values()]):
+            return func(*args, **kwargs)
+        if full_name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):
+            raise TypeError(
+                "A mask_mod cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where in "
+                "place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
+            )
+        name = full_name.strip("_")
+        if name[1:] in _BINARY and name[0] in "ri":  # __rsub__, __iand__
+            name, args = name[1:], (args[::-1] if name[0] == "r" else args)
+        elif full_name.endswith("_") and not full_name.endswith("__") and name not in (*_BINARY, *OPS):
+            name = full_name
+        return self.call(_SYNONYMS.get(name, name), func, list(args), kwargs)
+
+    def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        if name == "getitem" and self.number(args[0]) < 0:
+            table, earlier = self.pending(args[0])
+            return self.load(table, earlier + (list(args[1]) if isinstance(args[1], tuple) else [args[1]]))
+        if name in _FILLS:
+            fill = kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name)
+            return self.constant(fill, func(*args, **kwargs).dtype)
+        if name in _CASTS or name in ("to", "type", "type_as", "clone", "detach", "contiguous"):
+            named = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in [*args, *kwargs.values()]]
+            dtype = _CASTS.get(name, [x for x in named if x is not None][-1])
+            return self.emit("cast", dtype, self.number(self.value(args[0])))
+        if name in ("clamp", "clamp_min", "clamp_max"):
+            x, bounds = args[0], [None] * (name == "clamp_max") + args[1:] + [None, None]
+            for op, bound in (("maximum", kwargs.get("min", bounds[0])), ("minimum", kwargs.get("max", bounds[1]))):
+                x = x if bound is None else self.apply(op, x, bound)
+            return x
+        if name == "div":
+            mode = kwargs.get("rounding_mode")
+            if mode == "trunc":
+                args[0] = self.apply("sub", args[0], self.apply("fmod", *args))
+            return self.apply("true_divide" if mode is None else "floor_divide", *args)
+        if name.startswith("logical_"):
+            name, args = name.replace("logical", "bitwise"), [self.apply("ne", x, 0) for x in args]
+        elif name == "square":
+            name, args = "mul", args * 2
+        elif name == "where" and func is not torch.where:  # x.where(condition, other)
+            args = [args[1], args[0], args[2]]
+        if name not in OPS or kwargs:
+            raise NotImplementedError(
+                f"mask_from_fn cannot record {name}({', '.join(kwargs)}). A mask_mod may use arithmetic, comparisons, "
+                "logic, torch.where, clamp, casts, and indexing of tensors. Compute anything else outside, as a table."
+            )
+        return self.apply(name, *args)

@@ -1,0 +1,162 @@
+"""From a mask to what kernels read: key intervals for each query, and a predicate for whatever is no interval."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers._masks.mask import Node
+from layers._masks.predicate import instructions
+
+Interval = tuple[Tensor, Tensor]
+
+
+class Grid(NamedTuple):
+    """The whole attention problem, and the rows and queries of it that are asked about."""
+
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    rows: Tensor  # [B], into the flattened batch
+    positions: Tensor  # [T], of the queries, counted as keys are: the last query is at keys - 1
+
+    @classmethod
+    def whole(cls, batch: tuple[int, ...], queries: int, keys: int, device: torch.device) -> "Grid":
+        rows = torch.arange(math.prod(batch), device=device)
+        return cls(batch, queries, keys, rows, torch.arange(keys - queries, keys, device=device))
+
+    def by_row(self, x: Tensor, kind: str, per_key: bool) -> Tensor:
+        """A mask's tensor [...] or [..., keys] as [all rows, 1] or [all rows, keys]."""
+        x = x if per_key else x[..., None]
+        lead = x.shape[:-1]
+        fits = len(lead) <= len(self.batch) and all(a in (1, b) for a, b in zip(lead[::-1], self.batch[::-1], strict=False))
+        if not fits or (per_key and x.shape[-1] != self.keys):
+            got, needed = (x.shape, (*self.batch, self.keys)) if per_key else (lead, self.batch)
+            raise ValueError(
+                f"The tensor given to {kind}() has shape {tuple(got)}, but attention needs {needed}: "
+                f"one value for each {'key of each ' if per_key else ''}row. Leading dimensions may be 1 or left out."
+            )
+        return x.to(self.rows.device).expand(*self.batch, -1).reshape(-1, x.shape[-1])
+
+
+def intervals(node: Node, grid: Grid) -> Interval:
+    """lo and hi [B, K, T]: K disjoint ranges of key positions for each query, outside which it sees nothing."""
+    shape = len(grid.rows), len(grid.positions)
+    lo, hi = (torch.stack([x.expand(shape) for x in side], 1) for side in zip(*_ranges(node, grid), strict=True))
+    # Sharding pads the sequence with positions past its end.
+    return lo.clamp(0, grid.keys), torch.where(grid.positions < grid.keys, hi.clamp(0, grid.keys), 0)
+
+
+def _ranges(node: Node, grid: Grid) -> list[Interval]:
+    kind, static, data, parts = node
+    q = grid.positions
+    zero = torch.zeros_like(q)
+    if kind in ("sliding_window", "chunked", "prefix_lm"):
+        size = min(static[0], grid.keys) if static else grid.by_row(data[0], kind, per_key=False)[grid.rows]
+    match kind:
+        case "causal":
+            return [(zero, q + 1)]
+        case "sliding_window":
+            return [(q + 1 - size, q + 1)]
+        case "chunked":
+            return [(q - q % (size if static else size.clamp(min=1)), q + 1)]
+        case "prefix_lm":
+            return [(zero, (q + 1).clamp(min=size))]
+        case "documents":
+            if grid.queries > grid.keys:
+                raise ValueError(f"documents() needs a key for each query, got {grid.queries} queries and {grid.keys} keys.")
+            start, end = (grid.by_row(x, kind, per_key=True)[grid.rows[:, None], q.clamp(max=grid.keys - 1)] for x in data[:2])
+            return [(start.long(), end.long())]
+        case "&":
+            left, right = (_ranges(part, grid) for part in parts)
+            return [(torch.maximum(a, c), torch.minimum(b, d)) for a, b in left for c, d in right]
+        case "|":
+            return _disjoint([r for part in parts for r in _ranges(part, grid)])
+    return [(zero, zero + grid.keys)]
+
+
+def _disjoint(ranges: list[Interval]) -> list[Interval]:
+    """The same union with no overlap: each range loses what those that start before it already cover."""
+    result = []
+    for i, (lo, hi) in enumerate(ranges):
+        start = lo
+        for j, (other_lo, other_hi) in enumerate(ranges):
+            if i != j:
+                earlier = other_lo <= lo if j < i else other_lo < lo
+                start = torch.where(earlier, torch.maximum(start, other_hi), start)
+        result.append((start, hi))
+    return result
+
+
+def is_intervals(node: Node) -> bool:
+    return node[0] not in ("mask_from_fn", "padding") and all(map(is_intervals, node[3]))
+
+
+def predicate(node: Node, grid: Grid) -> tuple[str | None, list[Tensor]]:
+    """The program and tables that decide inside the intervals, or None if every key there is seen."""
+    if is_intervals(node):
+        return None, []
+    program = _Program(Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device))
+    program.within_intervals(node)
+    return json.dumps(program.lines), program.tables
+
+
+class _Program:
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.lines: list[list[Any]] = []
+        self.tables: list[Tensor] = []
+
+    def emit(self, *line: Any) -> int:
+        self.lines.append(list(line))
+        return len(self.lines) - 1
+
+    def index(self, name: str) -> int:
+        index, offset = self.emit(name, "int64"), self.grid.keys - self.grid.queries
+        return self.emit("sub", "int64", index, self.emit("const", "int64", offset)) if name == "q" and offset else index
+
+    def load(self, table: Tensor, *indices: str) -> int:
+        self.tables.append(table)
+        return self.emit("load", str(table.dtype).removeprefix("torch."), len(self.tables) - 1, *map(self.index, indices))
+
+    def join(self, op: str, results: list[int]) -> int:
+        return results[0] if len(results) == 1 else self.emit(op, "bool", results[0], self.join(op, results[1:]))
+
+    def within_intervals(self, node: Node) -> int:
+        kind, static, data, parts = node
+        if kind == "&":
+            return self.join("bitwise_and", [self.within_intervals(p) for p in parts if not is_intervals(p)])
+        if kind == "|":
+            return self.join("bitwise_or", [self.anywhere(part) for part in parts])
+        if kind == "padding":
+            return self.load(self.grid.by_row(data[0], kind, per_key=True), "b", "k")
+        return self.inline(instructions(static[0]), data)
+
+    def anywhere(self, node: Node) -> int:
+        terms = [] if is_intervals(node) else [self.within_intervals(node)]
+        if node[0] not in ("mask_from_fn", "padding"):
+            k, inside = self.index("k"), []
+            for lo, hi in zip(*(x.unbind(1) for x in intervals(node, self.grid)), strict=True):
+                bounds = [self.emit(op, "bool", k, self.load(x, "b", "q")) for op, x in (("ge", lo), ("lt", hi))]
+                inside.append(self.join("bitwise_and", bounds))
+            terms.append(self.join("bitwise_or", inside))
+        return self.join("bitwise_and", terms)
+
+    def inline(self, lines: list[list[Any]], tables: tuple[Tensor, ...]) -> int:
+        """Copy what the last line needs. Kernels do less for a program that reads no row or head."""
+        done: dict[int, int] = {}
+
+        def copy(number: int) -> int:
+            if number not in done:
+                op, dtype, *operands = lines[number]
+                if op == "load":
+                    self.tables.append(tables[operands[0]].to(self.grid.rows.device))
+                    operands = [len(self.tables) - 1, *map(copy, operands[1:])]
+                elif op != "const":
+                    operands = list(map(copy, operands))
+                done[number] = self.emit(op, dtype, *operands) if operands else self.index(op)
+            return done[number]
+
+        return copy(len(lines) - 1)

@@ -1,0 +1,58 @@
+"""Getting past Dynamo, which mistraces custom derivative rules. Nothing here imports it before `torch.compile` does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def at_trace_time(fn: F) -> F:
+    """Dynamo runs `fn` for real, once, and takes the result as a constant."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def in_graph(fn: F) -> F:
+    """Dynamo records a call of `fn` without looking inside. It takes tensors, constants, and tuples of them."""
+
+    @at_trace_time
+    def allow() -> bool:
+        torch.compiler.allow_in_graph(fn)
+        return True
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            allow()
+        return fn(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Under Dynamo only: `with_closed_function(run)(f, *args)` records `run(closed, *tensors)`.
+
+    Dynamo does the lifting: `closed` is f as a graph whose inputs are all the tensors that f reads.
+    """
+    made: dict[str, Any] = {}
+
+    @at_trace_time
+    def make() -> bool:
+        from torch._higher_order_ops.base_hop import BaseHOP
+
+        class Operator(BaseHOP):
+            def __call__(self, closed: Any, *tensors: Any, **options: Any) -> Any:
+                return run(closed, *tensors, **options)
+
+        if not made:
+            made["operator"] = Operator(f"funczoo{run.__name__}")
+        return True
+
+    def call(f: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        make()
+        return made["operator"](f, *args, **options)
+
+    return call

@@ -1,0 +1,81 @@
+"""Looking into torch.func's stack of transforms, and stepping out of it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import coerce_cinterpreter, temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+
+Dims = tuple[int | None, ...]
+
+
+def transforms_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    """Whether autograd or any enclosing `grad` is recording what happens to one of these."""
+    if not torch.is_grad_enabled():
+        return False
+    for x in tensors:
+        while _functorch.is_functorch_wrapped_tensor(x):
+            if x.requires_grad and not _functorch.is_dead_tensor_wrapper(x):  # type: ignore[attr-defined]
+                return True
+            x = _functorch.get_unwrapped(x)
+        if x.requires_grad:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def inside_jvp_rule(*saved: Tensor) -> Iterator[list[Tensor]]:
+    """Give a Function's jvp rule its saved tensors such that an outer `jvp` differentiates the rule.
+
+    torch runs the rule with forward mode switched off at every level, which makes jvp(jvp) silently wrong.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [_primal(x) if x.is_floating_point() else x for x in saved]
+
+
+def _primal(x: Tensor) -> Tensor:
+    if not _functorch.is_batchedtensor(x):
+        return forward_ad.unpack_dual(x).primal
+    # unpack_dual has no vmap rule, so do it underneath.
+    level = _functorch.maybe_get_level(x)
+    inner, dim = _functorch._unwrap_batched(x, level)
+    assert dim is not None
+    return _functorch._add_batch_dim(_primal(inner), dim, level)
+
+
+def vmap_levels() -> list[tuple[int, int]]:
+    """The level and size of each enclosing `vmap`, innermost first."""
+    stack = [coerce_cinterpreter(c) for c in reversed(_functorch.get_interpreter_stack() or [])]
+    return [(i.level(), i.batch_size()) for i in stack if i.key() == _functorch.TransformType.Vmap]  # type: ignore[attr-defined]
+
+
+def unwrap(x: Tensor, levels: Sequence[int] = ()) -> tuple[Tensor, Dims]:
+    """The plain tensor under all wrappers, and the dimension that each of the vmap `levels` maps, if any."""
+    dims = {}
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_batchedtensor(x):
+            dims[_functorch.maybe_get_level(x)] = _functorch.maybe_get_bdim(x)
+        x = _functorch.get_unwrapped(x)
+    return x, tuple(dims.get(level) for level in levels)
+
+
+def wrap(x: Tensor, levels: Sequence[int]) -> Tensor:
+    """Hand x's leading dimensions to the vmap `levels` (innermost first), the first dimension to the outermost."""
+    for level in reversed(levels):
+        x = _functorch._add_batch_dim(x, 0, level)
+    return x
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
+    return temporarily_clear_interpreter_stack()

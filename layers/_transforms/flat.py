@@ -1,0 +1,113 @@
+"""Any call as a function from tensors to tensors, and the derivatives of such a function."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from layers._torch.functorch import needs_gradient
+from layers._transforms.lift import Build, lift
+
+T = TypeVar("T")
+Tensors = Sequence[Tensor]
+
+# What a function can read without being passed it, such as the axes of an enclosing `shard_map`. Its tensors are
+# lifted with the function's own, because a backward pass runs after the block that set it has ended.
+AMBIENT: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("ambient", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class Flat(NamedTuple):
+    """A function that reads no tensor but its arguments. Two with equal keys compute the same."""
+
+    key: Hashable
+    fn: Callable[..., Tensors]
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+
+
+@contextlib.contextmanager
+def autocast_as(state: tuple[tuple[str, torch.dtype], ...]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if state != autocast_state():
+            for device, dtype in (dict(autocast_state()) | dict(state)).items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=device in dict(state), cache_enabled=False))
+        yield
+
+
+def flatten_call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Flat, list[Tensor], list[Build]]:
+    """f(*args, **kwargs) as a flat function and its inputs. Running it appends how to rebuild f's result."""
+    tensors, key, build = lift((f, args, kwargs, AMBIENT.get()))
+    autocast = autocast_state()
+    results: list[Build] = []
+
+    def fn(*tensors: Tensor) -> Tensors:
+        f, args, kwargs, ambient = build(tensors)
+        with setting(AMBIENT, ambient), autocast_as(autocast):
+            result = lift(f(*args, **kwargs))
+        if not results:
+            results.append(result.build)
+        return tuple(result.tensors)
+
+    return Flat((key, autocast), fn), tensors, results
+
+
+def select(values: Sequence[T], which: Sequence[bool]) -> list[T]:
+    return [value for value, chosen in zip(values, which, strict=True) if chosen]
+
+
+def replace(values: Sequence[Any], which: Sequence[bool], others: Sequence[Any]) -> list[Any]:
+    """`values`, with the chosen ones replaced by `others` in turn."""
+    rest = iter(others)
+    return [next(rest) if chosen else value for value, chosen in zip(values, which, strict=True)]
+
+
+def is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _vjp(f: Callable[..., Tensors], primals: Tensors, cotangents: Tensors, keep_graph: bool) -> Tensors:
+    pull = torch.func.vjp(lambda *xs: tuple(filter(is_inexact, f(*xs))), *primals)[1]
+    return pull(tuple(cotangents), retain_graph=keep_graph, create_graph=keep_graph)
+
+
+def pullback(flat: Flat, wanted: tuple[bool, ...]) -> Flat:
+    """(inputs, a cotangent for each floating output) -> the gradients of the wanted inputs."""
+
+    def fn(*tensors: Tensor) -> Tensors:
+        inputs, cotangents = tensors[: len(wanted)], tensors[len(wanted) :]
+        keep_graph = needs_gradient(*tensors)
+        return _vjp(lambda *xs: flat.fn(*replace(inputs, wanted, xs)), select(inputs, wanted), cotangents, keep_graph)
+
+    return Flat(("pullback", flat.key, wanted), fn)
+
+
+def pushforward(flat: Flat, moving: tuple[bool, ...]) -> Flat:
+    """(inputs, a tangent for each moving input) -> the tangents of the floating outputs.
+
+    The pullback is linear in its cotangents, so its own pullback is the jvp. torch.func.jvp cannot be traced here.
+    """
+
+    def fn(*tensors: Tensor) -> Tensors:
+        inputs, tangents = tensors[: len(moving)], tensors[len(moving) :]
+        keep_graph = needs_gradient(*tensors)
+        outputs, pull = torch.func.vjp(
+            lambda *xs: tuple(filter(is_inexact, flat.fn(*replace(inputs, moving, xs)))), *select(inputs, moving)
+        )[:2]
+        zeros = [torch.zeros_like(y) for y in outputs]
+        return _vjp(lambda *cotangents: pull(cotangents, create_graph=True), zeros, tangents, keep_graph)
+
+    return Flat(("pushforward", flat.key, moving), fn)

@@ -1,0 +1,229 @@
+"""Find the tensors that a function or object holds, and rebuild it around others.
+
+`remat`, `shard_map` and `jit` must see every tensor as an input. This walks arguments, closures, the globals that
+the user's own functions name, modules, containers and dataclasses. Each caller raises if a tensor escaped the walk.
+"""
+
+import copy
+import dataclasses
+import dis
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from layers._torch.trees import SUPPORTED_NODES
+
+Build = Callable[[Sequence[Any]], Any]
+
+_VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum, frozenset)
+_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_LONGEST_CAPTURED = 10_000  # a captured container beyond this is a data set, too slow to walk on every call
+_UNSET = object()
+
+
+class Lifted(NamedTuple):
+    tensors: list[Tensor]
+    key: Hashable  # equal for two objects that differ only in their tensors
+    build: Build  # the object again, around as many other tensors
+
+
+def lift(obj: Any, *, sort_dicts: bool = False, freeze_captured: bool = False) -> Lifted:
+    """With `freeze_captured`, a captured list, dict or object that holds no tensor is keyed by its identity."""
+    walker = _Walker(sort_dicts, freeze_captured)
+    key, build = walker.walk(obj, captured=False)
+    return Lifted(walker.tensors, key, build)
+
+
+class _Same:
+    """A key that compares by identity and keeps its object alive."""
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+    def __hash__(self) -> int:
+        return id(self.obj)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.obj is self.obj
+
+
+class _Walker:
+    def __init__(self, sort_dicts: bool, freeze_captured: bool) -> None:
+        self.sort_dicts, self.freeze_captured = sort_dicts, freeze_captured
+        self.tensors: list[Tensor] = []
+        self.found = 0  # counts a tensor each time that it is reached
+        self.seen: dict[int, tuple[Any, int, Build, int]] = {}
+
+    def walk(self, obj: Any, captured: bool) -> tuple[Hashable, Build]:
+        if isinstance(obj, Tensor) and not (obj.is_meta and isinstance(obj, nn.Parameter)):
+            at = len(self.tensors)
+            self.tensors.append(obj)
+            self.found += 1
+            return Tensor, lambda tensors: tensors[at]
+        if isinstance(obj, _VALUES):
+            return (type(obj), obj), lambda _: obj
+        if isinstance(obj, float | complex | slice):
+            return (type(obj), repr(obj)), lambda _: obj  # repr tells -0.0 from 0.0, and nan equals itself
+        if not (captured or callable(obj) or hasattr(obj, "__dict__")):
+            # Whether two plain containers are one object must not change the key; a cycle through one is not legal.
+            return self.open(obj, captured)
+        if id(obj) in self.seen:
+            _, number, build, found = self.seen[id(obj)]
+            self.found += found
+            return ("again", number), build
+        number, before = len(self.seen), self.found
+        self.seen[id(obj)] = obj, number, lambda _: obj, 0  # what a cycle back to obj gets
+        key, build = self.open(obj, captured)
+        self.seen[id(obj)] = obj, number, build, self.found - before
+        return key, build
+
+    def open(self, obj: Any, captured: bool) -> tuple[Hashable, Build]:
+        if isinstance(obj, types.FunctionType):
+            return self.function(obj)
+        opened = None if captured and _is_long(obj) else _open(obj, self.sort_dicts and not captured)
+        if opened is None:
+            return _leaf_key(obj), lambda _: obj
+        static, children, close = opened
+        before = self.found
+        keys, builds = self.each(children, captured and not isinstance(obj, nn.Module))
+        key = type(obj), static, keys
+        if self.found == before and not isinstance(obj, tuple | functools.partial):
+            return _Same(obj) if captured and self.freeze_captured else key, lambda _: obj
+        return key, lambda tensors: close([build(tensors) for build in builds])
+
+    def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], list[Build]]:
+        walked = [self.walk(child, captured) for child in children]
+        return tuple(key for key, _ in walked), [build for _, build in walked]
+
+    def function(self, f: types.FunctionType) -> tuple[Hashable, Build]:
+        cell_names, global_names = _names_read(f.__code__)
+        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        names = [name for name in global_names if name in f.__globals__] if _is_users(f) else []
+
+        def current() -> list[Any]:
+            held = [_contents(cells[name]) for name in cell_names] + [f.__globals__.get(name) for name in names]
+            return [*held, f.__defaults__, f.__kwdefaults__]
+
+        keys, builds = self.each(current(), captured=True)
+
+        def build(tensors: Sequence[Any]) -> Any:
+            # The values are those at the time of the walk, so a loop variable that has since moved on does no harm.
+            values = [build(tensors) for build in builds]
+            if all(new is old for new, old in zip(values, current(), strict=True)):
+                return f
+            new_cells = {n: types.CellType(v) for n, v in zip(cell_names, values, strict=False) if v is not _UNSET}
+            named = zip(names, values[len(cell_names) :], strict=False)
+            changed = {name: value for name, value in named if value is not f.__globals__.get(name)}
+            scope = {**f.__globals__, **changed} if changed else f.__globals__
+            rebuilt = types.FunctionType(f.__code__, scope, f.__name__, values[-2], (*(cells | new_cells).values(),))
+            rebuilt.__kwdefaults__ = values[-1]
+            rebuilt.__dict__.update(f.__dict__)
+            return rebuilt
+
+        return (f.__code__, id(f.__globals__), keys), build
+
+
+def _open(obj: Any, sort_dicts: bool) -> tuple[Hashable, Iterable[Any], Callable[[list[Any]], Any]] | None:
+    """An object's static part, its children, and how to make it from other children. None for a leaf."""
+    kind = type(obj)
+    if kind in (tuple, list):
+        return None, obj, kind
+    if isinstance(obj, tuple) and hasattr(obj, "_fields"):
+        return None, obj, lambda values: kind(*values)
+    if kind is dict:
+        names = sorted(obj) if sort_dicts and all(isinstance(name, str) for name in obj) else list(obj)
+        return tuple(names), [obj[name] for name in names], lambda values: dict(zip(names, values, strict=True))
+    if kind in SUPPORTED_NODES:
+        node = SUPPORTED_NODES[kind]
+        children, context = node.flatten_fn(obj)
+        return lift(context).key, children, lambda values: node.unflatten_fn(values, context)
+    if kind is functools.partial:
+        return None, (obj.func, obj.args, obj.keywords), lambda v: functools.partial(v[0], *v[1], **v[2])
+    if kind is types.MethodType:
+        return None, (obj.__func__, obj.__self__), lambda v: types.MethodType(*v)
+    if hasattr(kind, "_lifted_as"):  # a wrapper that may be replaced by what it wraps
+        return None, (obj._lifted_as,), lambda v: v[0]
+    if isinstance(obj, type | types.ModuleType):
+        return None
+    if dataclasses.is_dataclass(obj) and not hasattr(obj, "__dict__"):
+        fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+    elif isinstance(obj, nn.Module | types.SimpleNamespace) or dataclasses.is_dataclass(obj) or _is_users(kind):
+        fields = getattr(obj, "__dict__", {})
+    else:
+        return None
+    if not fields:
+        return None
+    # A module has a dozen empty hook tables, which are not worth a walk.
+    names = [n for n, v in fields.items() if not (n.startswith("_") and isinstance(v, dict | set) and not v)]
+    return tuple(names), [fields[name] for name in names], functools.partial(_with_fields, obj, names)
+
+
+def _with_fields(obj: Any, names: list[str], values: list[Any]) -> Any:
+    new = object.__new__(type(obj)) if isinstance(obj, nn.Module) else copy.copy(obj)
+    if isinstance(obj, nn.Module):
+        new.__dict__.update(obj.__dict__)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(new, name, value)
+    return new
+
+
+def _leaf_key(obj: Any) -> Hashable:
+    if isinstance(obj, set):
+        return frozenset(obj)
+    if isinstance(obj, Tensor):  # a skeleton's weight
+        return obj.shape, obj.dtype
+    if hasattr(obj, "__array_interface__") and not isinstance(obj, type) and not _is_long(obj):
+        return type(obj), obj.shape, obj.dtype, obj.tobytes()
+    return (type(obj), obj) if isinstance(obj, Hashable) else _Same(obj)
+
+
+def _is_long(obj: Any) -> bool:
+    if isinstance(obj, list | tuple | dict | set):
+        return len(obj) > _LONGEST_CAPTURED
+    return hasattr(type(obj), "__array_interface__") and obj.size > _LONGEST_CAPTURED
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
+
+
+def _is_users(obj: types.FunctionType | type) -> bool:
+    """Whether a function or class is the user's own. Installed libraries hold no tensors in their globals."""
+    if isinstance(obj, type):
+        return _is_users_module(obj.__module__)
+    return _is_users_module(obj.__globals__.get("__name__") or "__main__")
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in {"layers", "parallel", "zoo", "torch", *sys.stdlib_module_names}:
+        return False
+    return not (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_INSTALLED)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_read(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The free variables and globals that code reads and never assigns. One that it assigns stays shared."""
+    read, assigned, pending = set(), set(), [code]
+    while pending:
+        inner = pending.pop()
+        pending += [constant for constant in inner.co_consts if isinstance(constant, types.CodeType)]
+        for instruction in dis.get_instructions(inner):
+            if instruction.opname == "LOAD_GLOBAL":
+                read.add(instruction.argval)
+            elif instruction.opname == "STORE_GLOBAL" or (
+                instruction.opname == "STORE_DEREF" and instruction.argval in inner.co_freevars
+            ):
+                assigned.add(instruction.argval)
+    return [name for name in code.co_freevars if name not in assigned], sorted(read - assigned)

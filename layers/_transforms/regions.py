@@ -1,0 +1,47 @@
+"""What `layers` knows of `parallel.jit`: while it traces, it offers to compile a function once and call it often."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from layers._torch.functorch import outside_transforms, unwrap
+from layers._transforms.flat import Flat, Tensors
+from layers._transforms.lift import Build
+
+# What the backward pass recomputes. "none": only cheap elementwise work; "keep_attention": all but attention's
+# output and log-sum-exp; "full": everything.
+Remat = Literal["none", "keep_attention", "full"]
+
+# cotangents -> gradients, from what the forward pass kept; None if it cannot serve these cotangents.
+Shortcut = Callable[[Tensors], Tensors | None]
+
+
+class RegionCompiler(Protocol):
+    def call(self, flat: Flat, tensors: Tensors) -> Tensors:
+        """flat.fn(*tensors) as one opaque call, with no derivatives."""
+
+    def call_for_backward(
+        self, flat: Flat, tensors: Tensors, wanted: tuple[bool, ...], remat: Remat
+    ) -> tuple[Tensors, Shortcut]:
+        """The same, keeping what `remat` allows for the gradients of the wanted tensors."""
+
+    def result_builder(self, flat: Flat, tensors: Tensors, built: list[Build]) -> Build:
+        """How to rebuild the result. A function that was found in the cache has not run, so `built` is empty."""
+
+
+COMPILER: contextvars.ContextVar[RegionCompiler | None] = contextvars.ContextVar("compiler", default=None)
+
+torch.library.define("funczoo::keep", "(Tensor x, str up_to) -> ()")
+torch.library.impl("funczoo::keep", "default", lambda x, up_to: None)
+torch.library.register_fake("funczoo::keep", lambda x, up_to: None)
+
+
+def keep(up_to: Remat, *tensors: Tensor) -> None:
+    """Ask the enclosing region to save these for the backward pass, unless it recomputes more than `up_to`."""
+    if COMPILER.get() is not None:
+        with outside_transforms(), torch.no_grad():
+            for x in tensors:
+                torch.ops.funczoo.keep(unwrap(x)[0], up_to)

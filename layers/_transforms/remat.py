@@ -1,0 +1,163 @@
+"""Recomputation in the backward pass, to any order of derivative."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from layers._torch.dynamo import with_closed_function
+from layers._torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient
+from layers._transforms.flat import Flat, Tensors, flatten_call, is_inexact, pullback, pushforward, replace, select
+from layers._transforms.regions import COMPILER, Remat, Shortcut
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ESCAPED = (
+    "A function under remat reads a tensor that is being differentiated, but that is neither an argument nor found "
+    "in its closure, so that tensor's gradient would be lost. Pass it as an argument."
+)
+
+
+def remat(f: Callable[P, R]) -> Callable[P, R]:
+    """`f`, keeping only its inputs for the backward pass, which runs it again.
+
+    Arguments and results are any pytrees. Tensors that `f` closes over, such as a module's weights, get their
+    gradients. `f` must be pure: draw random numbers outside it.
+
+    >>> w = torch.randn(4, 4, requires_grad=True)
+    >>> remat(lambda x: (x @ w).tanh())(torch.randn(2, 4)).sum().backward()
+    >>> w.grad.shape
+    torch.Size([4, 4])
+    """
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return run_region(f, args, kwargs, "full")
+
+    return call if torch.compiler.is_dynamo_compiling() else functools.wraps(f, updated=())(call)
+
+
+def check_remat(policy: str) -> None:
+    if policy not in get_args(Remat):
+        raise ValueError(f"remat must be one of {', '.join(map(repr, get_args(Remat)))}, got {policy!r}.")
+
+
+def run_region(f: Callable[..., R], args: Any, kwargs: Any, policy: Remat) -> R:
+    """f(*args, **kwargs). Under `jit`, calls of the same structure share one compiled forward and backward."""
+    if torch.compiler.is_dynamo_compiling():
+        return f(*args, **kwargs) if policy == "none" else _under_dynamo(lambda: f(*args, **kwargs))
+    compiler = COMPILER.get()
+    if compiler is None and (policy == "none" or not torch.is_grad_enabled()):
+        return f(*args, **kwargs)
+    flat, tensors, built = flatten_call(f, args, kwargs)
+    if compiler is None:
+        before = _random_state(tensors)
+        outputs = recomputed(flat, tensors)
+        if needs_gradient(*tensors) and before != _random_state(tensors):
+            raise RuntimeError(
+                "A function under remat drew from torch's global random generator, so the backward pass would see "
+                "other numbers. Draw them outside and pass them in."
+            )
+        return built[0](outputs)
+    outputs = recomputed(flat, tensors, policy)
+    return compiler.result_builder(flat, tensors, built)(outputs)
+
+
+@with_closed_function
+def _under_dynamo(closed: Callable[..., Tensors], *tensors: Tensor) -> Tensors:
+    return tuple(recomputed(Flat(closed, lambda *xs: tuple(closed(*xs))), tensors))
+
+
+def _random_state(tensors: Tensors) -> list[bytes]:
+    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors) or torch.compiler.is_compiling():
+        return []  # someone else is tracing
+    from layers._torch.functorch import outside_transforms
+
+    with outside_transforms():
+        states = [torch.get_rng_state(), *(torch.cuda.get_rng_state(d) for d in {x.device for x in tensors if x.is_cuda})]
+        return [state.numpy().tobytes() for state in states if type(state) is Tensor]
+
+
+def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: Tensors | None = None) -> Tensors:
+    """flat.fn(*tensors), run on detached inputs and then given derivative rules that run it again.
+
+    `shortcut` is the result, where the caller already has it.
+    """
+    compiler = COMPILER.get()
+    wanted = tuple(needs_gradient(x) for x in tensors)
+    if not any(wanted) and not (forward_mode_active() and (compiler or shortcut is not None)):
+        if shortcut is not None:
+            return shortcut
+        return compiler.call(flat, tensors) if compiler else flat.fn(*tensors)
+    detached = [x.detach() for x in tensors]
+    backward = None
+    if shortcut is not None:
+        outputs = shortcut
+    elif compiler is None:
+        outputs = flat.fn(*detached)
+        if needs_gradient(*outputs):
+            raise RuntimeError(_ESCAPED)
+    elif policy == "full":
+        outputs = compiler.call(flat, detached)
+    elif any(wanted):
+        outputs, backward = compiler.call_for_backward(flat, detached, wanted, policy)
+    else:
+        outputs = compiler.call(flat, detached)
+    floating = tuple(map(is_inexact, outputs))
+    if not any(floating):
+        return outputs
+    attached = _Attach.apply(_Rules(flat, wanted, backward), *tensors, *select(outputs, floating))
+    return replace(outputs, floating, attached)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    flat: Flat
+    wanted: tuple[bool, ...]  # for each input, whether any enclosing transform wants its gradient
+    backward: Shortcut | None
+
+
+class _Attach(torch.autograd.Function):
+    """(rules, *inputs, *outputs) -> outputs, as if they had been computed from the inputs here.
+
+    Its rules go through `recomputed` again: torch.func.grad always records the backward pass, which would otherwise
+    keep every recomputed activation alive.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rules: _Rules, *tensors: Tensor) -> Tensors:
+        return tuple(y.detach() for y in tensors[len(rules.wanted) :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.rules, *tensors = inputs
+        ctx.outputs = [(y.shape, y.dtype, y.device) for y in output]
+        ctx.save_for_backward(*tensors[: len(ctx.rules.wanted)])
+        ctx.save_for_forward(*tensors[: len(ctx.rules.wanted)])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        rules = ctx.rules
+        cotangents = [
+            torch.zeros(shape, dtype=dtype, device=device) if g is None else g
+            for g, (shape, dtype, device) in zip(given, ctx.outputs, strict=True)
+        ]
+        known = rules.backward([g.detach() for g in cotangents]) if rules.backward else None
+        gradients = recomputed(pullback(rules.flat, rules.wanted), [*ctx.saved_tensors, *cotangents], shortcut=known)
+        return None, *replace([None] * len(rules.wanted), rules.wanted, gradients), *[None] * len(given)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensors:
+        count = len(ctx.rules.wanted)
+        if any(t is not None for t in tangents[count:]):
+            raise RuntimeError(_ESCAPED)
+        moving = tuple(t is not None for t in tangents[:count])
+        with inside_jvp_rule(*ctx.saved_tensors) as inputs:
+            given = [t for t in tangents if t is not None]
+            return tuple(recomputed(pushforward(ctx.rules.flat, moving), [*inputs, *given]))
