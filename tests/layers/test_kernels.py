@@ -285,6 +285,14 @@ def test_predicate_of_row_head_and_tables():
     check(*inputs(50, 140, batch=2), scores, with_dlse=True)
 
 
+def test_predicate_that_reads_a_value_for_each_pair():
+    """On a GPU, these look-ups outgrow shared memory at the tuned depth of the pipeline."""
+    tables = tuple(torch.randint(4, (3, 1, 130, 130), device=DEVICE))
+    both = ("add", "int64", ("load", "int64", 0, "q", "k"), ("load", "int64", 1, "k", "q"))
+    differ = ("ne", "bool", both, ("load", "int64", 2, "q", "k"))
+    check(*inputs(130, 130, heads=1, size=128), with_predicate(causal(130, scale=0.1), differ, 130, tables))
+
+
 def test_the_table_leaves_only_the_tiles_that_the_mask_does():
     scores = with_predicate(causal(768), NEAR_OR_FIRST, 768)
     kinds = tile_table.classify(scoring.make_rule(scores, 1), 768, 1, codegen.generate(scores.predicate)).kinds

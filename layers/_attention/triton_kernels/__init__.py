@@ -3,10 +3,11 @@
     launch      `forward` and `backward`: allocate, and start the kernels
     kernels     the three kernels: output, query gradient, key and value gradients
     tiles       reading and writing one tile of q, k or v
+    words       numbers for each token, passed from one kernel to another
     scoring     masks and score changes, for one tile
     schedule    which tiles a program visits when the mask is an interval per query
     tile_table  the same when there is a predicate
-    codegen     a predicate as Triton source
+    codegen     a predicate as Triton source, which calls `arithmetic`
     tuning      tile sizes
 
 No kernel adds with atomics, so results are the same from run to run. Names of pointers are capitalised.

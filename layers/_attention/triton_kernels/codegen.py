@@ -209,6 +209,7 @@ class Predicate(NamedTuple):
     of_pair: Any  # (b, h, query words, key words, m, tables)
     query_words: int
     key_words: int
+    gathers: bool  # whether `of_pair` reads a table at indices that come from the words
 
 
 def _translate(program: str) -> tuple[list[_Value], list[list[str]]]:
@@ -282,7 +283,9 @@ def generate(program: str) -> Predicate:
         functions.append(_define(f"b, h, {side}, m, tables", [*lines(set(), {side}), f"return ({', '.join(words)},)"]))
         counts.append(len(words))
     body = [*unpacking, *lines(set(), {"q", "k"}), f"return {values[-1].name} != 0"]
-    return Predicate(functions[0], functions[1], _define("b, h, q_words, k_words, m, tables", body), *counts)
+    of_pair = _define("b, h, q_words, k_words, m, tables", body)
+    gathers = any(op == "load" and len(side) == 2 for (op, *_), side in zip(instructions(program), sides, strict=True))
+    return Predicate(functions[0], functions[1], of_pair, counts[0], counts[1], gathers)
 
 
 def table_argument(table: Tensor, share: int) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.runtime.errors import OutOfResources
 
 from layers._attention.scores import Scores
 from layers._attention.triton_kernels import codegen, kernels, schedule, tile_table, tuning, words
@@ -16,6 +16,7 @@ from layers._triton import INTERPRETED, ceil_div, launching_on
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_HEAD = 256
+_MOST_PACKED = 8  # heads in one tile of queries; a power of two that divides every tile's height
 
 
 class _Block:
@@ -25,28 +26,30 @@ class _Block:
         self.batch, self.T, self.heads, self.size = q.shape
         self.S, self.key_heads = k.shape[1:3]
         self.width = 1 << (self.size - 1).bit_length()
-        self.tuning = tuning.choose(q.device, q.dtype, self.width)
         self.rule = make_rule(scores, self.batch)
         self.plain = scores.scale > 0 and scores.softcap is None and scores.slopes is None
+        self.tuning = tuning.choose(q.device, q.dtype, self.width, self.plain and scores.predicate is None)
         # Three TF32 products on the tensor cores carry float32's precision.
         self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
-        self.predicate, self.by_head, self.table = None, False, None
+        self.predicate, self.by_head, self.table, self.words_tma = None, False, None, False
         if scores.predicate is not None:
             predicate, self.by_head = codegen.generate(scores.predicate), reads(scores.predicate, "h")
             self.predicate = predicate.of_pair
+            # Triton's pipeliner fails on an address that comes from the copy engine.
+            self.words_tma = self.tuning.tma and not predicate.gathers
             self.table = tile_table.classify(self.rule, self.S, self.heads if self.by_head else 1, predicate)
 
     def streamed(self, x: Tensor, rows: int) -> Any:
         return described(x, rows, self.width) if self.tuning.tma else strided(x)
 
     def over_queries(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
-        pack = 1 if self.by_head else math.gcd(self.heads // self.key_heads, tiling.pack)
+        pack = 1 if self.by_head else math.gcd(self.heads // self.key_heads, _MOST_PACKED)
         programs = self.heads // pack * ceil_div(self.T, tiling.queries // pack)
         if self.table is None:
             self._launch(kernel, programs, tiling, pack, arguments)
         else:
             kinds, of_queries, of_keys = self.table
-            other = words.streamed(of_keys, self.S, tiling.keys, self.tuning.tma)
+            other = words.streamed(of_keys, self.S, tiling.keys, self.words_tma)
             self._launch(kernel, programs, tiling, pack, arguments, tile_table.lists(kinds), of_queries, other)
 
     def over_keys(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
@@ -56,7 +59,7 @@ class _Block:
             self._launch(kernel, programs, tiling, 1, arguments, walks)
         else:
             kinds, of_queries, of_keys = self.table
-            other = words.streamed(of_queries, self.T, tiling.queries, self.tuning.tma)
+            other = words.streamed(of_queries, self.T, tiling.queries, self.words_tma)
             self._launch(kernel, programs, tiling, 1, arguments, tile_table.lists(kinds.mT), of_keys, other)
 
     def _launch(
@@ -79,6 +82,7 @@ class _Block:
             pack=pack,
             precision=self.precision,
             tma=self.tuning.tma,
+            words_tma=self.words_tma,
             plain=self.plain,
             by_head=self.by_head,
             own_words=0 if own_words is None else own_words.shape[2],
@@ -86,9 +90,15 @@ class _Block:
             variant=tiling.variant,
         )
         sizes = self.T, self.S, self.heads, self.batch // self.rule.Lo.shape[0]
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-        mask = self.rule, plan, own_words, other_words
-        kernel[(self.batch * programs_per_row,)](*arguments, *mask, *sizes, self.predicate, constants, **options)
+        arguments = *arguments, self.rule, plan, own_words, other_words, *sizes, self.predicate, constants
+        start = kernel[(self.batch * programs_per_row,)]
+        for stages in range(tiling.stages, 0, -1):
+            try:
+                start(*arguments, num_warps=tiling.warps, num_stages=stages, maxnreg=tiling.registers)
+                return
+            except OutOfResources:  # what a predicate reads from its tables is staged in shared memory too
+                if stages == 1:
+                    raise
 
 
 def _check(q: Tensor) -> None:
@@ -144,7 +154,7 @@ def backward(
         block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, notes)
 
         tiling = block.tuning.key_gradients
-        inputs = block.streamed(q, tiling.queries), strided(k), strided(v), block.streamed(dout, tiling.queries)
-        DQ = TensorDescriptor.from_tensor(lse.new_empty(q.numel() // q.shape[3], q.shape[3]), [tiling.queries, block.width]) if tiling.variant & 64 else None
-        block.over_keys(kernels.key_gradients, tiling, *inputs, words.streamed(notes, block.T, tiling.queries, block.tuning.tma), dk, dv, DQ)
+        queries, douts = block.streamed(q, tiling.queries), block.streamed(dout, tiling.queries)
+        noted = words.streamed(notes, block.T, tiling.queries, block.tuning.tma)
+        block.over_keys(kernels.key_gradients, tiling, queries, strided(k), strided(v), douts, noted, dk, dv)
     return _restored(dq, given_q), _restored(dk, given_k), _restored(dv, given_k)

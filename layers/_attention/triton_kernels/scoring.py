@@ -106,7 +106,7 @@ def within(keys, lo, count):
 
 
 @triton.jit
-def predicate_row(rule, m):
+def row_of(rule, m):
     """The predicate's `b`."""
     b = m
     if rule.Rows is not None:

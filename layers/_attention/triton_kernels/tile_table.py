@@ -15,7 +15,7 @@ from torch import Tensor
 from layers._attention.triton_kernels import words
 from layers._attention.triton_kernels.codegen import Predicate
 from layers._attention.triton_kernels.schedule import reach
-from layers._attention.triton_kernels.scoring import Rule, load_intervals, load_positions, predicate_row
+from layers._attention.triton_kernels.scoring import Rule, load_intervals, load_positions, row_of
 from layers._attention.triton_kernels.words import load_words, store_words
 from layers._triton import INTERPRETED, ceil_div
 
@@ -37,14 +37,15 @@ def _describe(rule, Positions, Words, length, heads, FUNCTION: tl.constexpr, BLO
     blocks = tl.cdiv(length, BLOCK)
     m, h = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
     tokens = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    values = FUNCTION(predicate_row(rule, m), h, load_positions(Positions, m, tokens, length), m, rule.tables)
+    values = FUNCTION(row_of(rule, m), h, load_positions(Positions, m, tokens, length), m, rule.tables)
     store_words(Words, values, m, h, heads, tokens, length)
 
 
 @triton.jit(do_not_specialize=["T", "S", "heads"])
 def _classify(
     rule, QueryWords, KeyWords, Kinds, T, S, heads,
-    PREDICATE: tl.constexpr, QUERY_WORDS: tl.constexpr, KEY_WORDS: tl.constexpr, STRIP: tl.constexpr, QUERIES: tl.constexpr,
+    PREDICATE: tl.constexpr, QUERY_WORDS: tl.constexpr, KEY_WORDS: tl.constexpr,
+    STRIP: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.cdiv(T, TILE), tl.cdiv(S, TILE)
     strips = tl.cdiv(columns, STRIP)
@@ -56,7 +57,7 @@ def _classify(
     first, last, shared_first, shared_last = reach(lo, hi)
     kinds = tl.zeros([STRIP], tl.int32)
     if (first < (strip + 1) * STRIP * TILE) & (last > strip * STRIP * TILE):
-        b, keys = predicate_row(rule, m), strip * STRIP * TILE + tl.arange(0, STRIP * TILE)[None, :]
+        b, keys = row_of(rule, m), strip * STRIP * TILE + tl.arange(0, STRIP * TILE)[None, :]
         of_keys = load_words(KeyWords, m, h, heads, keys, S, KEY_WORDS)
         counts = tl.zeros([QUERIES, STRIP * TILE], tl.int32)
         for i in range(0, TILE, QUERIES):

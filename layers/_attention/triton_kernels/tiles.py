@@ -1,8 +1,9 @@
 """Tiles of [B, length, heads, D] tensors, with zeros past the end of either dimension.
 
-A program reads its own rows once, by pointer, and *streams* the other side: through Hopper's copy engine, or by pointer.
+A program reads its own rows once, by pointer. It *streams* the other side, through the copy engine if there is one.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -15,12 +16,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 ALIGNMENT = 16
 
 
+class Descriptor(TensorDescriptor):
+    """Without the checks, which `aligned` makes needless and which cost as much as a short launch."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x` if wide loads can read it, and otherwise a copy, with zeros that round D up."""
     if x.shape[3] % ALIGNMENT:
         x = torch.nn.functional.pad(x, (0, -x.shape[3] % ALIGNMENT))
     *outer, inner = x.stride()
-    if inner == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % ALIGNMENT == 0 for stride in outer):
+    if inner == 1 and x.data_ptr() % 16 == 0 and all(outer) and math.gcd(*outer) % ALIGNMENT == 0:
         return x
     return x.new_empty(x.shape).copy_(x)  # `contiguous` would keep the strides of dimensions of size 1
 
@@ -30,11 +38,11 @@ def strided(x: Tensor) -> tuple[Any, ...]:
     return x, *x.stride()[:3]
 
 
-def described(x: Tensor, rows: int, width: int) -> TensorDescriptor:
+def described(x: Tensor, rows: int, width: int) -> Descriptor:
     """An aligned tensor as the copy engine reads it, `rows` tokens at a time."""
     (batch, length, heads, size), (per_row, per_token, per_head, _) = x.shape, x.stride()
     # Triton keeps a tile in shared memory only if the dimensions that it drops come first.
-    return TensorDescriptor(x, [batch, heads, length, size], [per_row, per_head, per_token, 1], [1, 1, rows, width])
+    return Descriptor(x, [batch, heads, length, size], [per_row, per_head, per_token, 1], [1, 1, rows, width])
 
 
 @triton.jit

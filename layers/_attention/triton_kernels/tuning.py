@@ -13,7 +13,6 @@ class Tiling(NamedTuple):
     stages: int
     registers: int | None = None  # a cap for each thread, to fit one more program on a multiprocessor
     variant: int = 0
-    pack: int = 4
 
 
 class Tuning(NamedTuple):
@@ -23,11 +22,18 @@ class Tuning(NamedTuple):
     tma: bool = False
 
 
-# Keyed by the width of a head.
+# Keyed by the width of a head. Measured on an H100, on packed documents and windows. Triton does not overlap a
+# program's softmax with its own products, so what wins is several small programs on each multiprocessor.
 _HOPPER = {
-    64: Tuning(Tiling(64, 128, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 3), tma=True),
-    128: Tuning(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 128, 8, 3), tma=True),
+    64: Tuning(Tiling(64, 128, 4, 2, 168), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3, 168), tma=True),
+    128: Tuning(Tiling(128, 64, 8, 2, 128), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), tma=True),
     256: Tuning(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2), tma=True),
+}
+# A predicate, a cap or a bias needs more registers than those caps leave, and a list of tiles takes up stages.
+_HOPPER_ROOMY = {
+    64: Tuning(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 5), tma=True),
+    128: Tuning(Tiling(128, 64, 8, 4), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), tma=True),
+    256: _HOPPER[256],
 }
 # These fit the 99 KiB of shared memory that every GPU from Ampere on has.
 _PORTABLE = {
@@ -47,8 +53,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
-def choose(device: torch.device, dtype: torch.dtype, width: int) -> Tuning:
-    """The interpreter gets Hopper's tiles in every dtype: it has no memory to run out of, and small tiles slow it."""
+def choose(device: torch.device, dtype: torch.dtype, width: int, simple: bool) -> Tuning:
+    """`simple` is for plain scores under a mask of intervals."""
+    # The interpreter gets Hopper's tiles in every dtype: it has no memory to run out of, and small tiles slow it.
     if dtype == torch.float32 and device.type == "cuda":
         return _FLOAT32[max(width, 64)]
-    return (_HOPPER if is_hopper(device) else _PORTABLE)[max(width, 64)]
+    if not is_hopper(device):
+        return _PORTABLE[max(width, 64)]
+    return (_HOPPER if simple else _HOPPER_ROOMY)[max(width, 64)]

@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layers._attention.triton_kernels import tiles
 from layers._triton import ceil_div
@@ -24,7 +23,9 @@ def empty(rows: int, heads: int, words: int, length: int, device: torch.device) 
 
 def streamed(words: Tensor, length: int, tokens: int, tma: bool) -> Any:
     """The argument that `stream_word` reads. By pointer, every warp would copy every word."""
-    return TensorDescriptor(words, [*words.shape[:3], length], list(words.stride()), [1, 1, 1, tokens]) if tma else words
+    return (
+        tiles.Descriptor(words, [*words.shape[:3], length], list(words.stride()), [1, 1, 1, tokens]) if tma else words
+    )
 
 
 @triton.jit
@@ -41,16 +42,18 @@ def store_words(Words, values, row, h, heads, tokens, length):
 @triton.jit
 def load_words(Words, row, h, heads, tokens, length, WORDS: tl.constexpr):
     """A tuple, each in the shape of `tokens`. Tokens past the end repeat the last."""
-    values = ()
+    values = ()  # type: tuple
     for n in tl.static_range(WORDS):
         values += (tl.load(_plane(Words, row, h, heads, n, length, WORDS) + tl.minimum(tokens, length - 1)),)
     return values
 
 
 @triton.jit
-def stream_word(source, row, h, heads, word, start, length, WORDS: tl.constexpr, TOKENS: tl.constexpr, C: tl.constexpr):
+def stream_word(
+    source, row, h, heads, word, start, length, WORDS: tl.constexpr, TOKENS: tl.constexpr, TMA: tl.constexpr
+):
     """[1, TOKENS], with zeros past the end. `start` is aligned."""
-    if C.tma:
+    if TMA:
         value = source.load([row, h, word, start]).reshape(TOKENS)
     else:
         tokens = start + tl.arange(0, TOKENS)
@@ -59,8 +62,8 @@ def stream_word(source, row, h, heads, word, start, length, WORDS: tl.constexpr,
 
 
 @triton.jit
-def stream_words(source, row, h, heads, start, length, WORDS: tl.constexpr, TOKENS: tl.constexpr, C: tl.constexpr):
-    values = ()
+def stream_words(source, row, h, heads, start, length, WORDS: tl.constexpr, TOKENS: tl.constexpr, TMA: tl.constexpr):
+    values = ()  # type: tuple
     for n in tl.static_range(WORDS):
-        values += (stream_word(source, row, h, heads, n, start, length, WORDS, TOKENS, C),)
+        values += (stream_word(source, row, h, heads, n, start, length, WORDS, TOKENS, TMA),)
     return values
