@@ -1,6 +1,37 @@
 """Stateless layers, masks and attention that compose with torch.func."""
 
 from layers._attention.api import attention
+from layers._head.logits import Logits
 from layers._masks.mask import Mask, causal, chunked, documents, mask_from_fn, padding, prefix_lm, sliding_window
 from layers._masks.segments import segments_from_cu_seqlens
+from layers._nn.basic import MLP, Embedding, Linear, RMSNorm
+from layers._nn.context import Context
+from layers._nn.rope import Rope
+from layers._nn.self_attention import SelfAttention
+from layers._nn.weights import apply, init, weight
 from layers._transforms.remat import remat
+
+__all__ = [
+    "MLP",
+    "Context",
+    "Embedding",
+    "Linear",
+    "Logits",
+    "Mask",
+    "RMSNorm",
+    "Rope",
+    "SelfAttention",
+    "apply",
+    "attention",
+    "causal",
+    "chunked",
+    "documents",
+    "init",
+    "mask_from_fn",
+    "padding",
+    "prefix_lm",
+    "remat",
+    "segments_from_cu_seqlens",
+    "sliding_window",
+    "weight",
+]

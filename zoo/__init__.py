@@ -1,0 +1,31 @@
+"""Models, checkpoints, data and training."""
+
+from zoo import optim
+from zoo._data.batch import Batch
+from zoo._data.batches import batches
+from zoo._data.tokenizer import Tokenizer
+from zoo._models.config import Config
+from zoo._models.losses import loss, token_losses
+from zoo._models.model import Model
+from zoo._models.presets import preset
+from zoo._pretrained.load import load, load_tokenizer
+from zoo._pretrained.save import save
+from zoo._training.state import TrainState
+from zoo._training.step import train_step
+
+__all__ = [
+    "Batch",
+    "Config",
+    "Model",
+    "Tokenizer",
+    "TrainState",
+    "batches",
+    "load",
+    "load_tokenizer",
+    "loss",
+    "optim",
+    "preset",
+    "save",
+    "token_losses",
+    "train_step",
+]

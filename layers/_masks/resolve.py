@@ -21,6 +21,7 @@ class Grid(NamedTuple):
     keys: int
     rows: Tensor  # [B], into the flattened batch
     positions: Tensor  # [T], of the queries, counted as keys are: the last query is at keys - 1
+    first_head: Tensor | None = None  # [], where the kernel is given only some of the heads
 
     @classmethod
     def whole(cls, batch: tuple[int, ...], queries: int, keys: int, device: torch.device) -> "Grid":
@@ -98,7 +99,7 @@ def predicate(node: Node, grid: Grid) -> tuple[str | None, list[Tensor]]:
     """The program and tables that decide inside the intervals, or None if every key there is seen."""
     if is_intervals(node):
         return None, []
-    program = _Program(Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device))
+    program = _Program(Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)._replace(first_head=grid.first_head))
     program.within_intervals(node)
     return json.dumps(program.lines), program.tables
 
@@ -115,6 +116,10 @@ class _Program:
 
     def index(self, name: str) -> int:
         index, offset = self.emit(name, "int64"), self.grid.keys - self.grid.queries
+        if name == "h" and self.grid.first_head is not None:
+            self.tables.append(self.grid.first_head[None])
+            first = self.emit("load", "int64", len(self.tables) - 1, self.emit("const", "int64", 0))
+            return self.emit("add", "int64", index, first)
         return self.emit("sub", "int64", index, self.emit("const", "int64", offset)) if name == "q" and offset else index
 
     def load(self, table: Tensor, *indices: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ def transforms_active() -> bool:
 
 
 def forward_mode_active() -> bool:
-    return forward_ad._current_level >= 0
+    stack = _functorch.get_interpreter_stack() or []
+    return forward_ad._current_level >= 0 or any(c.key() == _functorch.TransformType.Jvp for c in stack)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -46,7 +48,7 @@ def inside_jvp_rule(*saved: Tensor) -> Iterator[list[Tensor]]:
 
 def _primal(x: Tensor) -> Tensor:
     if not _functorch.is_batchedtensor(x):
-        return forward_ad.unpack_dual(x).primal
+        return torch._unpack_dual(x, 0)[0]  # forward_ad's own form does nothing in a graph that Dynamo made
     # unpack_dual has no vmap rule, so do it underneath.
     level = _functorch.maybe_get_level(x)
     inner, dim = _functorch._unwrap_batched(x, level)
@@ -79,3 +81,26 @@ def wrap(x: Tensor, levels: Sequence[int]) -> Tensor:
 
 def outside_transforms() -> contextlib.AbstractContextManager[object]:
     return temporarily_clear_interpreter_stack()
+
+
+def gradient_escapes(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether autograd, at any level, leads from the outputs to a leaf other than through the inputs."""
+
+    def nodes(tensors: Sequence[Tensor]) -> Iterator[Any]:
+        for x in tensors:
+            yield x.grad_fn
+            while _functorch.is_functorch_wrapped_tensor(x):
+                yield (x := _functorch.get_unwrapped(x)).grad_fn
+
+    seen, pending = {None, *nodes(inputs)}, list(nodes(outputs))
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if hasattr(node, "variable") and _is_alive(node.variable):
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
+
+
+def _is_alive(x: Tensor) -> bool:
+    return not (_functorch.is_gradtrackingtensor(x) and _functorch.is_dead_tensor_wrapper(x))  # type: ignore[attr-defined]

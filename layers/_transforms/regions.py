@@ -37,6 +37,7 @@ COMPILER: contextvars.ContextVar[RegionCompiler | None] = contextvars.ContextVar
 torch.library.define("funczoo::keep", "(Tensor x, str up_to) -> ()")
 torch.library.impl("funczoo::keep", "default", lambda x, up_to: None)
 torch.library.register_fake("funczoo::keep", lambda x, up_to: None)
+KEEP = torch.ops.funczoo.keep.default
 
 
 def keep(up_to: Remat, *tensors: Tensor) -> None:
@@ -44,4 +45,4 @@ def keep(up_to: Remat, *tensors: Tensor) -> None:
     if COMPILER.get() is not None:
         with outside_transforms(), torch.no_grad():
             for x in tensors:
-                torch.ops.funczoo.keep(unwrap(x)[0], up_to)
+                KEEP(unwrap(x)[0], up_to)

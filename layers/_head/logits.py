@@ -1,0 +1,62 @@
+"""Logits that are not computed until they are needed, and then a chunk at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers._dtypes import at_least_float32
+from layers._head.rules import Gradients, KnownGradients, Losses
+from layers._masks.segments import check_integers
+from layers._torch.dynamo import in_graph
+from layers._torch.functorch import needs_gradient
+
+
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """`hidden @ weight.T`, left unevaluated. hidden is [..., D]; weight is [vocab, D] and is cast to hidden's dtype.
+
+    A model returns this in place of a tensor, so that its loss never holds all the logits.
+
+    >>> logits = Logits(torch.randn(2, 5, 8), torch.randn(100, 8))
+    >>> logits.token_losses(torch.randint(100, (2, 5))).shape, logits.dense().shape
+    (torch.Size([2, 5]), torch.Size([2, 5, 100]))
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    softcap: float | None = None
+
+    def dense(self) -> Tensor:
+        """All the logits, [..., vocab], in at least float32."""
+        logits = (self.hidden @ self.weight.to(self.hidden.dtype).T).to(at_least_float32(self.hidden.dtype))
+        return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
+
+    def token_losses(self, targets: Tensor) -> Tensor:
+        """The cross-entropy of targets [...], and 0 where a target is -100."""
+        return _losses(self.hidden, self.weight, targets, self.softcap, False)
+
+    def total_loss(self, targets: Tensor) -> Tensor:
+        """`token_losses(targets).sum()`. Its gradients cost one matrix product less."""
+        return _losses(self.hidden, self.weight, targets, self.softcap, True)
+
+
+@in_graph
+def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, summed: bool) -> Any:
+    check_integers(targets[..., None], "targets")
+    if weight.dim() != 2 or hidden.shape[-1] != weight.shape[1] or hidden.shape[:-1] != targets.shape or not targets.numel():
+        raise ValueError(
+            "The head needs hidden [..., D], weight [vocab, D] and at least one target [...], got hidden "
+            f"{tuple(hidden.shape)}, weight {tuple(weight.shape)} and targets {tuple(targets.shape)}."
+        )
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}.")
+    hidden, weight, flat = hidden.reshape(1, -1, hidden.shape[-1]), weight[None], targets.reshape(1, -1).long()
+    if summed and needs_gradient(hidden, weight):
+        ones = torch.ones(flat.shape, dtype=at_least_float32(hidden.dtype), device=flat.device)
+        losses, dhidden, dweight = Gradients.apply(hidden, weight, flat, ones, softcap)
+        return KnownGradients.apply(losses.detach().sum(), hidden, weight, dhidden, dweight)
+    (losses,) = Losses.apply(hidden, weight, flat, softcap)
+    return losses.sum() if summed else losses.reshape(targets.shape)

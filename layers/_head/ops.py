@@ -1,0 +1,87 @@
+"""The head's two opaque operators. hidden is [G, N, D], weight [G, V, D], targets and weights [G, N]."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers._dtypes import at_least_float32
+
+NO_TARGET = -100
+
+
+def chunks(hidden: Tensor, vocab: int) -> Iterator[tuple[int, slice]]:
+    """(group, tokens) whose logits are held at once: 1 GiB in bfloat16 on a GPU, 64 MiB in float32 on a CPU."""
+    size = max(64, (1 << (29 if hidden.is_cuda else 24)) // vocab)
+    size = 1 << (size.bit_length() - 1)
+    for group in range(hidden.shape[0]):
+        yield from ((group, slice(start, start + size)) for start in range(0, hidden.shape[1], size))
+
+
+def _losses_and_gradient_(logits: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Tensor:
+    """Cross-entropy [N]. With `weights`, logits [N, V] become the gradient of the weighted sum."""
+    if logits.is_cuda and logits.dtype != torch.float64:
+        from layers._head.triton_softmax import losses_and_gradient_
+
+        return losses_and_gradient_(logits, targets.contiguous(), None if weights is None else weights.contiguous(), softcap)
+    counted = targets != NO_TARGET
+    wrong = targets[counted & ((targets < 0) | (targets >= logits.shape[1]))]
+    if len(wrong):
+        raise IndexError(f"Target {int(wrong[0])} is outside the vocabulary of {logits.shape[1]}. For no target, use -100.")
+    x, at = logits.to(at_least_float32(logits.dtype)), targets.clamp(min=0)[:, None]
+    slope = None if softcap is None else 1 - x.div_(softcap).tanh_().square()
+    x = x if softcap is None else x.mul_(softcap)
+    chosen = x.sub_(x.amax(1, keepdim=True)).gather(1, at)
+    total = x.exp_().sum(1, keepdim=True)
+    if weights is not None:
+        weights = torch.where(counted, weights, 0)[:, None]
+        x.mul_(weights / total).scatter_add_(1, at, -weights)
+        logits.copy_(x if slope is None else x.mul_(slope))
+    return torch.where(counted, (total.log() - chosen)[:, 0], 0)
+
+
+def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """total += a @ b, accumulated in total's dtype. On the first call total is uninitialised."""
+    beta = 0 if first else 1
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif a.is_cuda:
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)  # type: ignore[call-overload]
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
+
+
+def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Any:
+    dtype = at_least_float32(hidden.dtype)
+    losses = hidden.new_empty(targets.shape, dtype=dtype)
+    if weights is not None:
+        dhidden, dweight = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape, dtype=dtype)
+    for group, tokens in chunks(hidden, weight.shape[1]):
+        if tokens.start == 0:
+            matrix = weight[group].to(hidden.dtype)
+        logits = hidden[group, tokens] @ matrix.T
+        scale = None if weights is None else weights[group, tokens]
+        losses[group, tokens] = _losses_and_gradient_(logits, targets[group, tokens], scale, softcap)
+        if weights is not None:
+            torch.mm(logits, matrix, out=dhidden[group, tokens])
+            _add_product_(dweight[group], logits.T, hidden[group, tokens], first=tokens.start == 0)
+        del logits
+    return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
+
+
+def _losses_shape(hidden: Tensor, weight: Tensor, targets: Tensor, *_: Any) -> Tensor:
+    return hidden.new_empty(targets.shape, dtype=at_least_float32(hidden.dtype))
+
+
+torch.library.define("funczoo::head", "(Tensor hidden, Tensor weight, Tensor targets, float? softcap) -> Tensor")
+torch.library.impl("funczoo::head", "default", lambda h, w, targets, softcap: _run(h, w, targets, None, softcap))
+torch.library.register_fake("funczoo::head", _losses_shape)
+torch.library.define(
+    "funczoo::head_gradients",
+    "(Tensor hidden, Tensor weight, Tensor targets, Tensor weights, float? softcap) -> (Tensor, Tensor, Tensor)",
+)
+torch.library.impl("funczoo::head_gradients", "default", _run)
+torch.library.register_fake(
+    "funczoo::head_gradients", lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(w.shape))
+)

@@ -1,0 +1,131 @@
+"""The head's rules for grad, jvp and vmap. Shapes are those of the operators."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layers._dtypes import at_least_float32
+from layers._head.ops import NO_TARGET, chunks
+from layers._torch.functorch import inside_jvp_rule
+from layers._transforms.flat import Tensors
+from layers._transforms.fold import fold_into_batch
+from layers._transforms.tiled import SUMS, Tile, TiledSum, tiled, zeros_for_none
+
+
+def _tile(targets: Tensor, softcap: float | None, hidden: Tensor, weight: Tensor) -> Tensors:
+    logits = hidden[0] @ weight[0].T
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    chosen = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    return (torch.where(targets != NO_TARGET, logits.logsumexp(1) - chosen, 0)[None],)
+
+
+def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
+    for group, tokens in chunks(inputs[0], 16 * inputs[1].shape[1]):  # autograd keeps many copies of a tile's logits
+        one = slice(group, group + 1)
+        yield {"t": (one, tokens), "w": (one,)}, functools.partial(_tile, constants[0][group, tokens], json.loads(options))
+
+
+SUMS["head"] = TiledSum("tw", "t", lambda hidden, weight: (hidden[..., 0],), _tiles)
+
+
+def _derivative(kinds: str, softcap: float | None, targets: Tensor, inputs: Tensors, given: Any, like: Tensors) -> Tensors:
+    """A tiled derivative in full precision, at `inputs`, applied to `given` (None for zeros shaped as in `like`)."""
+    dtype = at_least_float32(inputs[0].dtype)
+    tensors = [x.to(dtype) for x in (*inputs, *zeros_for_none(given, like))]
+    return tiled("head", json.dumps(softcap), kinds, tensors, [targets])
+
+
+def _pull_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, dlosses: Tensor) -> Tensors:
+    return Gradients.apply(hidden, weight, targets, dlosses, softcap)[1:]
+
+
+class Losses(torch.autograd.Function):
+    """Each token's loss. The backward pass computes the logits again."""
+
+    vmap = staticmethod(fold_into_batch(lambda *args: Losses.apply(*args)))
+
+    @staticmethod
+    def forward(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None) -> Tensors:
+        return (torch.ops.funczoo.head(hidden, weight, targets, softcap),)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        *tensors, ctx.softcap = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor) -> Any:
+        hidden, weight, targets = ctx.saved_tensors
+        return *_pull_losses(hidden, weight, targets, ctx.softcap, dlosses), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
+        with inside_jvp_rule(*ctx.saved_tensors) as (*inputs, targets):
+            return _derivative("j", ctx.softcap, targets, inputs, tangents[:2], inputs)
+
+
+class Gradients(torch.autograd.Function):
+    """Each token's loss, and the gradients of the weighted sum for hidden and weight, from one pass over the logits."""
+
+    vmap = staticmethod(fold_into_batch(lambda *args: Gradients.apply(*args)))
+
+    @staticmethod
+    def forward(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensors:
+        return torch.ops.funczoo.head_gradients(hidden, weight, targets, weights, softcap)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        Losses.setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor | None, *rest: Tensor | None) -> Any:
+        hidden, weight, targets, weights = ctx.saved_tensors
+        dhidden = dweight = dweights = None
+        if any(x is not None for x in rest):
+            inputs = hidden, weight, weights
+            dhidden, dweight, dweights = _derivative("vv", ctx.softcap, targets, inputs, rest, inputs[:2])
+        if dlosses is not None:
+            a, b = _pull_losses(hidden, weight, targets, ctx.softcap, dlosses)
+            dhidden, dweight = (a, b) if dhidden is None or dweight is None else (dhidden + a, dweight + b)
+        return dhidden, dweight, None, dweights, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
+        with inside_jvp_rule(*ctx.saved_tensors) as (hidden, weight, targets, weights):
+            inputs, given = (hidden, weight, weights), (*tangents[:2], tangents[3])
+            (losses,) = _derivative("j", ctx.softcap, targets, inputs[:2], given[:2], inputs[:2])
+            dhidden, dweight = _derivative("vj", ctx.softcap, targets, inputs, given, inputs)
+            return losses, dhidden.to(hidden.dtype), dweight.to(weight.dtype)
+
+
+class KnownGradients(torch.autograd.Function):
+    """(total, hidden, weight, dhidden, dweight) -> total, whose gradients for hidden and weight are the last two.
+
+    Those came from `Gradients` and are differentiable themselves, so higher orders are right too.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(total: Tensor, hidden: Tensor, weight: Tensor, dhidden: Tensor, dweight: Tensor) -> Tensor:
+        return total.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[3:])
+        ctx.save_for_forward(*inputs[3:])
+
+    @staticmethod
+    def backward(ctx: Any, dtotal: Tensor) -> Any:
+        return None, *((x * dtotal).to(x.dtype) for x in ctx.saved_tensors), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, ttotal: Tensor, thidden: Tensor, tweight: Tensor, *_: Tensor) -> Tensor:
+        with inside_jvp_rule(*ctx.saved_tensors) as (dhidden, dweight):
+            return (dhidden.to(ttotal.dtype) * thidden).sum() + (dweight.to(ttotal.dtype) * tweight).sum()

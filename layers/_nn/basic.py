@@ -1,0 +1,82 @@
+"""Layers that treat each token alone. Products run in the dtype of their input, whatever that of the weights."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from layers._dtypes import at_least_float32
+from layers._nn.weights import weight
+
+
+class Linear(nn.Module):
+    """[..., inputs] -> [..., outputs]. `weight` is [outputs, inputs], as in torch.
+
+    >>> Linear(4, 8, bias=True)
+    Linear(4, 8, bias=True)
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False, std: float = 0.02) -> None:
+        super().__init__()
+        self.weight = weight(outputs, inputs, std=std)
+        self.bias = weight(outputs) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {self.weight.shape[0]}" + (", bias=True" if self.bias is not None else "")
+
+
+class Embedding(nn.Module):
+    """Token ids [...] -> [..., dim]. `weight` is [vocab_size, dim].
+
+    >>> Embedding(257, 8)
+    Embedding(257, 8)
+    """
+
+    def __init__(self, vocab_size: int, dim: int, *, std: float = 0.02) -> None:
+        super().__init__()
+        self.weight = weight(vocab_size, dim, std=std)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, {self.weight.shape[1]}"
+
+
+class RMSNorm(nn.Module):
+    """[..., dim] -> [..., dim], computed in at least float32 and returned in `dtype` (by default, the input's).
+
+    >>> RMSNorm(8)
+    RMSNorm(8)
+    """
+
+    def __init__(self, dim: int, *, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.weight = weight(dim, mean=1.0)
+        self.eps = eps
+
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        wide = x.to(at_least_float32(x.dtype))
+        return (wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight).to(dtype or x.dtype)
+
+    def extra_repr(self) -> str:
+        return str(self.weight.shape[0])
+
+
+class MLP(nn.Module):
+    """The gated feed-forward layer (SwiGLU): [..., dim] -> [..., dim].
+
+    >>> [name for name, _ in MLP(8, 32).named_parameters()]
+    ['gate.weight', 'up.weight', 'down.weight']
+    """
+
+    def __init__(self, dim: int, hidden: int, *, bias: bool = False, std: float = 0.02) -> None:
+        super().__init__()
+        self.gate = Linear(dim, hidden, bias=bias, std=std)
+        self.up = Linear(dim, hidden, bias=bias, std=std)
+        self.down = Linear(hidden, dim, bias=bias, std=std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))

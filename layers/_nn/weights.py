@@ -1,0 +1,134 @@
+"""Declaring a module's weights, making them from a seed, and running the module on them."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Params = dict[str, Tensor]
+
+
+def weight(*shape: int, std: float = 0.0, mean: float = 0.0) -> nn.Parameter:
+    """Declare a weight that `init` draws from a normal distribution. It lives on the meta device and takes no memory.
+
+    >>> weight(4, 8, std=0.02).shape
+    torch.Size([4, 8])
+    """
+    declared = nn.Parameter(torch.empty(shape, device="meta"))
+    declared.normal = mean, std  # type: ignore[attr-defined]
+    return declared
+
+
+def init(module: nn.Module, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Params:
+    """New weights for `module`, as a flat dict. Each depends on the seed and on its name alone, on any device.
+
+    Weights declared with `weight` are drawn as declared, and those of torch's own modules by their
+    `reset_parameters`. Any other parameter is copied from the module.
+
+    >>> {name: tuple(w.shape) for name, w in init(nn.Linear(4, 8, bias=False), seed=0).items()}
+    {'weight': (8, 4)}
+    """
+    return {name: value.to(device, dtype) for name, value in initial_weights(module, seed)}
+
+
+def initial_weights(module: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """`init` on the host, one weight at a time, with the next few drawn meanwhile in other threads."""
+    _refuse_buffers(module)
+    ahead: deque[tuple[str, Future[Tensor] | Tensor]] = deque()
+    with ThreadPoolExecutor(threads := min(torch.get_num_threads(), 8)) as pool:
+        names = [name for name, _ in module.named_parameters()]
+        for at, name in enumerate(names):
+            declared = module.get_parameter(name)
+            if hasattr(declared, "normal"):
+                ahead.append((name, pool.submit(_draw, declared, _seed_for(seed, name))))
+            else:
+                ahead.append((name, _reset(module, name, seed)))
+            while ahead and (len(ahead) >= threads or at == len(names) - 1):
+                ready, value = ahead.popleft()
+                yield ready, value.result() if isinstance(value, Future) else value
+
+
+def _seed_for(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+
+
+def _draw(declared: Any, seed: int) -> Tensor:
+    mean, std = declared.normal
+    value = torch.empty(declared.shape, dtype=torch.float32, device="cpu")
+    return value.normal_(mean, std, generator=torch.Generator().manual_seed(seed)) if std else value.fill_(mean)
+
+
+def _reset(module: nn.Module, name: str, seed: int) -> Tensor:
+    path, _, leaf = name.rpartition(".")
+    owner, declared = module.get_submodule(path), module.get_parameter(name)
+    if not hasattr(owner, "reset_parameters"):
+        if declared.is_meta:
+            raise ValueError(
+                f"Nothing says how to initialise {name}. Declare it with layers.weight(...), or give "
+                f"{type(owner).__name__} a reset_parameters method."
+            )
+        return declared.detach().clone()
+    fresh = _copy(owner, lambda p: nn.Parameter(torch.zeros(p.shape, device="cpu")))
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(_seed_for(seed, path))
+        fresh.reset_parameters()  # type: ignore[operator]
+    return fresh.get_parameter(leaf).detach()
+
+
+def _copy(module: nn.Module, change: Callable[[Any], Any] = lambda p: p, copies: Any = None) -> nn.Module:
+    """The module tree again, sharing everything but its tables of parameters and submodules."""
+    copies = {} if copies is None else copies
+    if id(module) not in copies:
+        copy = copies[id(module)] = object.__new__(type(module))
+        copy.__dict__.update(module.__dict__)
+        copy._parameters = {name: p if p is None else change(p) for name, p in module._parameters.items()}
+        copy._modules = {name: m if m is None else _copy(m, change, copies) for name, m in module._modules.items()}
+    return copies[id(module)]
+
+
+def _refuse_buffers(module: nn.Module) -> None:
+    if names := [name for name, _ in module.named_buffers()]:
+        raise ValueError(
+            f"{type(module).__name__} has buffers ({_some(names)}), but a stateless module holds nothing beside its "
+            "weights. Compute them in forward, or make them parameters."
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
+    """functional_call would run on uninitialised memory for a missing name, and accepts any shape."""
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict of tensors, as `init` or `zoo.load` gives, got {type(params).__name__}.")
+    shapes = {name: p.shape for name, p in module.named_parameters()}
+    problems = {
+        "missing": [name for name in shapes if name not in params],
+        "unknown": [name for name in params if name not in shapes],
+        "wrong shape": [
+            f"{name} is {tuple(params[name].shape)}, not {tuple(shape)}"
+            for name, shape in shapes.items()
+            if name in params and params[name].shape != shape
+        ],
+    }
+    if any(problems.values()):
+        found = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
+        raise ValueError(f"params do not fit {type(module).__name__}: {found}.")
+
+
+def apply(module: nn.Module, params: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    """module(*args, **kwargs) with `params` as its weights. The module is not changed, so threads may share it.
+
+    >>> linear = nn.Linear(4, 8, device="meta")
+    >>> apply(linear, init(linear), torch.ones(3, 4)).shape
+    torch.Size([3, 8])
+    """
+    check_params(module, params)
+    _refuse_buffers(module)
+    own = module if torch.compiler.is_dynamo_compiling() else _copy(module)
+    return torch.func.functional_call(own, dict(params), args, kwargs, strict=True)

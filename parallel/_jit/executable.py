@@ -1,0 +1,83 @@
+"""Turn a traced graph into one callable: compiled pieces, regions and collectives, called in a fixed order."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from layers._transforms.flat import Tensors
+from parallel._jit import graphs
+from parallel._jit.graphs import Copier
+from parallel._jit.pieces import Piece, extract, pieces
+from parallel._jit.regions import REGION
+from parallel._jit.schedule import schedule
+from parallel._torch.tracing import has_cpp_compiler, inductor
+
+Executable = Callable[..., Tensors]
+
+# By signature, for as long as an executable uses them. The buckets of a run share the optimizer's pieces.
+_COMPILED: weakref.WeakValueDictionary[str, Executable] = weakref.WeakValueDictionary()
+
+
+class NoCompiler(RuntimeError):
+    """Inductor needs a C++ compiler for code that runs on a CPU."""
+
+
+def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | None = None) -> Executable:
+    """Without Inductor the same operations run in the same order, on torch's own kernels."""
+    built = {} if built is None else built
+    schedule(graph)
+    outer = Copier(lambda _: False, graphs.placeholders(graph))
+    work = [node for node in graph.nodes if node.op == "call_function"]
+    for piece in pieces(graph) if use_inductor else [Piece(work, compiled=False)]:
+        if piece.compiled:
+            part, reads, given = extract(piece.nodes)
+            result = outer.graph.call_function(_compiled(part), tuple(map(outer.copy, reads)))
+            for i, node in enumerate(given):
+                outer.copies[node] = outer.graph.call_function(operator.getitem, (result, i))
+            continue
+        for node in piece.nodes:
+            if node.target is not REGION:
+                outer.copy(node)
+                continue
+            region = node.meta["region"]
+            if region.number not in built:
+                built[region.number] = _named(build(region.graph, use_inductor, built), "region")
+            arguments: Any = node.args[0]
+            outer.copies[node] = outer.graph.call_function(built[region.number], tuple(map(outer.copy, arguments)))
+    return graphs.as_module(outer.finish(graphs.outputs(graph))).forward
+
+
+def _named(run: Executable, name: str) -> Executable:
+    """fx calls a plain function by its name."""
+
+    def call(*tensors: Any) -> Tensors:
+        return run(*tensors)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def _compiled(graph: fx.Graph) -> Executable:
+    key = graphs.signature(graph)
+    if (found := _COMPILED.get(key)) is None:
+        inputs = [graphs.layout(node) for node in graphs.placeholders(graph)]
+        if all(x.device.type == "cpu" for node in graph.nodes for x in graphs.values(node)):
+            check_compiler()
+        module = graphs.as_module(graph)
+        for node in graph.nodes:
+            node.meta = {}
+        found = _COMPILED[key] = _named(inductor(module, inputs), "compiled")
+    return found
+
+
+@functools.cache
+def check_compiler() -> None:
+    if not has_cpp_compiler():
+        raise NoCompiler(
+            "Compiling for the CPU needs a C++ compiler, and none was found. Install g++ or clang++ (or name one in "
+            "$CXX), or run without compiling: --no-compile for train.py, compile=False for zoo.train_step."
+        )

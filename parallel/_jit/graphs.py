@@ -1,0 +1,172 @@
+"""Small operations on fx graphs."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from layers._torch.trees import tree_leaves
+from layers._transforms.regions import KEEP
+from parallel._torch.tracing import Layout, is_view, namespace, returns_nothing, run_on_fakes
+
+aten = torch.ops.aten
+
+
+def is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def source(node: Node) -> Node:
+    """The first argument."""
+    return node.all_input_nodes[0]
+
+
+def is_alias(node: Node) -> bool:
+    return is_view(node) or (is_item(node) and is_view(source(node)))
+
+
+def base(node: Node) -> Node:
+    """The node whose memory a view shares."""
+    while is_alias(node):
+        node = source(node)
+    return node
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The operations that read a node, directly or through views."""
+    for user in node.users:
+        yield from readers(user) if is_alias(user) else (user,)
+
+
+def is_collective(node: Node) -> bool:
+    return namespace(node) == "_c10d_functional"
+
+
+def values(node: Node) -> list[Tensor]:
+    """The fake tensors that a node gives."""
+    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+
+
+def layout(node: Node) -> Layout:
+    return Layout.of(node.meta["val"])
+
+
+def placeholders(graph: fx.Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs(graph: fx.Graph) -> list[Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def is_check(node: Node) -> bool:
+    """An operation that is run for the error that it may raise."""
+    return returns_nothing(node) and node.target is not KEEP
+
+
+def drop_identities(graph: fx.Graph) -> None:
+    """Autograd and torch.func leave many detach and alias nodes behind."""
+    for node in list(graph.nodes):
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(source(node))
+            graph.erase_node(node)
+        elif node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+
+
+def drop_dead(graph: fx.Graph) -> None:
+    """Unlike fx's own pass, this also removes collectives that nothing reads."""
+    for node in reversed(list(graph.nodes)):
+        if node.op in ("call_function", "get_attr") and not node.users and not is_check(node):
+            graph.erase_node(node)
+
+
+def append(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """A new last operation."""
+    with graph.inserting_before(graph.output_node()):
+        return call(graph, target, *args, **kwargs)
+
+
+def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """A new operation at the graph's insertion point, with its fake result."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = run_on_fakes(target, fx.map_arg(args, lambda x: x.meta["val"]), kwargs)
+    return node
+
+
+def dense_copy(graph: fx.Graph, node: Node) -> Node:
+    return append(graph, aten.clone.default, node, memory_format=torch.contiguous_format)
+
+
+class Copier:
+    """Builds a new graph from nodes of an old one. A node is copied when something first needs it."""
+
+    def __init__(self, is_input: Callable[[Node], bool], inputs: Iterable[Node] = ()) -> None:
+        self.graph = fx.Graph()
+        self.is_input = is_input
+        self.inputs: list[Node] = []  # the old nodes that became placeholders
+        self.copies: dict[Node, Node] = {}
+        self._first = self.graph.call_function(operator.truth, (None,))  # placeholders go before this mark
+        for node in inputs:
+            self._placeholder(node)
+
+    def _placeholder(self, node: Node) -> None:
+        with self.graph.inserting_before(self._first):
+            self.copies[node] = self.graph.placeholder(f"x{len(self.inputs)}")
+        self.copies[node].meta["val"] = node.meta["val"]
+        self.inputs.append(node)
+
+    def copy(self, wanted: Node) -> Node:
+        pending = [wanted]  # not recursion: a chain of nodes can be longer than Python's stack
+        while pending:
+            node = pending[-1]
+            if node in self.copies:
+                pending.pop()
+            elif self.is_input(node):
+                self._placeholder(node)
+            elif missing := [x for x in node.all_input_nodes if x not in self.copies]:
+                pending += reversed(missing)
+            else:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), self.copies.__getitem__)
+                self.copies[node] = self.graph.create_node(node.op, node.target, args, kwargs)
+                self.copies[node].meta = {k: v for k, v in node.meta.items() if k in ("val", "constant", "region")}
+        return self.copies[wanted]
+
+    def finish(self, results: Sequence[Node]) -> fx.Graph:
+        copied = tuple(map(self.copy, results))
+        self.graph.erase_node(self._first)
+        self.graph.output(copied)
+        return self.graph
+
+
+def detach_constants(module: fx.GraphModule) -> fx.Graph:
+    """The module's graph, with each constant held by its node, so that the graph can be cut up without the module."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        node.meta["constant"] = getattr(module, str(node.target))
+    drop_identities(module.graph)
+    return module.graph
+
+
+def as_module(graph: fx.Graph) -> fx.GraphModule:
+    constants = {}
+    for number, node in enumerate(graph.find_nodes(op="get_attr")):
+        node.target = f"constant{number}"
+        constants[node.target] = node.meta["constant"]
+    return fx.GraphModule(constants, graph)
+
+
+def signature(graph: fx.Graph) -> str:
+    """Equal for two graphs that do the same to inputs of the same layouts."""
+    numbers = {node: f"%{i}" for i, node in enumerate(graph.nodes)}
+
+    def describe(node: Node) -> Any:
+        if node.op == "placeholder":
+            return layout(node)
+        if node.op == "get_attr":
+            return Layout.of(node.meta["constant"]), node.meta["constant"].tolist()
+        return str(node.target), fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
+
+    return repr([describe(node) for node in graph.nodes])

@@ -1,0 +1,82 @@
+"""Cut a graph of forward and backward into two, deciding what is saved between them and what is recomputed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from layers._transforms.regions import KEEP, Remat
+from parallel._jit import graphs
+from parallel._jit.graphs import Copier, aten
+from parallel._torch.collectives import ALL_GATHER, WAIT
+from parallel._torch.tracing import tags
+
+# With elementwise operations and views, what Inductor fuses into the kernels that the backward pass runs anyway.
+_CHEAP = {
+    aten._to_copy, aten.clone, aten.cat, aten.stack, aten.flip, aten.roll, aten.constant_pad_nd, aten.lift_fresh_copy,
+    aten.sum, aten.mean, aten.amax, aten.var_mean, aten.native_layer_norm, aten.silu, aten.gelu, aten.floor_divide,
+    aten.arange, aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.index,
+    aten.full_like, aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones, aten.new_full,
+}  # fmt: skip
+
+
+class Halves(NamedTuple):
+    forward: fx.Graph  # inputs -> (*outputs, *saved)
+    backward: fx.Graph  # the `reads` of (*inputs, *cotangents, *outputs, *saved) -> gradients
+    reads: list[int]
+    saved: int
+
+
+def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat) -> Halves:
+    """`joint` takes the inputs and returns (*outputs, *cotangents, *gradients).
+
+    The cotangents, one for each floating output, are placeholders in all but name: their shapes are not known before
+    the forward pass is traced. They are the first nodes of the backward pass.
+    """
+    nodes, results = list(joint.nodes), graphs.outputs(joint)
+    floating = sum(node.meta["val"].is_floating_point() or node.meta["val"].is_complex() for node in results[:outputs])
+    outs, cotangents, gradients = results[:outputs], results[outputs : outputs + floating], results[outputs + floating :]
+    cut = nodes.index(cotangents[0]) if cotangents else len(nodes) - 1
+    forward_nodes, arguments = nodes[:cut], graphs.placeholders(joint)[:inputs]
+
+    given = {*arguments, *cotangents, *_may_save(forward_nodes, remat)}
+    backward = Copier(given.__contains__)
+    for node in _needed(nodes[cut:-1], gradients):
+        backward.copy(node)  # what it recomputes comes just before its first use
+    backward_graph = backward.finish(gradients)
+    at_hand = {*arguments, *cotangents, *(node for node in outs if node.meta["val"].is_contiguous())}
+    saved = [node for node in backward.inputs if node not in at_hand]
+
+    forward = Copier(lambda _: False, arguments)
+    for node in _needed(forward_nodes, [*outs, *saved]):
+        forward.copy(node)
+    available = [*arguments, *cotangents, *(node if node in at_hand else None for node in outs), *saved]
+    reads = [available.index(node) for node in backward.inputs]
+    return Halves(forward.finish([*outs, *saved]), backward_graph, reads, len(saved))
+
+
+def _may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
+    order = get_args(Remat)
+    chosen = set()
+    for node in nodes:
+        if node.target is KEEP:
+            if order.index(remat) <= order.index(node.args[1]):
+                chosen.add(graphs.base(graphs.source(node)))
+        elif node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not graphs.is_alias(node):
+            maker = graphs.source(node) if graphs.is_item(node) else node
+            cheap = torch.Tag.pointwise in tags(maker) or getattr(maker.target, "overloadpacket", None) in _CHEAP
+            cheap |= maker.target is WAIT and graphs.source(maker).target is ALL_GATHER  # saving it would undo sharding
+            if torch.Tag.nondeterministic_seeded in tags(maker) or (remat == "none" and not cheap):
+                chosen.add(node)
+    return chosen
+
+
+def _needed(nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` that the results or a check depend on, in their order."""
+    needed = set(results)
+    for node in reversed(nodes):
+        if node in needed or graphs.is_check(node):
+            needed |= {node, *node.all_input_nodes}
+    return [node for node in nodes if node in needed]

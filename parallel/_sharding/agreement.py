@@ -1,0 +1,63 @@
+"""Ranks that disagree would hang in a collective or mix up their data. This stops them with a message."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from layers._torch.functorch import outside_transforms
+from layers._transforms.regions import COMPILER
+from parallel._jit.regions import Compiler
+from parallel._sharding.mesh import Mesh
+
+
+class Disagreement(RuntimeError):
+    """The ranks were given different things."""
+
+
+def agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:
+    """Raise on every rank unless all have the same facts. Under `jit` the check runs before each call."""
+    if mesh._groups is None or dist.get_backend(mesh._groups.process_group) == "fake":
+        return
+    text = json.dumps(facts, sort_keys=True, default=str)
+    check = functools.partial(_compare, mesh, text.encode())
+    if isinstance(compiler := COMPILER.get(), Compiler):
+        compiler.checks[mesh, text] = check
+    else:
+        with outside_transforms():
+            check()
+
+
+def _compare(mesh: Mesh, text: bytes) -> None:
+    digests = _from_all(mesh, torch.tensor([int.from_bytes(hashlib.sha256(text).digest()[:7]), len(text)]))
+    if (digests == digests[0]).all():
+        return
+    padded = torch.tensor(list(text.ljust(int(digests[:, 1].max()))), dtype=torch.uint8)
+    first, *others = (json.loads(bytes(row.tolist())) for row in _from_all(mesh, padded))
+    rank, other = next((rank, facts) for rank, facts in enumerate(others, 1) if facts != first)
+    differences = [
+        f"{name} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}"
+        for name in sorted(first.keys() | other.keys())
+        if first.get(name) != other.get(name)
+    ]
+    raise Disagreement(f"The ranks disagree: {'; '.join(differences[:4])}. Every rank must be given the same.")
+
+
+def _from_all(mesh: Mesh, x: Tensor) -> Tensor:
+    assert mesh._groups is not None
+    group = mesh._groups.process_group
+    x = x if "gloo" in dist.get_backend(group) else x.to(mesh.device)  # on the host, it does not wait for the GPU
+    parts = [torch.empty_like(x) for _ in range(mesh.size)]
+    try:
+        dist.all_gather(parts, x, group)
+    except RuntimeError as error:
+        raise Disagreement(
+            f"Rank {mesh.rank} lost touch with another rank, which has died, hangs, or took another path. "
+            f"Its own output says why. ({str(error).splitlines()[0]})"
+        ) from error
+    return torch.stack(parts).cpu()

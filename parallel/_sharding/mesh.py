@@ -1,0 +1,130 @@
+"""Ranks arranged along named axes."""
+
+import atexit
+import datetime
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallel._torch.groups import Groups
+
+
+class Mesh:
+    """The processes that torchrun started, along named axes; the last axis varies fastest.
+
+    Models split rows over "data" and tokens over "seq" and "heads". `shard_map` takes any names.
+
+    Args:
+        device_mesh: a DeviceMesh with named dimensions, in place of the sizes.
+        device: "cuda" or "cpu"; by default the GPU where there is one.
+        timeout: seconds that a rank waits for the others before the job ends; 600 by default.
+
+    >>> Mesh.simulated(data=2, seq=4)
+    Mesh.simulated(data=2, seq=4)
+    """
+
+    def __init__(
+        self, device_mesh: Any = None, /, *, device: str | None = None, timeout: float | None = None, **axes: int
+    ) -> None:
+        self._groups: Groups | None = None
+        self._simulated = False
+        if device_mesh is not None:
+            if axes or device or timeout or not getattr(device_mesh, "mesh_dim_names", None):
+                raise ValueError("Give Mesh either sizes by name, or a DeviceMesh with mesh_dim_names and nothing else.")
+            self._axes = tuple(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
+            self._groups = Groups.of(device_mesh) if self.size > 1 else None
+            self._device = _local_device(device_mesh.device_type)
+            return
+        self._axes = _checked(axes)
+        processes = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+        if processes != self.size:
+            raise ValueError(
+                f"The mesh {self._sizes()} needs {self.size} process{'es' * (self.size > 1)}, but {processes} "
+                f"{'is' if processes == 1 else 'are'} running. Start it with `torchrun --nproc-per-node {self.size}`, "
+                "or change the mesh. In one process, use Mesh.simulated."
+            )
+        self._device = _local_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.size > 1:
+            self._groups = _connect(self._axes, self._device, datetime.timedelta(seconds=timeout or 600))
+
+    @classmethod
+    def simulated(cls, **axes: int) -> "Mesh":
+        """All ranks in this process, run together by `vmap`, on the device of their inputs."""
+        mesh = object.__new__(cls)
+        mesh._axes, mesh._groups, mesh._simulated, mesh._device = _checked(axes), None, True, torch.device("cpu")
+        return mesh
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The size of each axis."""
+        return dict(self._axes)
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return math.prod(size for _, size in self._axes)
+
+    @property
+    def rank(self) -> int:
+        """This process's place in the mesh; 0 on a simulated one."""
+        return self._groups.everyone.rank if self._groups else 0
+
+    @property
+    def device(self) -> torch.device:
+        """Where this process keeps its tensors."""
+        return self._device
+
+    def _sizes(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self._axes)
+
+    def _identity(self) -> Any:
+        return self._axes, self._simulated, self._groups and self._groups.everyone
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"Mesh{'.simulated' * self._simulated}({self._sizes()})"
+
+
+def as_mesh(mesh: Any) -> Mesh:
+    if isinstance(mesh, Mesh):
+        return mesh
+    if not hasattr(mesh, "mesh_dim_names"):
+        raise TypeError(f"mesh must be a parallel.Mesh or a DeviceMesh, got {type(mesh).__name__}.")
+    return Mesh(mesh)
+
+
+def _checked(axes: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    if not axes or not all(isinstance(size, int) and size >= 1 for size in axes.values()):
+        raise ValueError(f"A mesh needs one or more axes of positive whole size, such as seq=2, got {axes}.")
+    return tuple(axes.items())
+
+
+def _local_device(kind: str) -> torch.device:
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f'A mesh runs on "cpu" or "cuda", got {kind!r}.')
+    if kind == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_available() else 0))
+    if index >= torch.cuda.device_count():
+        raise ValueError(
+            f"Process {index} on this host needs a GPU of its own, but there are {torch.cuda.device_count()}. "
+            "Start fewer processes, or run on the CPU."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _connect(axes: Iterable[tuple[str, int]], device: torch.device, timeout: datetime.timedelta) -> Groups:
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return Groups.create(tuple(axes), device.type, timeout)

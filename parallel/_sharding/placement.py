@@ -1,0 +1,132 @@
+"""Where a rank's tokens lie in the whole batch, and attention from there."""
+
+import math
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from layers._attention import rules
+from layers._attention.api import Options, check_inputs, with_options
+from layers._attention.block import Queries
+from layers._attention.scores import Dense
+from layers._masks.mask import Node
+from layers._masks.resolve import Grid
+from layers._masks.structure import reach
+from layers._transforms.regions import keep
+from parallel._sharding.collectives import join, split
+from parallel._sharding.exchange import Axis, exchange
+from parallel._sharding.layouts import Layout
+from parallel._sharding.ring import Ring, hops_needed, ring_attend, row_of
+
+Strategy = Literal["ring", "all_gather", "all_to_all"]
+
+
+def check_strategy(name: str) -> None:
+    if name not in get_args(Strategy):
+        raise ValueError(f"strategy must be one of {', '.join(map(repr, get_args(Strategy)))}, got {name!r}.")
+
+
+class Placement(NamedTuple):
+    """The layout deals the sequence to the ranks of `seq`, and those of `heads` cut each share into equal parts."""
+
+    batch: tuple[int, ...]  # of the whole problem
+    length: int
+    rows: Tensor  # [B], this rank's rows of the flattened batch
+    layout: Layout
+    seq: Axis
+    heads: Axis | None
+    strategy: str
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, node: Node, options: Options) -> Any:
+        check_inputs(q, k, v)
+        expected = len(self.rows), self.layout.table.shape[1] // (self.heads.size if self.heads else 1)
+        if (math.prod(q.shape[:-3]), q.shape[-3]) != expected or k.shape[-3] != q.shape[-3]:
+            raise ValueError(
+                f"Sharded attention needs a query and a key for each of this rank's {expected[0]} × {expected[1]} "
+                f"tokens, got q {tuple(q.shape)} and k {tuple(k.shape)}."
+            )
+
+        def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
+            axes = [self.heads] if self.heads else []
+            axes += [self.seq] if self.strategy == "all_to_all" and self.seq.size > 1 else []
+            first_head = torch.zeros((), dtype=torch.int64, device=q.device) if axes else None
+            for axis in axes:
+                q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, axis)
+                first_head = first_head + axis.number * q.shape[2]
+            keep("none", q, k, v)
+            out, lse = self._over_seq(q, k, v, slopes, node, first_head, scale, softcap)
+            keep("keep_attention", out, lse)
+            for axis in axes[::-1]:
+                out, lse = _swap(out, axis, 1, 2), _swap(lse, axis, 2, 1)
+            return out, lse
+
+        return with_options(core, q, k, v, options)
+
+    def _over_seq(
+        self, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None,
+        node: Node, first_head: Tensor | None, scale: float, softcap: float | None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        table, everything = self.layout.table, self.strategy == "all_to_all"
+        keys = torch.arange(table.numel(), device=q.device)
+        positions = keys if everything else row_of(table, self.seq.number)
+        grid = Grid(self.batch, self.length, self.length, self.rows, positions, first_head)
+        queries, padded = Queries.resolve(node, grid, scale, softcap, slopes is not None), len(keys) != self.length
+        if self.strategy == "ring" or self.seq.size == 1:
+            hops = hops_needed(self.layout, *reach(node))
+            return ring_attend(q, k, v, slopes, Ring(self.seq, self.layout, queries, hops, padded))
+        if not everything:
+            k, v = (join(exchange(x, self.seq, "gather"), 1) for x in (k, v))
+        shuffled = self.layout.name != "contiguous"
+        if shuffled:
+            order, inverse = table.flatten(), self.layout.inverse()
+            k, v = (permuted(x, inverse, order) for x in (k, v))
+            q = permuted(q, inverse, order) if everything else q
+        dense = Dense(0, len(keys), queries.form == "causal") if everything and queries.form and not padded else None
+        out, lse = rules.forward(q, k, v, slopes, queries.against(queries.lo, queries.hi, keys, dense))
+        if everything and shuffled:
+            return permuted(out, order, inverse), permuted(lse.mT, order, inverse).mT
+        return out, lse
+
+
+def _swap(x: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
+    return join(exchange(split(x, split_dim, axis.size), axis, "swap"), join_dim)
+
+
+def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, axis: Axis) -> Any:
+    heads, kv_heads = q.shape[2], k.shape[2]
+    if heads % axis.size:
+        raise ValueError(
+            f"An all-to-all over {axis.size} ranks gives each some of the heads, but there are {heads} to share. "
+            'Use fewer ranks on that axis, or the "ring" strategy on the "seq" axis.'
+        )
+    if (copies := axis.size // math.gcd(kv_heads, axis.size)) > 1:  # ranks that share a key head each get it
+        k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
+    slopes = None if slopes is None else row_of(split(slopes, 1, axis.size), axis.number)
+    return *(_swap(x, axis, 2, 1) for x in (q, k, v)), slopes
+
+
+def permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """x[:, order]. Its gradient is a gather too, where indexing would scatter with atomic adds."""
+    return _Permute.apply(x, order, inverse)
+
+
+class _Permute(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        return x[:, order]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return _Permute.apply(cotangent, *ctx.saved_tensors[::-1]), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return _Permute.apply(tangent, *ctx.saved_tensors)

@@ -1,0 +1,1 @@
+"""Every use that parallel makes of a private or experimental torch interface."""

@@ -1,0 +1,61 @@
+"""The next-token loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layers import Logits
+from layers._dtypes import at_least_float32
+from zoo._data.batch import NO_TARGET, Batch
+from zoo._models.model import Finish, Model, as_model
+
+
+def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+    """The mean cross-entropy over all the targets of the whole batch, in nats; 0 if there are none.
+
+    >>> model = Model(preset("tiny"))
+    >>> round(loss(model, model.init(), Batch.from_tokens(torch.arange(64))).item())
+    6
+    """
+    total, count, _ = next_token_loss(model, params, batch, mesh=mesh)
+    return total / count.clamp(min=1)
+
+
+def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+    """Each token's cross-entropy [..., T], and 0 where it has no target. All the logits are never held at once.
+
+    >>> model = Model(preset("tiny"))
+    >>> token_losses(model, model.init(), Batch.from_tokens(torch.arange(64))).shape
+    torch.Size([64])
+    """
+    return _run(_each, model, params, batch, mesh)
+
+
+def next_token_loss(
+    model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, *, mesh: Any = None, seed: Any = None
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """`loss` as `train_step` takes it: a sum, a count and metrics. It draws nothing, so it needs no seed."""
+    return _run(_total, model, params, batch, mesh), (batch.targets != NO_TARGET).sum(), {}
+
+
+def _run(finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any) -> Tensor:
+    if not isinstance(batch, Batch):
+        raise TypeError(f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}.")
+    tokens, targets, segments, positions = batch
+    if targets.shape != tokens.shape:
+        raise ValueError(f"targets {tuple(targets.shape)} and tokens {tuple(tokens.shape)} must have one shape.")
+    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, finish is _total)
+
+
+def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
+    if isinstance(output, Logits):
+        return output.token_losses(targets)
+    logits = output.to(at_least_float32(output.dtype))
+    chosen = logits.gather(-1, torch.where(targets == NO_TARGET, 0, targets)[..., None])[..., 0]
+    return torch.where(targets == NO_TARGET, 0, logits.logsumexp(-1) - chosen)
+
+
+def _total(output: Logits | Tensor, targets: Tensor) -> Tensor:
+    return output.total_loss(targets) if isinstance(output, Logits) else _each(output, targets).sum()

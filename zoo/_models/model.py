@@ -1,0 +1,168 @@
+"""A model as a pure function of its parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+import layers
+import parallel
+from layers import Context, Logits, Mask
+from layers._nn.weights import Params, check_params, initial_weights
+from layers._transforms.regions import Remat
+from layers._transforms.remat import check_remat
+from parallel._sharding.context import map_with_context
+from parallel._sharding.layouts import LayoutName, check_layout
+from parallel._sharding.mesh import as_mesh
+from parallel._sharding.placement import Strategy, check_strategy
+from zoo._data.batch import NO_TARGET
+from zoo._models.config import Config
+from zoo._models.decoder import Decoder
+
+Precision = Literal["float32", "bfloat16"]
+
+# (what the module returned, this rank's targets) -> a tensor for each token, or their sum
+Finish = Callable[..., Tensor]
+
+
+class Model:
+    """A decoder's `Config`, or your own module, as a function of (params, tokens). It holds no weights.
+
+    Your module's `forward(tokens, context)` returns `layers.Logits` or a tensor of logits, and mixes tokens only
+    through the `layers.Context`.
+
+    Args:
+        precision: of matrix products. By default, that of the parameters.
+        remat: what the backward pass recomputes in each block: "none", "keep_attention" or "full".
+        layout: which tokens each rank of a mesh holds; see `parallel.sharded_attention`.
+        strategy: how ranks reach each other's keys; likewise.
+
+    >>> model = Model(preset("tiny"))
+    >>> model(model.init(seed=0), torch.tensor([[1, 2, 3]])).shape
+    torch.Size([1, 3, 257])
+    """
+
+    def __init__(
+        self,
+        config: Config | nn.Module,
+        *,
+        precision: Precision | None = None,
+        remat: Remat = "none",
+        layout: LayoutName | None = None,
+        strategy: Strategy = "ring",
+    ) -> None:
+        if not isinstance(config, Config | nn.Module):
+            raise TypeError(f"Model takes a Config, as from zoo.preset(...), or an nn.Module, got {type(config).__name__}.")
+        if precision not in (None, *get_args(Precision)):
+            raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}.')
+        check_remat(remat)
+        check_layout(layout or "zigzag")
+        check_strategy(strategy)
+        self._module = Decoder(config) if isinstance(config, Config) else config
+        self._options: dict[str, Any] = {"precision": precision, "remat": remat, "layout": layout, "strategy": strategy}
+
+    def with_options(self, **options: Any) -> "Model":
+        """The same model with other values of the constructor's keyword arguments."""
+        return Model(self._module, **self._options | options)
+
+    @property
+    def config(self) -> Config:
+        """The decoder's options."""
+        if not isinstance(self._module, Decoder):
+            raise TypeError(f"{type(self._module).__name__} is not the zoo's decoder, so it has no Config.")
+        return self._module.config
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        """The name and shape of each parameter."""
+        return {name: weight.shape for name, weight in self._module.named_parameters()}
+
+    def init(self, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = None, mesh: Any = None) -> Params:
+        """New parameters, the same on any device and mesh. With `mesh`, each rank keeps only its share."""
+        return {name: place(value.to(dtype), device, mesh) for name, value in initial_weights(self._module, seed)}
+
+    def __call__(
+        self,
+        params: Mapping[str, Tensor],
+        tokens: Tensor,
+        segments: Tensor | None = None,
+        mesh: Any = None,
+        *,
+        mask: Mask | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """tokens [..., T] -> logits [..., T, vocab]. `mask` replaces `causal()`; documents never see each other."""
+        return self._run(_logits, params, tokens, segments, mesh, mask, positions)
+
+    def hidden(
+        self,
+        params: Mapping[str, Tensor],
+        tokens: Tensor,
+        segments: Tensor | None = None,
+        mesh: Any = None,
+        *,
+        mask: Mask | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """As calling the model, but what goes into the head: [..., T, dim], after the last norm."""
+        return self._run(_hidden, params, tokens, segments, mesh, mask, positions)
+
+    def _run(
+        self,
+        finish: Finish,
+        params: Mapping[str, Tensor],
+        tokens: Tensor,
+        segments: Tensor | None,
+        mesh: Any,
+        mask: Mask | None,
+        positions: Tensor | None,
+        targets: Tensor | None = None,
+        summed: bool = False,
+    ) -> Tensor:
+        module, options = self._module, self._options
+        check_params(module, params)
+        params = dict(params) if torch.compiler.is_dynamo_compiling() else parallel.gather(dict(params))
+        dtype = getattr(torch, options["precision"]) if options["precision"] else _narrowest_matrix(params)
+        context = Context.create(tokens, segments, mask=mask, positions=positions, dtype=dtype, remat=options["remat"])
+        per_token = [(tokens, 0)] if targets is None else [(tokens, 0), (targets, NO_TARGET)]
+
+        def local(params: Params, context: Context, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+            return [finish(layers.apply(module, params, blocks[0], context), *blocks[1:])]
+
+        if mesh is None:
+            return local(params, context, [x for x, _ in per_token])[0]
+        how = {"layout": options["layout"], "strategy": options["strategy"], "summed": summed}
+        return map_with_context(local, as_mesh(mesh), context, per_token, params, **how)[0]
+
+    def __repr__(self) -> str:
+        size = sum(shape.numel() for shape in self.shapes.values())
+        return f"Model({getattr(self._module, 'config', type(self._module).__name__)}, {size:,} parameters)"
+
+
+def as_model(model: Model | nn.Module) -> Model:
+    return model if isinstance(model, Model) else Model(model)
+
+
+def place(x: Tensor, device: Any, mesh: Any) -> Tensor:
+    """A whole parameter on the host, moved to where it will live."""
+    if mesh is None or as_mesh(mesh).size == 1 or as_mesh(mesh)._simulated:
+        return x.to(device or ("cpu" if mesh is None else as_mesh(mesh).device))
+    if device is not None and torch.device(device).type != as_mesh(mesh).device.type:
+        raise ValueError(f"device is {device}, but the mesh runs on {as_mesh(mesh).device.type}. Leave device out.")
+    return parallel.shard(x, mesh)
+
+
+def _narrowest_matrix(params: Params) -> torch.dtype:
+    dtypes = [x.dtype for x in params.values() if x.dim() > 1] or [torch.float32]
+    return sorted(dtypes, key=lambda dtype: dtype.itemsize)[0]
+
+
+def _logits(output: Logits | Tensor) -> Tensor:
+    return output.dense() if isinstance(output, Logits) else output
+
+
+def _hidden(output: Logits | Tensor) -> Tensor:
+    if not isinstance(output, Logits):
+        raise TypeError("`hidden` needs a module that returns layers.Logits(hidden, weight), not the logits themselves.")
+    return output.hidden

@@ -1,0 +1,72 @@
+"""Everything that a train step changes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import parallel
+from layers._nn.weights import Params
+from layers._torch.trees import AttributeKey, register_pytree_node
+from zoo.optim import Optimizer
+
+_FIELDS = "params", "opt_state", "step", "seed"
+
+
+class TrainState:
+    """A pytree of parameters, optimizer state, the number of steps taken and the run's seed (both int64 tensors []).
+
+    >>> state = TrainState.create({"w": torch.ones(3)}, optim.sgd(0.1))
+    >>> state.params, int(state.step)
+    ({'w': tensor([1., 1., 1.])}, 0)
+    """
+
+    params: Params
+    opt_state: Any
+    step: Tensor
+    seed: Tensor
+
+    def __init__(self, params: Params, opt_state: Any, step: Tensor, seed: Tensor) -> None:
+        self.__dict__.update(params=params, opt_state=opt_state, step=step, seed=seed)
+
+    @classmethod
+    def create(cls, params: Mapping[str, Tensor], optimizer: Optimizer, *, seed: int = 0, mesh: Any = None) -> "TrainState":
+        """The state before the first step. It shares memory with `params`, unless `mesh` shards them."""
+        if not isinstance(params, Mapping) or not params:
+            raise TypeError(f"params must be a dict of one or more tensors, got {type(params).__name__}.")
+        own = {name: value.detach() for name, value in params.items()}
+        own = own if mesh is None else parallel.shard(own, mesh)
+        device = next(iter(own.values())).device
+        return cls(own, optimizer.init(own), *(torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed)))
+
+    def replace(self, **fields: Any) -> "TrainState":
+        """A state with some fields changed."""
+        return TrainState(**{name: getattr(self, name) for name in _FIELDS} | fields)
+
+    def _give_up(self) -> None:
+        self.__dict__.clear()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FIELDS:
+            raise RuntimeError(
+                "This TrainState was donated to a step, which overwrote it. Use the state that the step returned, "
+                "or make the step with donate=False."
+            )
+        raise AttributeError(f"TrainState has no attribute {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A TrainState does not change. Use state.replace({name}=...).")
+
+    def __repr__(self) -> str:
+        if not self.__dict__:
+            return "TrainState(donated)"
+        return f"TrainState(step={self.step}, {sum(x.numel() for x in self.params.values()):,} parameters)"
+
+
+register_pytree_node(
+    TrainState,
+    lambda state: ([getattr(state, name) for name in _FIELDS], None),
+    lambda values, _: TrainState(*values),
+    flatten_with_keys_fn=lambda state: ([(AttributeKey(name), getattr(state, name)) for name in _FIELDS], None),
+)
