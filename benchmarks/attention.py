@@ -216,6 +216,7 @@ def measure(case: Case, flex_options: dict[str, int] | None, compiled: Any) -> d
             assert worst < 1e-2, f"{name} and ours differ by {worst} on {case}"
         del results
         times = milliseconds(steps)
+        print(case, {name: round(ms, 3) for name, ms in times.items()}, file=sys.stderr, flush=True)
         torch.cuda.empty_cache()
     return times
 

@@ -42,7 +42,6 @@ class Constants(NamedTuple):
     by_head: bool  # whether the predicate reads `h`
     own_words: int
     other_words: int
-    variant: int
 
 
 @triton.jit
@@ -94,7 +93,7 @@ def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE:
     b, h, i, heads, queries = _own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
-    q = load_rows(Q, b, queries, heads, lo < hi if C.variant & 2 else queries < T, C)
+    q = load_rows(Q, b, queries, heads, lo < hi, C)  # so that a block which the mask empties reads nothing
     q_pos = load_positions(rule.QueryPositions, m, queries, T)[:, None]
     walk, count = _walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C), tl.maximum(hi - lo, 0)
     if PREDICATE is not None:
@@ -137,7 +136,7 @@ def query_gradient(
     b, h, i, heads, queries = _own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
-    wanted = lo < hi if C.variant & 2 else queries < T
+    wanted = lo < hi
     lse = tl.load(Lse + flat_heads * T + queries, wanted, -_INF)
     q = load_rows(Q, b, queries, heads, wanted, C)
     dout = load_rows(DOut, b, queries, heads, wanted, C)
@@ -164,8 +163,6 @@ def query_gradient(
             k_pos = load_positions(rule.KeyPositions, m, keys, S)
             k, v = stream(K, b, j, g, S, C.keys, C), stream(V, b, j, g, S, C.keys, C)
             products = tl.dot(q, k.T, input_precision=C.precision)
-            if C.variant & 4:
-                dp = tl.dot(dout, v.T, input_precision=C.precision)
             x, unit, slope = score(products, rule, flat_heads[:, None], q_pos, k_pos, C)
             p = tl.exp2(x * unit - lse[:, None])
             if MASKED:
@@ -174,8 +171,7 @@ def query_gradient(
                     of_keys = _other_words(Other, m, h, H, j, S, C.keys, C)
                     seen &= PREDICATE(row, h, of_queries, of_keys, m, rule.tables)
                 p = tl.where(seen, p, 0.0)
-            if not C.variant & 4:
-                dp = tl.dot(dout, v.T, input_precision=C.precision)
+            dp = tl.dot(dout, v.T, input_precision=C.precision)
             dq = tl.dot((p * (dp - delta[:, None]) * slope).to(k.dtype), k, dq, input_precision=C.precision)
     store_rows(DQ, dq * rule.scale, b, queries, heads, T, H, C)
 
@@ -209,8 +205,6 @@ def key_gradients(
                 q_pos = load_positions(rule.QueryPositions, m, queries, T)
                 q, dout = stream(Q, b, i, h, T, C.queries, C), stream(DOut, b, i, h, T, C.queries, C)
                 products = tl.dot(k, q.T, input_precision=C.precision)
-                if C.variant & 4:
-                    dp = tl.dot(v, dout.T, input_precision=C.precision)
                 x, unit, slope = score(products, rule, b.to(tl.int64) * H + h, q_pos, k_pos, C)
                 p = tl.exp2(x * unit - _note(Notes, _LSE, b, h, H, i, T, C).to(tl.float32, bitcast=True))
                 if MASKED:
@@ -223,8 +217,7 @@ def key_gradients(
                 elif rule.Slopes is not None:  # queries past the end add p * 0, and only a bias can make p infinite
                     p = tl.where(queries < T, p, 0.0)
                 dv = tl.dot(p.to(q.dtype), dout, dv, input_precision=C.precision)
-                if not C.variant & 4:
-                    dp = tl.dot(v, dout.T, input_precision=C.precision)
+                dp = tl.dot(v, dout.T, input_precision=C.precision)
                 delta = _note(Notes, _DELTA, b, h, H, i, T, C).to(tl.float32, bitcast=True)
                 dk = tl.dot((p * (dp - delta) * slope).to(q.dtype), q, dk, input_precision=C.precision)
     store_rows(DK, dk * rule.scale, b, keys, g, S, key_heads, C)

@@ -87,7 +87,6 @@ class _Block:
             by_head=self.by_head,
             own_words=0 if own_words is None else own_words.shape[2],
             other_words=0 if other_words is None else other_words.shape[2],
-            variant=tiling.variant,
         )
         sizes = self.T, self.S, self.heads, self.batch // self.rule.Lo.shape[0]
         arguments = *arguments, self.rule, plan, own_words, other_words, *sizes, self.predicate, constants

@@ -12,7 +12,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread, to fit one more program on a multiprocessor
-    variant: int = 0
 
 
 class Tuning(NamedTuple):
