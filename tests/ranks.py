@@ -22,7 +22,9 @@ def run_ranks(fn, world, *args, timeout=180):
         processes = []
         for rank, log in enumerate(logs):
             with log.open("w") as output:
-                processes.append(subprocess.Popen(command, env=shared | {"RANK": str(rank)}, stdout=output, stderr=output))
+                processes.append(
+                    subprocess.Popen(command, env=shared | {"RANK": str(rank)}, stdout=output, stderr=output)
+                )
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             codes = [process.poll() for process in processes]
@@ -44,7 +46,9 @@ if __name__ == "__main__":
     import torch.distributed as dist
 
     path, name, arguments, store = sys.argv[1:]
-    dist.init_process_group("gloo", f"file://{store}", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    dist.init_process_group(
+        "gloo", f"file://{store}", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+    )
     torch.manual_seed(0)
     runpy.run_path(path)[name](*json.loads(arguments))
     dist.barrier()

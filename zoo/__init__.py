@@ -10,6 +10,7 @@ from zoo._models.model import Model
 from zoo._models.presets import preset
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
+from zoo._training.loop import train
 from zoo._training.state import TrainState
 from zoo._training.step import train_step
 
@@ -27,5 +28,6 @@ __all__ = [
     "preset",
     "save",
     "token_losses",
+    "train",
     "train_step",
 ]

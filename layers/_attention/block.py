@@ -54,7 +54,9 @@ class Queries(NamedTuple):
     def resolve(cls, node: Node, grid: Grid, scale: float, softcap: float | None, alibi: bool) -> "Queries":
         program, tables = predicate(node, grid)
         form, flags = dense_form(node, grid.keys)
-        return cls(*intervals(node, grid), grid.rows, grid.positions, tables, flags, program, form, scale, softcap, alibi)
+        return cls(
+            *intervals(node, grid), grid.rows, grid.positions, tables, flags, program, form, scale, softcap, alibi
+        )
 
     def against(self, lo: Tensor, hi: Tensor, key_positions: Tensor, dense: Dense | None) -> Block:
         """The block for keys at `key_positions` [S], given the intervals as indices into those keys."""
@@ -65,6 +67,10 @@ class Queries(NamedTuple):
         if self.program:
             named["rows"] = self.rows.int()
         if dense and self.flags:
-            named["dense_if"] = torch.cat([flag.reshape(-1) for flag in self.flags]) if len(self.flags) > 1 else self.flags[0].reshape(-1)
+            named["dense_if"] = (
+                torch.cat([flag.reshape(-1) for flag in self.flags])
+                if len(self.flags) > 1
+                else self.flags[0].reshape(-1)
+            )
         options = json.dumps([self.scale, self.softcap, self.program, dense, list(named)])
         return Block(options, [lo.int(), hi.int(), *named.values(), *(table[None] for table in self.tables)])

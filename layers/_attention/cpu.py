@@ -86,5 +86,8 @@ def _capped_backward(
     p = ((s if added is None else s + added[0]) - lse[0, ..., None]).exp_()
     dp = torch.einsum("tkgd,skd->kgts", dout[0].unflatten(1, groups), v[0]).flatten(0, 1)
     ds = p * (dp - (dout[0] * out[0]).sum(-1).T[..., None]) * (1 - (s / scores.softcap).square()) * scores.scale
-    dk, dv = (torch.einsum("kgts,tkgd->skd", a.unflatten(0, groups), b[0].unflatten(1, groups)) for a, b in ((ds, q), (p, dout)))
+    dk, dv = (
+        torch.einsum("kgts,tkgd->skd", a.unflatten(0, groups), b[0].unflatten(1, groups))
+        for a, b in ((ds, q), (p, dout))
+    )
     return [weigh(ds, k[0])[None], dk[None], dv[None]]

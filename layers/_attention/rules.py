@@ -40,7 +40,9 @@ def backward(
 def tangent_sums(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
     """This block's share of the jvp of U, for the tangents of (q, k, v, slopes)."""
     inputs = _inputs_of_u(q, k, v, slopes, lse)
-    return tiled("attention", block.options, "j", [*inputs, *zeros_for_none([*tangents, None], inputs)], block.constants)
+    return tiled(
+        "attention", block.options, "j", [*inputs, *zeros_for_none([*tangents, None], inputs)], block.constants
+    )
 
 
 def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,14 +96,18 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Maybe, dlse: Maybe) -> Any:
         q, k, v, slopes, out, lse, *constants = restore(ctx, ctx.saved_tensors)
-        gradients = backward(q, k, v, slopes, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4])
+        gradients = backward(
+            q, k, v, slopes, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4]
+        )
         return None, *gradients, *[None] * len(constants)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
             q, k, v, slopes, out, lse, *constants = restore(ctx, saved)
-            return tangents_from_sums(out, *tangent_sums(q, k, v, slopes, lse, tangents[:4], Block(ctx.options, constants)))
+            return tangents_from_sums(
+                out, *tangent_sums(q, k, v, slopes, lse, tangents[:4], Block(ctx.options, constants))
+            )
 
 
 class _Backward(torch.autograd.Function):

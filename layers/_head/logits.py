@@ -46,7 +46,12 @@ class Logits:
 @in_graph
 def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, summed: bool) -> Any:
     check_integers(targets[..., None], "targets")
-    if weight.dim() != 2 or hidden.shape[-1] != weight.shape[1] or hidden.shape[:-1] != targets.shape or not targets.numel():
+    if (
+        weight.dim() != 2
+        or hidden.shape[-1] != weight.shape[1]
+        or hidden.shape[:-1] != targets.shape
+        or not targets.numel()
+    ):
         raise ValueError(
             "The head needs hidden [..., D], weight [vocab, D] and at least one target [...], got hidden "
             f"{tuple(hidden.shape)}, weight {tuple(weight.shape)} and targets {tuple(targets.shape)}."

@@ -24,11 +24,15 @@ def _losses_and_gradient_(logits: Tensor, targets: Tensor, weights: Tensor | Non
     if logits.is_cuda and logits.dtype != torch.float64:
         from layers._head.triton_softmax import losses_and_gradient_
 
-        return losses_and_gradient_(logits, targets.contiguous(), None if weights is None else weights.contiguous(), softcap)
+        return losses_and_gradient_(
+            logits, targets.contiguous(), None if weights is None else weights.contiguous(), softcap
+        )
     counted = targets != NO_TARGET
     wrong = targets[counted & ((targets < 0) | (targets >= logits.shape[1]))]
     if len(wrong):
-        raise IndexError(f"Target {int(wrong[0])} is outside the vocabulary of {logits.shape[1]}. For no target, use -100.")
+        raise IndexError(
+            f"Target {int(wrong[0])} is outside the vocabulary of {logits.shape[1]}. For no target, use -100."
+        )
     x, at = logits.to(at_least_float32(logits.dtype)), targets.clamp(min=0)[:, None]
     slope = None if softcap is None else 1 - x.div_(softcap).tanh_().square()
     x = x if softcap is None else x.mul_(softcap)
@@ -83,5 +87,6 @@ torch.library.define(
 )
 torch.library.impl("funczoo::head_gradients", "default", _run)
 torch.library.register_fake(
-    "funczoo::head_gradients", lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(w.shape))
+    "funczoo::head_gradients",
+    lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(w.shape)),
 )

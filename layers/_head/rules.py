@@ -26,13 +26,18 @@ def _tile(targets: Tensor, softcap: float | None, hidden: Tensor, weight: Tensor
 def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
     for group, tokens in chunks(inputs[0], 16 * inputs[1].shape[1]):  # autograd keeps many copies of a tile's logits
         one = slice(group, group + 1)
-        yield {"t": (one, tokens), "w": (one,)}, functools.partial(_tile, constants[0][group, tokens], json.loads(options))
+        yield (
+            {"t": (one, tokens), "w": (one,)},
+            functools.partial(_tile, constants[0][group, tokens], json.loads(options)),
+        )
 
 
 SUMS["head"] = TiledSum("tw", "t", lambda hidden, weight: (hidden[..., 0],), _tiles)
 
 
-def _derivative(kinds: str, softcap: float | None, targets: Tensor, inputs: Tensors, given: Any, like: Tensors) -> Tensors:
+def _derivative(
+    kinds: str, softcap: float | None, targets: Tensor, inputs: Tensors, given: Any, like: Tensors
+) -> Tensors:
     """A tiled derivative in full precision, at `inputs`, applied to `given` (None for zeros shaped as in `like`)."""
     dtype = at_least_float32(inputs[0].dtype)
     tensors = [x.to(dtype) for x in (*inputs, *zeros_for_none(given, like))]

@@ -24,13 +24,19 @@ def dense(node: Node, queries: int, keys: int, batch: int | None, heads: int | N
     seen = inside(*intervals(node, grid), k).any(1, keepdim=True).expand(-1, len(h), -1, -1)
     program, tables = predicate(node, grid)
     if program:
-        seen = seen & evaluate(program, tables, grid.rows[:, None, None, None], h[:, None, None], grid.positions[:, None], k)
+        seen = seen & evaluate(
+            program, tables, grid.rows[:, None, None, None], h[:, None, None], grid.positions[:, None], k
+        )
     return seen.reshape(*grid.batch, *([heads] if heads else []), queries, keys)
 
 
 def _leading(node: Node) -> tuple[int, ...]:
     kind, _, data, parts = node
-    own = [] if kind == "mask_from_fn" else [x.shape[:-1] if kind in ("documents", "padding") else x.shape for x in data[:1]]
+    own = (
+        []
+        if kind == "mask_from_fn"
+        else [x.shape[:-1] if kind in ("documents", "padding") else x.shape for x in data[:1]]
+    )
     return tuple(torch.broadcast_shapes((), *own, *map(_leading, parts)))
 
 

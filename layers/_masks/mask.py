@@ -34,7 +34,9 @@ class Mask:
     def __or__(self, other: "Mask") -> "Mask":
         return Mask(("|", (), (), (self._node, _operand(other))))
 
-    def dense(self, queries: int, keys: int | None = None, *, batch: int | None = None, heads: int | None = None) -> Tensor:
+    def dense(
+        self, queries: int, keys: int | None = None, *, batch: int | None = None, heads: int | None = None
+    ) -> Tensor:
         """The mask as booleans [..., queries, keys], for small checks and pictures.
 
         The leading dimensions are those of the mask's own tensors, or [batch]. With `heads`, the result is

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layers._masks.predicate import OPS
+from layers._torch.dynamo import at_trace_time
 
 _SYNONYMS = {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
@@ -40,6 +41,11 @@ def record(mask_mod: Callable[..., Any]) -> tuple[str, tuple[Tensor, ...]]:
         raise TypeError(f"A mask_mod must return a boolean, got {result.dtype}.")
     recorder.emit("cast", torch.bool, recorder.number(result))
     return "[" + ",".join(recorder.lines) + "]", tuple(recorder.tables)
+
+
+@at_trace_time
+def _name(func: Any) -> str:
+    return func.__name__
 
 
 class _Recorder(TorchFunctionMode):
@@ -111,11 +117,13 @@ class _Recorder(TorchFunctionMode):
         values, samples = values[len(condition) :], samples[len(condition) :]
         shared = samples[0].dtype if len(samples) == 1 else (samples[0] * samples[1]).dtype
         dtype = shared if condition else OPS[op](*[x.to(shared) for x in samples]).dtype
-        return self.emit(op, dtype, *condition, *[self.cast(x, shared if op in _COMPARISONS else dtype) for x in values])
+        return self.emit(
+            op, dtype, *condition, *[self.cast(x, shared if op in _COMPARISONS else dtype) for x in values]
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        full_name = func.__name__
+        full_name = _name(func)
         if full_name in _QUESTIONS or not self.depends_on_indices([*args, *kwargs.values()]):
             return func(*args, **kwargs)
         if full_name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):

@@ -32,7 +32,9 @@ class Grid(NamedTuple):
         """A mask's tensor [...] or [..., keys] as [all rows, 1] or [all rows, keys]."""
         x = x if per_key else x[..., None]
         lead = x.shape[:-1]
-        fits = len(lead) <= len(self.batch) and all(a in (1, b) for a, b in zip(lead[::-1], self.batch[::-1], strict=False))
+        fits = len(lead) <= len(self.batch) and all(
+            a in (1, b) for a, b in zip(lead[::-1], self.batch[::-1], strict=False)
+        )
         if not fits or (per_key and x.shape[-1] != self.keys):
             got, needed = (x.shape, (*self.batch, self.keys)) if per_key else (lead, self.batch)
             raise ValueError(
@@ -67,8 +69,12 @@ def _ranges(node: Node, grid: Grid) -> list[Interval]:
             return [(zero, (q + 1).clamp(min=size))]
         case "documents":
             if grid.queries > grid.keys:
-                raise ValueError(f"documents() needs a key for each query, got {grid.queries} queries and {grid.keys} keys.")
-            start, end = (grid.by_row(x, kind, per_key=True)[grid.rows[:, None], q.clamp(max=grid.keys - 1)] for x in data[:2])
+                raise ValueError(
+                    f"documents() needs a key for each query, got {grid.queries} queries and {grid.keys} keys."
+                )
+            start, end = (
+                grid.by_row(x, kind, per_key=True)[grid.rows[:, None], q.clamp(max=grid.keys - 1)] for x in data[:2]
+            )
             return [(start.long(), end.long())]
         case "&":
             left, right = (_ranges(part, grid) for part in parts)
@@ -99,7 +105,9 @@ def predicate(node: Node, grid: Grid) -> tuple[str | None, list[Tensor]]:
     """The program and tables that decide inside the intervals, or None if every key there is seen."""
     if is_intervals(node):
         return None, []
-    program = _Program(Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)._replace(first_head=grid.first_head))
+    program = _Program(
+        Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)._replace(first_head=grid.first_head)
+    )
     program.within_intervals(node)
     return json.dumps(program.lines), program.tables
 
@@ -120,11 +128,15 @@ class _Program:
             self.tables.append(self.grid.first_head[None])
             first = self.emit("load", "int64", len(self.tables) - 1, self.emit("const", "int64", 0))
             return self.emit("add", "int64", index, first)
-        return self.emit("sub", "int64", index, self.emit("const", "int64", offset)) if name == "q" and offset else index
+        return (
+            self.emit("sub", "int64", index, self.emit("const", "int64", offset)) if name == "q" and offset else index
+        )
 
     def load(self, table: Tensor, *indices: str) -> int:
         self.tables.append(table)
-        return self.emit("load", str(table.dtype).removeprefix("torch."), len(self.tables) - 1, *map(self.index, indices))
+        return self.emit(
+            "load", str(table.dtype).removeprefix("torch."), len(self.tables) - 1, *map(self.index, indices)
+        )
 
     def join(self, op: str, results: list[int]) -> int:
         return results[0] if len(results) == 1 else self.emit(op, "bool", results[0], self.join(op, results[1:]))

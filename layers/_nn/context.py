@@ -67,7 +67,9 @@ class Context:
             raise ValueError(f"shift looks back, so `by` must be a whole number of at least 0, got {by!r}.")
         dims = self.positions.dim()
         if x.shape[:dims] != self.positions.shape:
-            raise ValueError(f"x must begin with the tokens' shape {tuple(self.positions.shape)}, got {tuple(x.shape)}.")
+            raise ValueError(
+                f"x must begin with the tokens' shape {tuple(self.positions.shape)}, got {tuple(x.shape)}."
+            )
         inside = (self._depth >= by).reshape(*self.positions.shape, *[1] * (x.dim() - dims))
         return torch.where(inside, self._earlier(x, by), torch.zeros((), dtype=x.dtype, device=x.device)) if by else x
 
@@ -83,8 +85,12 @@ class Context:
 
 def _per_token(x: Tensor, name: str, tokens: Tensor) -> Tensor:
     check_integers(x, name)
-    if x.shape[-1] != tokens.shape[-1] or x.dim() > tokens.dim() or any(
-        a not in (1, b) for a, b in zip(x.shape[::-1], tokens.shape[::-1], strict=False)
+    if (
+        x.shape[-1] != tokens.shape[-1]
+        or x.dim() > tokens.dim()
+        or any(a not in (1, b) for a, b in zip(x.shape[::-1], tokens.shape[::-1], strict=False))
     ):
-        raise ValueError(f"{name} holds one integer per token, but is {tuple(x.shape)} for tokens {tuple(tokens.shape)}.")
+        raise ValueError(
+            f"{name} holds one integer per token, but is {tuple(x.shape)} for tokens {tuple(tokens.shape)}."
+        )
     return x.to(tokens.device).expand(tokens.shape)

@@ -105,7 +105,9 @@ def _some(names: list[str]) -> str:
 def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
     """functional_call would run on uninitialised memory for a missing name, and accepts any shape."""
     if not isinstance(params, Mapping):
-        raise TypeError(f"params must be a dict of tensors, as `init` or `zoo.load` gives, got {type(params).__name__}.")
+        raise TypeError(
+            f"params must be a dict of tensors, as `init` or `zoo.load` gives, got {type(params).__name__}."
+        )
     shapes = {name: p.shape for name, p in module.named_parameters()}
     problems = {
         "missing": [name for name in shapes if name not in params],

@@ -41,7 +41,13 @@ def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
 
     @at_trace_time
     def make() -> bool:
+        from torch._dynamo.variables import higher_order_ops
         from torch._higher_order_ops.base_hop import BaseHOP
+
+        class Variable(higher_order_ops.BaseHOPVariable):
+            # The checks behind these two cannot handle tensors that torch.func has wrapped.
+            supports_aliasing = supports_input_mutation = True
+            allow_side_effects = True
 
         class Operator(BaseHOP):
             def __call__(self, closed: Any, *tensors: Any, **options: Any) -> Any:
@@ -49,6 +55,7 @@ def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
 
         if not made:
             made["operator"] = Operator(f"funczoo{run.__name__}")
+            higher_order_ops._hop_name_to_variable_class[f"funczoo{run.__name__}"] = Variable
         return True
 
     def call(f: Callable[..., Any], *args: Any, **options: Any) -> Any:

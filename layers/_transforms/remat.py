@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layers._torch.dynamo import with_closed_function
-from layers._torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient
+from layers._torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, outside_transforms
 from layers._transforms.flat import Flat, Tensors, flatten_call, is_inexact, pullback, pushforward, replace, select
 from layers._transforms.regions import COMPILER, Remat, Shortcut
 
@@ -34,7 +34,7 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
     torch.Size([4, 4])
     """
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return run_region(f, args, kwargs, "full")
 
     return call if torch.compiler.is_dynamo_compiling() else functools.wraps(f, updated=())(call)
@@ -74,10 +74,11 @@ def _under_dynamo(closed: Callable[..., Tensors], *tensors: Tensor) -> Tensors:
 def _random_state(tensors: Tensors) -> list[bytes]:
     if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors) or torch.compiler.is_compiling():
         return []  # someone else is tracing
-    from layers._torch.functorch import outside_transforms
-
     with outside_transforms():
-        states = [torch.get_rng_state(), *(torch.cuda.get_rng_state(d) for d in {x.device for x in tensors if x.is_cuda})]
+        states = [
+            torch.get_rng_state(),
+            *(torch.cuda.get_rng_state(d) for d in {x.device for x in tensors if x.is_cuda}),
+        ]
         return [state.numpy().tobytes() for state in states if type(state) is Tensor]
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from layers._torch.trees import tree_leaves
 from layers._transforms.regions import KEEP
-from parallel._torch.tracing import Layout, is_view, namespace, returns_nothing, run_on_fakes
+from parallel._torch.tracing import Layout, is_in_place, is_view, namespace, returns_nothing, run_on_fakes
 
 aten = torch.ops.aten
 
@@ -80,7 +80,7 @@ def drop_identities(graph: fx.Graph) -> None:
 def drop_dead(graph: fx.Graph) -> None:
     """Unlike fx's own pass, this also removes collectives that nothing reads."""
     for node in reversed(list(graph.nodes)):
-        if node.op in ("call_function", "get_attr") and not node.users and not is_check(node):
+        if node.op in ("call_function", "get_attr") and not node.users and not (is_check(node) or is_in_place(node)):
             graph.erase_node(node)
 
 

@@ -24,7 +24,9 @@ from parallel._torch.tracing import DependsOnValues, ForeignTensor, Layout, is_f
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LIBRARIES = tuple(str(Path(p).parent) for p in (torch.__file__, Path(__file__).parent, Path(inspect.getfile(lift)).parent))
+_LIBRARIES = tuple(
+    str(Path(p).parent) for p in (torch.__file__, Path(__file__).parent, Path(inspect.getfile(lift)).parent)
+)
 
 
 def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool = True) -> "Jitted[P, R]":

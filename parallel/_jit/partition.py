@@ -37,7 +37,11 @@ def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat) -> Halve
     """
     nodes, results = list(joint.nodes), graphs.outputs(joint)
     floating = sum(node.meta["val"].is_floating_point() or node.meta["val"].is_complex() for node in results[:outputs])
-    outs, cotangents, gradients = results[:outputs], results[outputs : outputs + floating], results[outputs + floating :]
+    outs, cotangents, gradients = (
+        results[:outputs],
+        results[outputs : outputs + floating],
+        results[outputs + floating :],
+    )
     cut = nodes.index(cotangents[0]) if cotangents else len(nodes) - 1
     forward_nodes, arguments = nodes[:cut], graphs.placeholders(joint)[:inputs]
 
@@ -64,7 +68,9 @@ def _may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
         if node.target is KEEP:
             if order.index(remat) <= order.index(node.args[1]):
                 chosen.add(graphs.base(graphs.source(node)))
-        elif node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not graphs.is_alias(node):
+        elif (
+            node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not graphs.is_alias(node)
+        ):
             maker = graphs.source(node) if graphs.is_item(node) else node
             cheap = torch.Tag.pointwise in tags(maker) or getattr(maker.target, "overloadpacket", None) in _CHEAP
             cheap |= maker.target is WAIT and graphs.source(maker).target is ALL_GATHER  # saving it would undo sharding

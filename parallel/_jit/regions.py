@@ -129,7 +129,9 @@ def _joint(fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: tuple[b
         cotangents = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in floating]
         live = [y.requires_grad for y in floating]
         if any(live):
-            gradients = torch.autograd.grad(select(floating, live), leaves, select(cotangents, live), materialize_grads=True)
+            gradients = torch.autograd.grad(
+                select(floating, live), leaves, select(cotangents, live), materialize_grads=True
+            )
         else:
             gradients = tuple(map(torch.zeros_like, leaves))
         return *outputs, *cotangents, *gradients

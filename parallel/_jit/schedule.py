@@ -43,9 +43,15 @@ def _scatter_sums(graph: fx.Graph) -> None:
             if whole.target is aten.add.Tensor and len(terms) == 2:
                 pending += (shares := [graphs.call(graph, own_rows, x, size, rank, group) for x in terms])
                 new = graphs.call(graph, aten.add.Tensor, *shares, **whole.kwargs)
-            elif whole.target is WAIT and source(whole).target is ALL_REDUCE and source(whole).args[1:] == ("sum", group):
+            elif (
+                whole.target is WAIT and source(whole).target is ALL_REDUCE and source(whole).args[1:] == ("sum", group)
+            ):
                 x, extra = source(source(whole)), -shape[0] % size
-                x = graphs.call(graph, aten.constant_pad_nd.default, x, [0, 0] * (len(shape) - 1) + [0, extra]) if extra else x
+                x = (
+                    graphs.call(graph, aten.constant_pad_nd.default, x, [0, 0] * (len(shape) - 1) + [0, extra])
+                    if extra
+                    else x
+                )
                 new = graphs.call(graph, WAIT, graphs.call(graph, REDUCE_SCATTER, x, "sum", size, group))
                 new = graphs.call(graph, aten.slice.Tensor, new, 0, 0, len(node.meta["val"]))
             else:
@@ -109,7 +115,11 @@ def _wait_late(graph: fx.Graph) -> None:
         else:
             # Waits amid the optimizer's many small operations would cut them into as many pieces.
             first_of_run = first_of_run or node
-            sums = all(source(graphs.base(x)).target in (ALL_REDUCE, REDUCE_SCATTER) for x in node.all_input_nodes if x in moving)
+            sums = all(
+                source(graphs.base(x)).target in (ALL_REDUCE, REDUCE_SCATTER)
+                for x in node.all_input_nodes
+                if x in moving
+            )
             bring(node, first_of_run if sums else node)
 
 

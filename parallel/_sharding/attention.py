@@ -84,12 +84,22 @@ def sharded_attention(
 
 @in_graph
 def _sharded_attention(
-    q: Tensor, k: Tensor, v: Tensor, node: Node, axes: Any, handle: str | None, layout: str | None, strategy: str, options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    node: Node,
+    axes: Any,
+    handle: str | None,
+    layout: str | None,
+    strategy: str,
+    options: Any,
 ) -> Any:
     q, k, v = gather((q, k, v))
     check_inputs(q, k, v)
     if q.shape[-3] != k.shape[-3]:
-        raise ValueError(f"sharded_attention needs as many queries as keys, got q {tuple(q.shape)} and k {tuple(k.shape)}.")
+        raise ValueError(
+            f"sharded_attention needs as many queries as keys, got q {tuple(q.shape)} and k {tuple(k.shape)}."
+        )
 
     def local(placement: Placement, options: Options, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
         result = placement.attend(*blocks, node, options)  # type: ignore[call-arg]
@@ -98,5 +108,7 @@ def _sharded_attention(
     # A mesh cannot be an argument in Dynamo's graph, but its handle can.
     mesh = Mesh(Groups.by_handle[handle].device_mesh) if handle else Mesh.simulated(**dict(axes))
     per_token = [(x, 0) for x in (q, k, v)]
-    results = map_tokens(local, mesh, node, tuple(q.shape[:-3]), per_token, Options(*options), layout=layout, strategy=strategy)
+    results = map_tokens(
+        local, mesh, node, tuple(q.shape[:-3]), per_token, Options(*options), layout=layout, strategy=strategy
+    )
     return tuple(results) if len(results) > 1 else results[0]

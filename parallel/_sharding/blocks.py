@@ -24,7 +24,9 @@ def blocks_first(x: Tensor, spec: P, sizes: Mapping[str, int]) -> Tensor:
         for name in names:
             x = split(x, len(order) + dim, sizes[name])
             order.insert(0, name)
-    return x.permute(*[order.index(name) for name in sizes if name in order], *range(len(order), x.dim())) if order else x
+    return (
+        x.permute(*[order.index(name) for name in sizes if name in order], *range(len(order), x.dim())) if order else x
+    )
 
 
 def joined(x: Tensor, spec: P, sizes: Mapping[str, int]) -> Tensor:

@@ -156,7 +156,9 @@ def ppermute(x: Tree, axis: Names, perm: Iterable[tuple[int, int]]) -> Tree:
     pairs, size, axes = tuple((a, b) for a, b in perm), axis_size(axis), find_axes(axis)
     for side in zip(*pairs, strict=True):
         if len(set(side)) != len(side) or not all(isinstance(i, int) and 0 <= i < size for i in side):
-            raise ValueError(f"ppermute needs pairs of ranks below {size}, each sending and receiving once at most, got {pairs}.")
+            raise ValueError(
+                f"ppermute needs pairs of ranks below {size}, each sending and receiving once at most, got {pairs}."
+            )
     if len(axes) != 1:
         raise ValueError(f"ppermute runs along one axis at a time, got {axis}.")
     return _each(lambda leaf: exchange(leaf, axes[0], "permute", pairs), x)

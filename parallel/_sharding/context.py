@@ -23,7 +23,9 @@ class ShardedContext(Context):
     _placement: Placement
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
-        return self._placement.attend(q, k, v, node_of(self.mask if mask is None else self.mask & mask), Options(**scores))
+        return self._placement.attend(
+            q, k, v, node_of(self.mask if mask is None else self.mask & mask), Options(**scores)
+        )
 
     def _earlier(self, x: Tensor, by: int) -> Tensor:
         heads = self._placement.heads
@@ -62,4 +64,6 @@ def map_with_context(
         return local(shared, ShardedContext(positions, segments, mask, dtype, remat, depth, placement), rest)
 
     own = [(context.positions, 0), (context.segments, -1), (context._depth, 0)]
-    return map_tokens(with_context, mesh, node_of(mask), tuple(context.positions.shape[:-1]), [*own, *per_token], shared, **how)
+    return map_tokens(
+        with_context, mesh, node_of(mask), tuple(context.positions.shape[:-1]), [*own, *per_token], shared, **how
+    )

@@ -82,7 +82,9 @@ def sequence_order(layout: LayoutName, length: int, ranks: int) -> Tensor:
 def exact_layout(name: str, length: int, ranks: int, device: torch.device) -> Layout:
     check_layout(name)
     if name == "balanced":
-        raise ValueError('The "balanced" layout depends on the mask, so only sharded_attention and models can place it.')
+        raise ValueError(
+            'The "balanced" layout depends on the mask, so only sharded_attention and models can place it.'
+        )
     layout = fixed_layout(name, length, ranks, device)
     if layout.table.numel() != length:
         raise ValueError(

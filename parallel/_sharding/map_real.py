@@ -106,5 +106,3 @@ def run_real_under_dynamo(body: Any, f: Any, mesh: Mesh, leaves: list[Any], spec
         result = _entering(one_rank, size=everyone.size, group=everyone.group, rank=everyone.rank)
     results, result_specs, structure = body(lambda *_: result, leaves)
     return [_whole(y, spec, axes, check) for y, spec in zip(results, result_specs, strict=True)], structure
-
-

@@ -13,7 +13,9 @@ from parallel._sharding.sharded import gather
 from parallel._sharding.specs import P
 
 
-def run_simulated(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], check: bool) -> tuple[list[Any], Any]:
+def run_simulated(
+    body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], check: bool
+) -> tuple[list[Any], Any]:
     sizes, device = mesh.shape, device_of(leaves, mesh)
     leaves = leaves if torch.compiler.is_dynamo_compiling() else gather(leaves)
     mapped = [i for i, spec in enumerate(specs) if spec._names and leaves[i] is not None]
@@ -28,7 +30,10 @@ def run_simulated(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[
 
     all_ranks: Any = one_rank
     for name in list(sizes)[::-1]:
-        dims = [0 if name == other else None for other in sizes], [0 if name in specs[i]._names else None for i in mapped]
+        dims = (
+            [0 if name == other else None for other in sizes],
+            [0 if name in specs[i]._names else None for i in mapped],
+        )
         all_ranks = torch.vmap(all_ranks, in_dims=dims)
     numbers = [torch.arange(size, device=device) for size in sizes.values()]
     stacked = all_ranks(numbers, [blocks_first(leaves[i], specs[i], sizes) for i in mapped])[1:]
@@ -43,5 +48,3 @@ def run_simulated(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[
 
     others, result_specs, structure = found
     return [o[0] if o else whole(stacked.pop(0), spec) for o, spec in zip(others, result_specs, strict=True)], structure
-
-

@@ -34,7 +34,9 @@ class Mesh:
         self._simulated = False
         if device_mesh is not None:
             if axes or device or timeout or not getattr(device_mesh, "mesh_dim_names", None):
-                raise ValueError("Give Mesh either sizes by name, or a DeviceMesh with mesh_dim_names and nothing else.")
+                raise ValueError(
+                    "Give Mesh either sizes by name, or a DeviceMesh with mesh_dim_names and nothing else."
+                )
             self._axes = tuple(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
             self._groups = Groups.of(device_mesh) if self.size > 1 else None
             self._device = _local_device(device_mesh.device_type)

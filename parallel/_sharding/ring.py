@@ -36,7 +36,10 @@ class Ring(NamedTuple):
             arrival = start_shift(here, self.axis) if here is not None and hop + 1 < self.hops else None
             keys = row_of(self.layout.table, (self.axis.number - hop) % self.axis.size)
             lo, hi = (torch.searchsorted(keys, x.contiguous()) for x in (self.queries.lo, self.queries.hi))
-            yield self.queries.against(lo, hi, keys, self._dense(hop)), here.unbind(0) if hop and here is not None else travelling
+            yield (
+                self.queries.against(lo, hi, keys, self._dense(hop)),
+                here.unbind(0) if hop and here is not None else travelling,
+            )
             here = arrival() if arrival else None
 
     def _dense(self, hop: int) -> Dense | None:

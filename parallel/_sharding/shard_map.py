@@ -38,7 +38,13 @@ def shard_map(
         specs = spec_of_each_leaf(in_specs, args, "in_specs")
         for spec, x in zip(specs, leaves, strict=True):
             check_spec(spec, x, mesh.shape, "in_specs")
-        run = run_simulated if mesh._groups is None else run_real_under_dynamo if torch.compiler.is_dynamo_compiling() else run_real
+        run = (
+            run_simulated
+            if mesh._groups is None
+            else run_real_under_dynamo
+            if torch.compiler.is_dynamo_compiling()
+            else run_real
+        )
 
         def body(f: Callable[..., Any], blocks: list[Any]) -> tuple[list[Any], list[P], Any]:
             result = f(*tree_unflatten(blocks, structure))
@@ -51,5 +57,3 @@ def shard_map(
         return tree_unflatten(*run(body, f, mesh, leaves, specs, check_replicated))
 
     return mapped if torch.compiler.is_dynamo_compiling() else functools.wraps(f, updated=())(mapped)
-
-

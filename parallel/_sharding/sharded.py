@@ -83,7 +83,9 @@ def local_block(x: Any, spec: P, mesh: Mesh) -> Tensor | None:
 
     names = list(mesh.shape)
     in_order = all(list(axes) == sorted(axes, key=names.index) for axes in spec._dims)
-    even = all(x.shape[dim] % torch.Size(mesh.shape[n] for n in axes).numel() == 0 for dim, axes in enumerate(spec._dims))
+    even = all(
+        x.shape[dim] % torch.Size(mesh.shape[n] for n in axes).numel() == 0 for dim, axes in enumerate(spec._dims)
+    )
     if transforms_active() or mesh._groups is None or x.device_mesh != mesh._groups.device_mesh:
         return None
     if not (spec._names and in_order and even):

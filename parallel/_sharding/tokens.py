@@ -66,7 +66,9 @@ def map_tokens(
         zero = torch.zeros((), dtype=torch.int64, device=table.device)
         data, seq, heads = (axes_in_scope()[name] if name in mesh.shape else Axis(1, zero, None, 0) for name in AXES)
         own = (data.number * local_rows + torch.arange(local_rows, device=table.device)).clamp(max=rows - 1)
-        placement = Placement(batch, length, own, placed._replace(table=table), seq, heads if heads.size > 1 else None, strategy)
+        placement = Placement(
+            batch, length, own, placed._replace(table=table), seq, heads if heads.size > 1 else None, strategy
+        )
         results = list(local(placement, shared, blocks))
         return psum(results, list(mesh.shape)) if summed else results
 

@@ -24,7 +24,9 @@ def is_dtensor(x: Any) -> bool:
 
 def to_local(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Placed | None]]:
     """Plain tensors pass through, placed as None."""
-    placed = [Placed(x.device_mesh, tuple(x.placements), x.shape, x.stride()) if is_dtensor(x) else None for x in tensors]
+    placed = [
+        Placed(x.device_mesh, tuple(x.placements), x.shape, x.stride()) if is_dtensor(x) else None for x in tensors
+    ]
     return [x._local_tensor if p else x for x, p in zip(tensors, placed, strict=True)], placed
 
 

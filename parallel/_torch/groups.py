@@ -40,7 +40,9 @@ class Groups:
         key = axes, device_type, dist.group.WORLD
         if key not in _MADE:
             names, sizes = zip(*axes, strict=True)
-            _MADE[key] = Groups.of(DeviceMesh(device_type, torch.arange(math.prod(sizes)).view(sizes), mesh_dim_names=names))
+            _MADE[key] = Groups.of(
+                DeviceMesh(device_type, torch.arange(math.prod(sizes)).view(sizes), mesh_dim_names=names)
+            )
         groups = _MADE[key]
         # A new group does not inherit the timeout of the default one.
         for group in (groups.process_group, *groups.device_mesh.get_all_groups()):

@@ -73,7 +73,10 @@ class Batches:
         return True  # never empty, and an endless one has no length to ask
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.__getitem__, itertools.count() if self._epochs is None else range(len(self)))
+        return self._from(0)
+
+    def _from(self, step: int) -> Iterator[Batch]:
+        return map(self.__getitem__, itertools.count(step) if self._epochs is None else range(step, len(self)))
 
     def __getitem__(self, step: int) -> Batch:
         step = operator.index(step)

@@ -42,7 +42,9 @@ def next_token_loss(
 
 def _run(finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any) -> Tensor:
     if not isinstance(batch, Batch):
-        raise TypeError(f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}.")
+        raise TypeError(
+            f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}."
+        )
     tokens, targets, segments, positions = batch
     if targets.shape != tokens.shape:
         raise ValueError(f"targets {tuple(targets.shape)} and tokens {tuple(tokens.shape)} must have one shape.")

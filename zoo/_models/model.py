@@ -53,7 +53,9 @@ class Model:
         strategy: Strategy = "ring",
     ) -> None:
         if not isinstance(config, Config | nn.Module):
-            raise TypeError(f"Model takes a Config, as from zoo.preset(...), or an nn.Module, got {type(config).__name__}.")
+            raise TypeError(
+                f"Model takes a Config, as from zoo.preset(...), or an nn.Module, got {type(config).__name__}."
+            )
         if precision not in (None, *get_args(Precision)):
             raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}.')
         check_remat(remat)
@@ -78,7 +80,9 @@ class Model:
         """The name and shape of each parameter."""
         return {name: weight.shape for name, weight in self._module.named_parameters()}
 
-    def init(self, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = None, mesh: Any = None) -> Params:
+    def init(
+        self, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = None, mesh: Any = None
+    ) -> Params:
         """New parameters, the same on any device and mesh. With `mesh`, each rank keeps only its share."""
         return {name: place(value.to(dtype), device, mesh) for name, value in initial_weights(self._module, seed)}
 
@@ -164,5 +168,7 @@ def _logits(output: Logits | Tensor) -> Tensor:
 
 def _hidden(output: Logits | Tensor) -> Tensor:
     if not isinstance(output, Logits):
-        raise TypeError("`hidden` needs a module that returns layers.Logits(hidden, weight), not the logits themselves.")
+        raise TypeError(
+            "`hidden` needs a module that returns layers.Logits(hidden, weight), not the logits themselves."
+        )
     return output.hidden

@@ -11,7 +11,9 @@ from zoo._models.config import Config
 _BYTES = 257  # and end of text
 
 PRESETS = {
-    "tiny": Config(vocab_size=_BYTES, dim=128, layers=3, heads=4, kv_heads=2, head_dim=32, mlp_dim=384, max_length=1024),
+    "tiny": Config(
+        vocab_size=_BYTES, dim=128, layers=3, heads=4, kv_heads=2, head_dim=32, mlp_dim=384, max_length=1024
+    ),
     "small": Config(vocab_size=_BYTES, dim=512, layers=8, heads=8, kv_heads=4, head_dim=64, mlp_dim=1536),
     # SmolLM2-135M's shape
     "135m": Config(

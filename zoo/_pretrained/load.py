@@ -3,13 +3,14 @@
 import os
 import re
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
-from zoo._models.model import Model
+from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Family, Link, some
@@ -22,10 +23,13 @@ def load(
     name: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.float32,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     revision: str | None = None,
+    mesh: Any = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     """The model and the parameters in a folder, or on the Hugging Face Hub at the branch, tag or commit `revision`.
+
+    They go to `device`, by default the CPU. With `mesh`, each rank keeps only its share, on the mesh's device.
 
     >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
     >>> params["embed.weight"].shape
@@ -34,19 +38,20 @@ def load(
     if dtype not in DTYPES.values():
         raise InputError(f"dtype must be one of {', '.join(map(str, DTYPES.values()))}; got {dtype!r}.")
     try:
-        device = torch.empty(0, device=device).device
+        first_stop = torch.empty(0, device=device or "cpu").device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f'The device {device!r} cannot be used ({reason}). Choose another, such as "cpu".') from None
 
+    first_stop = first_stop if mesh is None else torch.device("cpu")
     source = find(name, revision, CONFIG)
     model = Model(read_config(source))
     plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
     params: dict[str, Tensor] = {}
     with progress(f"Loading {source.name}", sum(each.size for _, stored in plan for each in stored)) as advance:
         for link, stored in plan:
-            tensors = link.read(*(each.read(dtype, device) for each in stored))
-            params |= {key: _place(tensor) for key, tensor in zip(link.params, tensors, strict=True)}
+            tensors = link.read(*(each.read(dtype, first_stop) for each in stored))
+            params |= {key: place(_dense(x), device, mesh) for key, x in zip(link.params, tensors, strict=True)}
             advance(sum(each.size for each in stored))
     return model, {key: params[key] for key in model.shapes}
 
@@ -64,8 +69,8 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     return Tokenizer.from_folder(source.folder)
 
 
-def _place(tensor: Tensor) -> Tensor:
-    """Each parameter passes through here, whole, before the next is read. It leaves with dense memory of its own."""
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor, with dense memory of its own."""
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

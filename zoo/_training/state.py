@@ -31,7 +31,9 @@ class TrainState:
         self.__dict__.update(params=params, opt_state=opt_state, step=step, seed=seed)
 
     @classmethod
-    def create(cls, params: Mapping[str, Tensor], optimizer: Optimizer, *, seed: int = 0, mesh: Any = None) -> "TrainState":
+    def create(
+        cls, params: Mapping[str, Tensor], optimizer: Optimizer, *, seed: int = 0, mesh: Any = None
+    ) -> "TrainState":
         """The state before the first step. It shares memory with `params`, unless `mesh` shards them."""
         if not isinstance(params, Mapping) or not params:
             raise TypeError(f"params must be a dict of one or more tensors, got {type(params).__name__}.")

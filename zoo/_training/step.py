@@ -1,8 +1,8 @@
 """Forward, backward, collectives and optimizer, as one compiled function."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ import parallel
 from layers._nn.weights import Params
 from layers._torch.trees import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from layers._transforms.regions import Remat
-from parallel._sharding.mesh import as_mesh
+from parallel._sharding.mesh import Mesh, as_mesh
 from parallel._sharding.sharded import placed_like
 from parallel._torch.dtensor import is_dtensor
 from zoo._models.losses import next_token_loss
@@ -65,54 +65,84 @@ def train_step(
     model = as_model(model).with_options(**options)
     on_gpu = model if model._options["precision"] else model.with_options(precision="bfloat16")
     mesh = None if mesh is None else as_mesh(mesh)
-    step = functools.partial(_step, model, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate)
-    return TrainStep(step, donate, compile)
+    return TrainStep(_Recipe(model, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate), donate, compile)
+
+
+class _Recipe(NamedTuple):
+    model: Model
+    on_gpu: Model
+    optimizer: Optimizer
+    mesh: Mesh | None
+    loss: Loss
+    parts: int
+
+    def sums(self, whole: Params, part: Any, seed: Tensor) -> Metrics:
+        model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
+        total, count, metrics = _checked(self.loss(model, whole, part, mesh=self.mesh, seed=seed))
+        return {"loss": total, "count": count, **metrics}
 
 
 class TrainStep:
-    def __init__(self, step: Callable[..., tuple[TrainState, Metrics]], donate: bool, compile: bool | str) -> None:
-        self._donate, self._eager = donate, None if compile else step
-        self._jitted = parallel.jit(step, donate=0 if donate else (), inductor=compile is True)
+    def __init__(self, recipe: _Recipe, donate: bool, compile: bool | str) -> None:
+        self._mesh, self._donate, self._compile = recipe.mesh, donate, compile
+        self._step: Any = functools.partial(_step, recipe)
+        self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
+        if compile:
+            self._step = parallel.jit(self._step, donate=0 if donate else (), inductor=compile is True)
+            self._evaluate = parallel.jit(self._evaluate, inductor=compile is True)
 
     @property
     def compiles(self) -> int:
-        """How many executables have been made."""
-        return self._jitted.compiles
+        """How many executables of the step have been made."""
+        return self._step.compiles if self._compile else 0
 
+    # Without no_grad, a tensor that requires grad would make `jit` run eagerly and chain the steps' graphs.
+    @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        if not isinstance(state, TrainState):
-            raise TypeError(f"A step takes (state, batch), with a zoo.TrainState first, got {type(state).__name__}.")
-        device = state.step.device
-        batch = tree_map_only(Tensor, lambda x: x.to(device, non_blocking=x.is_cpu).contiguous(), batch)
-        # Without this, a tensor that requires grad would make `jit` run the step eagerly and chain the steps' graphs.
-        with torch.no_grad():
-            new, metrics = (self._eager or self._jitted)(state, batch)
-            if self._eager and self._donate:
-                new = tree_map(lambda old, x: old.detach().copy_(x), state, new)
+        new, metrics = self._step(state, _beside(state, batch))
         if self._donate:
+            if not self._compile:
+                new = _match(lambda x, old: x if old is None else old.detach().copy_(x), new, state)
             state._give_up()
         return new, metrics
 
+    @torch.no_grad()
+    def evaluate(self, state: TrainState, batches: Iterable[Any]) -> float:
+        """The loss over all the batches together, without training on them."""
+        total = count = 0.0
+        for batch in batches:
+            sums = self._evaluate(state, _beside(state, batch))
+            total, count = total + float(sums["loss"]), count + float(sums["count"])
+        if not count:
+            raise ValueError("There is nothing to evaluate: the batches hold no targets.")
+        return total / count
 
-def _step(
-    model: Model, on_gpu: Model, optimizer: Optimizer, mesh: Any, loss: Loss, parts: int, state: TrainState, batch: Any
-) -> tuple[TrainState, Metrics]:
-    params = state.params
-    model = on_gpu if any(x.is_cuda for x in params.values()) else model
 
-    def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Any]:
-        total, count, metrics = _checked(loss(model, whole, part, mesh=mesh, seed=seed))
+def _beside(state: TrainState, batch: Any) -> Any:
+    """The batch on the state's device, with the strides that the step was compiled for."""
+    if not isinstance(state, TrainState):
+        raise TypeError(f"A step takes (state, batch), with a zoo.TrainState first, got {type(state).__name__}.")
+    return tree_map_only(Tensor, lambda x: x.to(state.step.device).contiguous(), batch)
+
+
+def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+    params, optimizer, parts = state.params, recipe.optimizer, recipe.parts
+
+    def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:
+        sums = recipe.sums(whole, part, seed)
         # With one part, dividing here spares a pass over every gradient.
-        return total / _or_one(count) if parts == 1 else total, {"loss": total, "count": count, **metrics}
+        return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
 
     # Under `jit` this is no more than a promise: each weight is gathered when a block needs it.
     whole = parallel.gather(params)
     grads: Params = {}
     sums: Metrics = {}
     for number, part in enumerate(_split(batch, parts)):
-        more, more_sums = torch.func.grad(objective, has_aux=True)(whole, part, _mix(state.seed, state.step * parts + number))
+        more, more_sums = torch.func.grad(objective, has_aux=True)(
+            whole, part, _mix(state.seed, state.step * parts + number)
+        )
         more = {name: placed_like(more[name], params[name]) for name in params}
-        grads, sums = (tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums))
+        grads, sums = tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums)
     count = sums.pop("count")
     if parts > 1:
         grads = {name: g / _or_one(count) for name, g in grads.items()}
@@ -121,25 +151,29 @@ def _step(
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
     new = state.replace(params=apply_updates(params, updates), opt_state=opt_state, step=state.step + 1)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
-        new = _placed_like(new, state)
+        new = _match(placed_like, new, state)
     return new, parallel.gather(metrics)
 
 
-def _placed_like(new: Any, old: Any) -> Any:
-    """Match by name, since an optimizer may build its dicts in any order."""
+def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
+    """f(leaf, the old leaf of that name or None). An optimizer may build its dicts in any order."""
     before = dict(tree_flatten_with_path(old)[0])
     leaves, structure = tree_flatten_with_path(new)
-    return tree_unflatten([placed_like(x, before.get(path)) for path, x in leaves], structure)
+    return tree_unflatten([f(x, before.get(path)) for path, x in leaves], structure)
 
 
 def _checked(result: Any) -> tuple[Tensor, Tensor, Metrics]:
     shaped = isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)
     if not shaped or not isinstance(result[0], Tensor) or result[0].dim() or getattr(result[1], "ndim", 0):
-        raise TypeError("A loss must return (sum, count, metrics): a scalar tensor, a number or scalar tensor, and a dict.")
+        raise TypeError(
+            "A loss must return (sum, count, metrics): a scalar tensor, a number or scalar tensor, and a dict."
+        )
     total, count, metrics = result
     if taken := [name for name in metrics if name in _OWN_METRICS]:
         raise ValueError(f"The step reports {taken[0]!r} itself. Give the loss's metric another name.")
-    count, *values = (x if isinstance(x, Tensor) else torch.full((), x, device=total.device) for x in (count, *metrics.values()))
+    count, *values = (
+        x if isinstance(x, Tensor) else torch.full((), x, device=total.device) for x in (count, *metrics.values())
+    )
     return total, count.detach(), dict(zip(metrics, values, strict=True))
 
 
@@ -151,9 +185,16 @@ def _split(batch: Any, parts: int) -> list[Any]:
     if parts == 1:
         return [batch]
     rows = {x.shape[0] if x.dim() else None for x in tree_leaves(batch) if isinstance(x, Tensor)}
-    if len(rows) != 1 or None in rows or next(iter(rows)) % parts or getattr(getattr(batch, "tokens", None), "ndim", 2) < 2:
+    if (
+        len(rows) != 1
+        or None in rows
+        or next(iter(rows)) % parts
+        or getattr(getattr(batch, "tokens", None), "ndim", 2) < 2
+    ):
         shapes = [tuple(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
-        raise ValueError(f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}.")
+        raise ValueError(
+            f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}."
+        )
     return [tree_map_only(Tensor, lambda x, i=i: x.unflatten(0, (parts, -1))[i], batch) for i in range(parts)]
 
 
