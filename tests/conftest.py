@@ -16,3 +16,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["FUNCZOO_CACHE"] = str(tmp_path_factory.mktemp("cache"))

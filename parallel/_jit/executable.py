@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from layers._transforms.flat import Tensors
 from parallel._jit import graphs
@@ -14,7 +14,7 @@ from parallel._jit.graphs import Copier
 from parallel._jit.pieces import Piece, extract, pieces
 from parallel._jit.regions import REGION
 from parallel._jit.schedule import schedule
-from parallel._torch.tracing import has_cpp_compiler, inductor
+from parallel._torch.tracing import Layout, has_cpp_compiler, inductor
 
 Executable = Callable[..., Tensors]
 
@@ -67,11 +67,21 @@ def _compiled(graph: fx.Graph) -> Executable:
         inputs = [graphs.layout(node) for node in graphs.placeholders(graph)]
         if all(x.device.type == "cpu" for node in graph.nodes for x in graphs.values(node)):
             check_compiler()
+        promised = [graphs.layout(node) for node in graphs.outputs(graph)]
         module = graphs.as_module(graph)
         for node in graph.nodes:
             node.meta = {}
-        found = _COMPILED[key] = _named(inductor(module, inputs), "compiled")
+        run = inductor(module, inputs)
+        found = _COMPILED[key] = _named(lambda *xs: list(map(_as_promised, run(*xs), promised)), "compiled")
     return found
+
+
+def _as_promised(x: Tensor, layout: Layout) -> Tensor:
+    """The next piece relies on the traced layout, and Inductor sometimes drops a reduction's dimensions of one."""
+    if x.shape == layout.shape and x.stride() == layout.strides:
+        return x
+    x = x.reshape(layout.shape)
+    return x if Layout.of(x) == layout else layout.empty().copy_(x)
 
 
 @functools.cache

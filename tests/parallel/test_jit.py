@@ -1,0 +1,225 @@
+import dataclasses
+import functools
+
+import pytest
+import torch
+from torch.func import grad, jacrev, jvp, vmap
+from torch.testing import assert_close
+
+import layers
+import parallel
+from parallel._jit import executable, regions
+
+jit = functools.partial(parallel.jit, inductor=False)
+GLOBAL_WEIGHT = torch.ones(3)
+
+
+def test_one_compilation_for_each_shape_stride_dtype_and_static_value():
+    f = jit(lambda x, scale: x.reshape(-1) * scale)
+    x = torch.randn(3, 3)
+    calls = [(x, 2), (x + 1, 2), (x[:2], 2), (x.T, 2), (x.double(), 2), (x, 3), (x, 2.0), (x, 2)]
+    counts = []
+    for x, scale in calls:
+        assert_close(f(x, scale), x.reshape(-1) * scale)
+        counts.append(f.compiles)
+    assert counts == [1, 1, 2, 3, 4, 5, 6, 6]
+
+
+def test_the_stride_of_a_dimension_of_one_compiles_nothing():
+    f = jit(torch.sin)
+    f(torch.randn(1, 4)), f(torch.randn(1, 8)[:, :4])
+    assert f.compiles == 1
+
+
+def test_key_order_and_aliasing_compile_nothing():
+    f = jit(lambda d, y: d["a"] - 2 * d["b"] + 4 * y)
+    a, b = torch.randn(2, 3)
+    assert_close(f({"a": a, "b": a}, a), 3 * a)
+    assert_close(f({"b": b, "a": a}, b), a + 2 * b)
+    assert f.compiles == 1
+
+
+def test_any_pytree_in_and_out():
+    @dataclasses.dataclass
+    class Pair:
+        x: torch.Tensor
+        name: str
+
+    f = jit(lambda pair, *, extra=None: {"pair": Pair(pair.x + torch.tensor([1.0, 2.0]), pair.name * 2), "n": (3, extra)})
+    out = f(Pair(torch.zeros(2), "a"))
+    assert out["pair"].x.tolist() == [1, 2] and out["pair"].name == "aa" and out["n"] == (3, None)
+
+
+def test_closed_over_tensors_are_inputs(monkeypatch):
+    bias = torch.zeros(3)
+    f = jit(lambda x: x * GLOBAL_WEIGHT + bias)
+    assert f(torch.ones(3)).tolist() == [1] * 3
+    bias = torch.full((3,), 10.0)
+    monkeypatch.setitem(globals(), "GLOBAL_WEIGHT", torch.full((3,), 2.0))
+    assert f(torch.ones(3)).tolist() == [12] * 3
+    assert f.compiles == 1
+
+
+def test_a_closed_over_number_is_static_but_a_counter_is_not():
+    scale, traces = 2, []
+
+    def scaled(x):
+        traces.append(None)
+        return x * scale
+
+    f = jit(scaled)
+    assert [f(torch.ones(())).item() for _ in range(3)] == [2] * 3
+    scale = 5
+    assert f(torch.ones(())).item() == 5
+    assert len(traces) == 2
+
+
+def test_a_hidden_tensor_is_refused():
+    class Holder:
+        weight = torch.ones(3)
+
+    with pytest.raises(RuntimeError, match=r"(?s)neither an argument.*Holder.weight.*Pass it as an argument"):
+        jit(lambda x: x * Holder.weight)(torch.ones(3))
+
+
+@pytest.mark.parametrize("f", [lambda x: x if x.sum() > 0 else -x, lambda x: x * x.max().item(), lambda x: x[x > 0]])
+def test_needing_a_value_names_the_line_and_the_remedy(f):
+    with pytest.raises(RuntimeError, match=r"(?s)test_jit.py:\d+.*torch.where"):
+        jit(f)(torch.ones(3))
+
+
+def test_in_place_work_is_fine_but_not_on_an_argument():
+    def f(x):
+        y = torch.zeros(2, 3)
+        y[0] += x
+        return y.mul_(2)
+
+    assert_close(jit(f)(torch.ones(3)), f(torch.ones(3)))
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError, match="changed one of its arguments in place"):
+        jit(lambda x: x.add_(1))(x)
+    assert x.tolist() == [1] * 3
+
+
+def test_it_inlines_under_transforms_and_autograd():
+    f, x = jit(lambda x: x.sin().sum()), torch.randn(3)
+    assert_close(grad(f)(x), x.cos())
+    assert_close(vmap(f)(x), x.sin())
+    assert_close(jvp(f, (x,), (x,))[1], (x.cos() * x).sum())
+    assert_close(jit(lambda x: f(x) * 2)(x), 2 * x.sin().sum())
+    assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(x), x.sin().sum())
+    f(x.requires_grad_()).backward()
+    assert_close(x.grad, x.detach().cos())
+    assert f.compiles == 0
+
+
+def test_autocast_is_part_of_the_signature():
+    f, x = jit(lambda x: x @ x), torch.randn(4, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert f(x).dtype == torch.bfloat16
+    assert f(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("inductor", [False, True])
+def test_donation_overwrites_in_place_and_reads_the_old_values(inductor):
+    def swap(state, x):
+        return {"a": state["b"], "b": state["a"] + x}, state["a"][:2]
+
+    state = {"a": torch.tensor([1.0, 2.0, 3.0]), "b": torch.zeros(3)}
+    new, old = parallel.jit(swap, donate=0, inductor=inductor)(state, torch.ones(3))
+    assert new["a"].tolist() == [0, 0, 0] and new["b"].tolist() == [2, 3, 4] and old.tolist() == [1, 2]
+    assert [x.data_ptr() for x in new.values()] == [x.data_ptr() for x in state.values()]
+
+
+def test_donating_shared_memory_is_refused():
+    f, x = jit(lambda a, b: a + b.flip(0), donate=0), torch.arange(6.0)
+    with pytest.raises(ValueError, match="shares its memory"):
+        f(x[:3], x[2:5])
+    assert f(x[:3], x[3:]).tolist() == [5, 5, 5]
+    with pytest.warns(UserWarning, match="not reused"):
+        jit(torch.sum, donate=0)(x)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """How many graphs were traced."""
+    calls, trace = [], regions.trace
+    monkeypatch.setattr(regions, "trace", lambda *args: calls.append(None) or trace(*args))
+    return calls
+
+
+def stack(weights, x, policy):
+    context = layers.Context.create(torch.zeros(len(x), dtype=torch.long), remat=policy)
+    for i, w in enumerate(weights):
+        activation = (torch.tanh, torch.sin)[i % 2]
+        x = context.block(lambda x, w=w, activation=activation: x + activation(x @ w), x)
+    return x.square().sum()
+
+
+TRANSFORMS = {
+    "call": lambda f: f,
+    "grad": lambda f: grad(f, (0, 1)),
+    "vmap(grad)": lambda f: lambda ws, x: vmap(grad(f), (None, 0))(ws, torch.stack([x, 2 * x])),
+    "grad(vmap)": lambda f: grad(lambda ws, x: vmap(f, (None, 2))(ws, torch.stack([x, 2 * x], 2)).sum()),
+    "vmap(grad(vmap))": lambda f: lambda ws, x: vmap(TRANSFORMS["grad(vmap)"](f), (None, 1))(ws, torch.stack([x] * 3, 1)),
+    "jacrev": lambda f: jacrev(lambda ws, x: f(ws, x) * torch.arange(2)),
+    "jvp(grad)": lambda f: lambda ws, x: jvp(lambda x: grad(f)(ws, x), (x,), (x,)),
+    "grad(grad)": lambda f: grad(lambda ws, x: grad(f, 1)(ws, x).sin().sum()),
+}
+
+
+@pytest.mark.parametrize("policy", ["none", "full"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_regions_give_the_plain_numbers_and_trace_once_a_kind(name, policy, traces):
+    weights, x = list(torch.randn(6, 4, 4, dtype=torch.float64) / 3), torch.randn(5, 4, dtype=torch.float64)
+    counts = []
+    for depth in (4, 6):
+        expected = TRANSFORMS[name](functools.partial(stack, policy="none"))(weights[:depth], x)
+        assert_close(jit(TRANSFORMS[name](functools.partial(stack, policy=policy)))(weights[:depth], x), expected)
+        counts.append(len(traces))
+        traces.clear()
+    assert counts[0] == counts[1]
+
+
+def test_regions_that_return_their_inputs_or_nothing_differentiable():
+    def f(x):
+        same, view, twice, number, constant = layers.remat(lambda x: (x, x.T, x * 2, x.argmax(), torch.ones(2)))(x)
+        return (same * view * twice).sum() * number + constant.sum()
+
+    x = torch.randn(3, 3)
+    assert_close(jit(grad(f))(x), grad(f)(x))
+
+
+def test_a_region_tells_apart_what_it_closes_over():
+    def f(x):
+        options = {}
+        for options["scale"] in (2, 3):
+            x = layers.remat(lambda x: x * options["scale"])(x)
+        return x
+
+    assert jit(f)(torch.ones(())).item() == 6
+
+
+def test_work_repeated_for_each_weight_compiles_once(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(executable, "inductor", lambda graph, inputs: compiled.append(None) or graph.forward)
+    monkeypatch.setattr(executable, "_COMPILED", {})
+
+    def clipped_step(weights, count):
+        norm = torch.stack([(w * w).sum() for w in weights]).sum().sqrt()
+        return [w - w.sin() * count / norm for w in weights], count + 1
+
+    def run(n):
+        weights = [torch.randn(3 + i % 2) for i in range(n)]
+        expected = clipped_step(weights, torch.ones(()))
+        assert_close(parallel.jit(clipped_step, donate=(0, 1))(weights, torch.ones(())), expected)
+        return len(compiled)
+
+    assert run(60) == run(120) == 2
+
+
+def test_without_a_compiler_the_error_names_the_way_out(monkeypatch):
+    monkeypatch.setattr(executable, "has_cpp_compiler", lambda: False)
+    executable.check_compiler.cache_clear()
+    with pytest.raises(RuntimeError, match=r"C\+\+ compiler.*--no-compile"):
+        parallel.jit(lambda x: x.sin().cos() + 17)(torch.ones(3))

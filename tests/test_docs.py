@@ -1,0 +1,48 @@
+"""The examples in docstrings, the README and the manual all run."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import layers
+import parallel
+import zoo
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = layers, parallel, zoo
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for package in PACKAGES
+    for path in sorted((ROOT / package.__name__).rglob("*.py"))
+    if ">>>" in path.read_text()
+]
+PAGES = [path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {name: getattr(package, name) for package in PACKAGES for name in package.__all__}
+    scope |= {package.__name__: package for package in (*PACKAGES, torch)}
+    module = importlib.import_module(name)
+    result = doctest.testmod(module, globs=scope | vars(module), optionflags=doctest.NORMALIZE_WHITESPACE)
+    assert result.attempted and not result.failed
+
+
+def test_every_export_has_an_example():
+    exports = [getattr(package, name) for package in (*PACKAGES, zoo.optim) for name in package.__all__]
+    assert [x.__name__ for x in exports if callable(x) and ">>>" not in (x.__doc__ or "")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_pages_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert blocks
+    scope = {"__name__": "__main__"}
+    for block in blocks:
+        exec(compile(block, page.name, "exec"), scope)

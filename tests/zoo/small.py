@@ -1,0 +1,27 @@
+"""A small model and batch that the tests of the zoo share."""
+
+import torch
+
+import parallel
+import zoo
+
+
+def small_model(**changes):
+    shape = {"dim": 16, "layers": 2, "heads": 4, "kv_heads": 2, "head_dim": 4, "mlp_dim": 24, "vocab_size": 31}
+    model = zoo.Model(zoo.preset("tiny", init_std=0.3, **shape | changes))
+    return model, model.init(dtype=torch.float64)
+
+
+def packed_batch(*rows, seed=0):
+    """Each row is a list of document lengths; a negative one is padding."""
+    segments = torch.tensor([[i if n > 0 else -1 for i, n in enumerate(row) for _ in range(abs(n))] for row in rows])
+    tokens = torch.randint(31, segments.shape, generator=torch.Generator().manual_seed(seed))
+    return zoo.Batch.from_tokens(tokens, segments)
+
+
+def raw_gradient(model, params, batch, mesh=None, shard=False, **options):
+    """The gradient that a train step applied, and its metrics. Adam would hide a wrong factor."""
+    optimizer = zoo.optim.sgd(1.0)
+    state = zoo.TrainState.create(params, optimizer, mesh=mesh if shard else None)
+    state, metrics = zoo.train_step(model, optimizer, mesh, **{"compile": "trace"} | options)(state, batch)
+    return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
