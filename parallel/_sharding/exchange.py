@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from layers._torch.dynamo import in_graph
-from layers._torch.functorch import forward_mode_active, needs_gradient, transforms_active
 from parallel._torch import collectives
 
 Pairs = tuple[tuple[int, int], ...]  # (from, to)
@@ -30,6 +29,7 @@ class Axis(NamedTuple):
 #   sum      x -> the sum over ranks            gather   x -> [n, ...], every rank's x
 #   scatter  [n, ...] -> own row of the sum     swap     [n, ...] -> own row from each rank
 #   permute  x -> the x of the rank that sends to this one, or zeros
+#   start    `permute` among all ranks, whose result only `finish` may read; their derivatives do not overlap
 # These lead between a whole tensor, equal on all ranks, and the inside of a map. Only real processes need them:
 #   enter    whole -> the same inside           total    inside -> the sum, whole
 #   take     whole [n, ...] -> own row          collect  inside -> whole [n, ...]
@@ -37,6 +37,7 @@ class Axis(NamedTuple):
 _TRANSPOSES = {
     "sum": "sum", "gather": "scatter", "scatter": "gather", "swap": "swap", "permute": "permute",
     "enter": "total", "total": "enter", "take": "collect", "collect": "take", "leave": "enter",
+    "start": "permute",
 }  # fmt: skip
 
 
@@ -47,11 +48,11 @@ def exchange(x: Tensor, axis: Axis, kind: str, pairs: Pairs = ()) -> Tensor:
 def start_shift(x: Tensor, axis: Axis, by: int = 1) -> Callable[[], Tensor]:
     """Send x `by` ranks on, around the ring. Calling the result waits for what arrives."""
     pairs = tuple((i, (i + by) % axis.size) for i in range(axis.size))
-    if axis.group is None or transforms_active() or forward_mode_active() or needs_gradient(x):
+    if axis.group is None or axis.size == 1:
         arrived = exchange(x, axis, "permute", pairs)
         return lambda: arrived
-    assert axis.rank is not None
-    return _start_permute(x, pairs, axis.size, axis.group, axis.rank)
+    pending = exchange(x, axis, "start", pairs)
+    return lambda: exchange(pending, axis, "finish")
 
 
 @in_graph
@@ -88,12 +89,17 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
+        if ctx.how.kind == "finish":
+            return cotangent, None, None
         gradient = _Exchange.apply(cotangent, *ctx.saved_tensors, ctx.how.transposed())
         return gradient / ctx.how.size if ctx.how.kind == "leave" else gradient, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _Exchange.apply(tangent, *ctx.saved_tensors, ctx.how)
+        if ctx.how.kind == "finish":
+            return tangent.clone()
+        how = ctx.how.transposed().transposed() if ctx.how.kind == "start" else ctx.how
+        return _Exchange.apply(tangent, *ctx.saved_tensors, how)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], x: Tensor, number: Tensor, how: _How) -> Any:
@@ -134,12 +140,12 @@ def _real(x: Tensor, kind: str, pairs: Pairs, size: int, group: str, rank: int) 
             return collectives.wait(collectives.reduce_scatter(x, size, group))[0].detach()
         case "swap":
             return collectives.wait(collectives.all_to_all(x, [1] * size, [1] * size, group))
-    return _start_permute(x, pairs, size, group, rank)().detach()
-
-
-def _start_permute(x: Tensor, pairs: Pairs, size: int, group: str, rank: int) -> Callable[[], Tensor]:
+        case "finish":
+            return collectives.wait(x).detach()
     sent = [int((rank, other) in pairs) for other in range(size)]
     received = [int((other, rank) in pairs) for other in range(size)]
-    pending = collectives.all_to_all(x[None][: sum(sent)], received, sent, group)
+    if kind == "start":
+        return collectives.all_to_all(x, [n * len(x) for n in received], [n * len(x) for n in sent], group)
+    arrived = collectives.wait(collectives.all_to_all(x[None][: sum(sent)], received, sent, group))
     # A rank that receives nothing still reads the result, or a trace would drop its half of the exchange.
-    return lambda: collectives.wait(pending)[0] if any(received) else collectives.wait(pending).sum(0, dtype=x.dtype)
+    return arrived[0].detach() if any(received) else arrived.sum(0, dtype=x.dtype)

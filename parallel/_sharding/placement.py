@@ -17,7 +17,7 @@ from layers._transforms.regions import keep
 from parallel._sharding.collectives import join, split
 from parallel._sharding.exchange import Axis, exchange
 from parallel._sharding.layouts import Layout
-from parallel._sharding.ring import Ring, hops_needed, ring_attend, row_of
+from parallel._sharding.ring import Ring, ring_attend, row_of
 
 Strategy = Literal["ring", "all_gather", "all_to_all"]
 
@@ -73,8 +73,7 @@ class Placement(NamedTuple):
         grid = Grid(self.batch, self.length, self.length, self.rows, positions, first_head)
         queries, padded = Queries.resolve(node, grid, scale, softcap, slopes is not None), len(keys) != self.length
         if self.strategy == "ring" or self.seq.size == 1:
-            hops = hops_needed(self.layout, *reach(node))
-            return ring_attend(q, k, v, slopes, Ring(self.seq, self.layout, queries, hops, padded))
+            return ring_attend(q, k, v, slopes, Ring(self.seq, self.layout, queries, reach(node), padded))
         if not everything:
             k, v = (join(exchange(x, self.seq, "gather"), 1) for x in (k, v))
         shuffled = self.layout.name != "contiguous"

@@ -1,15 +1,15 @@
 """Ring attention: queries stay, and blocks of keys travel round the ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers._attention import rules
 from layers._attention.block import Block, Queries
-from layers._attention.ops import merge
 from layers._attention.rules import Maybe
 from layers._attention.scores import Dense
 from layers._torch.functorch import inside_jvp_rule
@@ -21,26 +21,59 @@ from parallel._sharding.exchange import Axis, start_shift
 from parallel._sharding.layouts import Layout
 
 
+# Half-precision results of this many hops are added to the float32 total in one pass, which reads a third as much.
+_HOPS_A_PASS = 4
+
+
+class Hop(NamedTuple):
+    """One block of keys, and the queries from `first` on, which are all that can see it."""
+
+    block: Block
+    arrived: Tensors  # the keys, the values, and whatever travels with them; only the leading ones that can be seen
+    first: int
+
+    def cut(self, x: Any, dim: int = 1) -> Any:
+        return x.narrow(dim, self.first, x.shape[dim] - self.first) if self.first and x is not None else x
+
+
 class Ring(NamedTuple):
     axis: Axis
     layout: Layout
     queries: Queries
-    hops: int  # counting a rank's own keys as the first
+    reach: tuple[float, float]  # how far back and ahead a query can see
     padded: bool
 
-    def blocks(self, *travelling: Tensor) -> Iterator[tuple[Block, Tensors]]:
-        """Each hop's block with its keys and values, while the next hop's are on their way."""
-        # One message, stacked so that each tensor in it stays contiguous.
-        here = torch.stack(travelling) if self.hops > 1 else None
-        for hop in range(self.hops):
-            arrival = start_shift(here, self.axis) if here is not None and hop + 1 < self.hops else None
-            keys = row_of(self.layout.table, (self.axis.number - hop) % self.axis.size)
-            lo, hi = (torch.searchsorted(keys, x.contiguous()) for x in (self.queries.lo, self.queries.hi))
-            yield (
-                self.queries.against(lo, hi, keys, self._dense(hop)),
-                here.unbind(0) if hop and here is not None else travelling,
-            )
-            here = arrival() if arrival else None
+    @property
+    def hops(self) -> int:
+        """Counting a rank's own keys. In the contiguous layout, a short look back needs only the nearest ranks."""
+        (ranks, length), (back, ahead) = self.layout.table.shape, self.reach
+        if self.layout.name == "contiguous" and ahead == 0 and back < math.inf:
+            return min(ranks, 1 + math.ceil(back / length))
+        return ranks
+
+    def travel(self, *own: Tensor) -> Iterator[Hop]:
+        """Each hop, while the next one's tensors are on their way."""
+        table, queries, hops = self.layout.table, self.queries, self.hops
+        # All hops' intervals at once, so that a hop is a kernel call and nothing else.
+        keys = table[(self.axis.number - torch.arange(hops, device=table.device)) % self.axis.size]
+        bounds = torch.stack([torch.minimum(queries.lo, queries.hi), queries.hi])
+        found = torch.searchsorted(keys, bounds.flatten().repeat(hops, 1), out_int32=True).unflatten(1, bounds.shape)
+        message = torch.stack(own) if hops > 1 else own[0]  # stacked, so that each tensor in it stays contiguous
+        for hop in range(hops):
+            arrival = start_shift(message, self.axis) if hop + 1 < hops else None
+            arrived, dense, first, count = message.unbind(0) if hop else own, self._dense(hop), 0, table.shape[1]
+            if hop and self.layout.name == "zigzag" and self.reach[1] == 0 and self.axis.rank is not None:
+                first, count, _ = self._zigzag_half(hop <= self.axis.rank)
+                dense = dense and dense._replace(first_query=0)
+            lo, hi = found[hop, ..., first:].unbind(0)
+            block = queries._replace(positions=queries.positions[first:]).against(lo, hi, keys[hop, :count], dense)
+            yield Hop(block, [x[:, :count] for x in arrived], first)
+            message = arrival() if arrival else message
+
+    def _zigzag_half(self, earlier: bool) -> Dense:
+        """All that a causal mask leaves of the block of an earlier or a later rank."""
+        length = self.layout.table.shape[1]
+        return Dense(0, length // 2, False) if earlier else Dense(length // 2, length, False)
 
     def _dense(self, hop: int) -> Dense | None:
         """What the block is if every row is one document, where that is known without the device."""
@@ -53,7 +86,7 @@ class Ring(NamedTuple):
             return None
         earlier = hop <= self.axis.rank
         if name in ("zigzag", "balanced"):
-            return Dense(0, length // 2, False) if earlier else Dense(length // 2, length, False)
+            return self._zigzag_half(earlier)
         return Dense(0, length, name == "striped") if earlier else None
 
 
@@ -62,18 +95,10 @@ def row_of(table: Tensor, number: Tensor) -> Tensor:
     return table[number[None]][0]
 
 
-def hops_needed(layout: Layout, back: float, forward: float) -> int:
-    """In the contiguous layout, a mask that looks only a little way back needs only the nearest ranks."""
-    ranks, length = layout.table.shape
-    if layout.name == "contiguous" and forward == 0 and back < math.inf:
-        return min(ranks, 1 + math.ceil(back / length))
-    return ranks
-
-
 def ring_attend(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, ring: Ring) -> tuple[Tensor, Tensor]:
     """Shapes as in `rules.forward`."""
     if ring.hops == 1:
-        return rules.forward(q, k, v, slopes, next(ring.blocks(k, v))[0])
+        return rules.forward(q, k, v, slopes, next(ring.travel(k, v)).block)
     tensors, _, build = lift(ring)
     return _Ring.apply(build, q, k, v, slopes, *tensors)
 
@@ -85,12 +110,13 @@ class _Ring(torch.autograd.Function):
 
     @staticmethod
     def forward(build: Any, q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, *rest: Tensor) -> Any:
-        total = None
-        for block, (keys, values) in build(rest).blocks(k, v):
-            part = rules.forward(q, keys, values, slopes, block)
-            total = part if total is None else merge(*total, *part)
-        assert total is not None
-        return total[0].to(q.dtype).contiguous(), total[1]
+        ring, parts = build(rest), []
+        for number, hop in enumerate(ring.travel(k, v)):
+            keys, values = hop.arrived
+            parts.append(rules.forward(hop.cut(q), keys, values, slopes, hop.block))
+            if _time_to_add(number, ring, q):
+                parts = [_merged(parts)]
+        return parts[0][0].to(q.dtype).contiguous(), parts[0][1]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -113,9 +139,11 @@ class _Ring(torch.autograd.Function):
             tq, tk, tv, tslopes = tangents[:4]
             tk, tv = (torch.zeros_like(k) if t is None else t for t in (tk, tv))
             weighted = total = lse.new_zeros(())
-            for block, (keys, values, tkeys, tvalues) in ctx.build(rest).blocks(k, v, tk, tv):
-                a, b = rules.tangent_sums(q, keys, values, slopes, lse, (tq, tkeys, tvalues, tslopes), block)
-                weighted, total = weighted + a, total + b
+            for hop in ctx.build(rest).travel(k, v, tk, tv):
+                keys, values, *moved = hop.arrived
+                given = hop.cut(tq), *moved, tslopes
+                a, b = rules.tangent_sums(hop.cut(q), keys, values, slopes, hop.cut(lse, 2), given, hop.block)
+                weighted, total = weighted + _to_length(a, q.shape[1]), total + _to_length(b, q.shape[1])
             return rules.tangents_from_sums(out, weighted, total)
 
 
@@ -124,18 +152,50 @@ def _backward(
     ring: Ring, slopes_too: bool,
 ) -> Tensors:  # fmt: skip
     """The gradients of a block of keys follow it round the ring, in lse's dtype, and then go home."""
-    own: list[Tensor] = []
+    dqs: list[Tensor] = []
+    dslopes: list[Tensor] = []
     arrival = None
-    for hop, (block, (keys, values)) in enumerate(ring.blocks(k, v)):
-        dq, dk, dv, dslopes = rules.backward(q, keys, values, slopes, out, lse, dout, dlse, block, slopes_too)
-        parts = [dq] if dslopes is None else [dq, dslopes]
-        own = [a.to(lse.dtype) + b for a, b in zip(own, parts, strict=True)] if own else parts
-        dkv = torch.stack([dk, dv])
-        # The first hop's share is already at home, and stays there.
-        if hop == 0:
-            home = dkv
+    for number, hop in enumerate(ring.travel(k, v)):
+        keys, values = hop.arrived
+        merged = hop.cut(out), hop.cut(lse, 2), hop.cut(dout), hop.cut(dlse, 2)
+        dq, dk, dv, more = rules.backward(hop.cut(q), keys, values, slopes, *merged, hop.block, slopes_too)
+        if number == 0:  # this share is already at home, and stays there
+            home = dk, dv
         else:
-            dkv = arrival() + dkv if arrival else dkv.to(lse.dtype)
-            arrival = start_shift(dkv, ring.axis, 1 if hop + 1 < ring.hops else -hop)
+            before = arrival() if arrival else lse.new_zeros(()).expand(2, *k.shape)
+            arrival = start_shift(_added(before, (dk, dv)), ring.axis, 1 if number + 1 < ring.hops else -number)
+        dqs.append(dq)
+        dslopes = [] if more is None else [sum(dslopes, more)]
+        if _time_to_add(number, ring, q):
+            dqs = [sum((_to_length(x, q.shape[1]) for x in dqs[1:]), dqs[0].to(lse.dtype))]
     assert arrival is not None
-    return own[0].to(q.dtype), *(arrival() + home).to(k.dtype).unbind(0), *own[1:]
+    dq = dqs[0].to(q.dtype)
+    return dq, *((x + own).to(k.dtype) for x, own in zip(arrival().unbind(0), home, strict=True)), *dslopes
+
+
+def _time_to_add(hop: int, ring: Ring, q: Tensor) -> bool:
+    return hop + 1 == ring.hops or (hop > 0 and (q.itemsize > 2 or (hop + 1) % _HOPS_A_PASS == 0))
+
+
+def _to_length(x: Tensor, length: int, fill: float = 0) -> Tensor:
+    """x [B, t, ...] of the last queries, as that of all."""
+    return F.pad(x, (0, 0) * (x.dim() - 2) + (length - x.shape[1], 0), value=fill) if x.shape[1] < length else x
+
+
+def _merged(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The softmax over all the parts' keys, in lse's dtype. The first part has every query."""
+    length = parts[0][0].shape[1]
+    lses = torch.stack([_to_length(lse.mT, length, -math.inf) for _, lse in parts])
+    total = lses.logsumexp(0)
+    shares = (lses - torch.where(total == -math.inf, 0, total)).exp()[..., None]
+    out = parts[0][0] * shares[0]
+    for i, (part, _) in enumerate(parts[1:], 1):
+        out = torch.addcmul(out, _to_length(part, length), shares[i])
+    return out, total.mT.contiguous()
+
+
+def _added(totals: Tensor, parts: Tensors) -> Tensor:
+    """totals [n, B, S, ...] plus n parts that cover its leading keys. Inductor makes this one pass."""
+    count = parts[0].shape[1]
+    sums = torch.stack([totals[i, :, :count] + part for i, part in enumerate(parts)])
+    return sums if count == totals.shape[2] else torch.cat([sums, totals[:, :, count:]], 2)

@@ -1,0 +1,329 @@
+"""What sharding costs and saves.
+
+    python benchmarks/sharding.py share        # a GPU: the slowest of 8 ranks against one device's time ÷ 8
+    python benchmarks/sharding.py activations  # a rank's activation memory as ranks and length double together
+    python benchmarks/sharding.py state        # a rank's parameter and optimizer memory on 4 real ranks
+    python benchmarks/sharding.py cpu          # 2 real one-thread ranks against 1, beside ring-attention-pytorch
+
+`share` and `activations` need no second device. Each rank runs its real work under the `fake` process group, where
+random data arrives at no cost. Time on the link is bytes over `--link`, so it is projected.
+"""
+
+import argparse
+import collections
+import functools
+import importlib.util
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.utils._python_dispatch import TorchDispatchMode
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import layers
+import parallel
+from layers._attention.api import Options
+from layers._masks.mask import node_of
+from layers._masks.resolve import Grid
+from layers._torch.trees import tree_leaves
+from parallel._sharding.collectives import find_axes
+from parallel._sharding.layouts import make_layout
+from parallel._sharding.placement import Placement
+
+CASES = [
+    "causal,ring,zigzag",
+    "causal,all_to_all,contiguous",
+    "packed,ring,balanced",
+    "packed,all_gather,balanced",
+    "packed,all_gather,zigzag",
+    "packed,all_to_all,contiguous",
+]
+
+
+def spawn(work, ranks, *args):
+    """work(rank, ranks, store, *args) in a process for each rank. Returns their results."""
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(_one_process, (work, ranks, folder, args), ranks)
+        return [torch.load(f"{folder}/{rank}.pt", weights_only=False) for rank in range(ranks)]
+
+
+def _one_process(rank, work, ranks, folder, args):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.save(work(rank, ranks, dist.FileStore(f"{folder}/store", ranks), *args), f"{folder}/{rank}.pt")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class FakeLink:
+    """The `fake` process group, whose collectives here count the bytes sent and return fixed random data."""
+
+    def __init__(self, rank, ranks, device):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+        self.mesh, self.sent, self.data = parallel.Mesh(seq=ranks, device=device), 0, {}
+        self.library = torch.library.Library("_c10d_functional", "IMPL")
+        for name, stand_in in {
+            "all_to_all_single": lambda x, got, sent, _: self.swap(x, sum(got), 1 - sent[rank] / sum(sent)),
+            "all_gather_into_tensor": lambda x, n, _: self.swap(x, n * len(x), n - 1),
+            "reduce_scatter_tensor": lambda x, op, n, _: self.swap(x, len(x) // n, 1 - 1 / n),
+        }.items():
+            self.library.impl(name, stand_in, device.upper())
+
+    def swap(self, x, rows, share):
+        self.sent += x.nbytes * share
+        key = (rows, *x.shape[1:]), x.dtype
+        if key not in self.data:
+            self.data[key] = torch.randn(key[0], dtype=x.dtype, device=x.device)
+        return self.data[key].detach()
+
+
+def attention_step(attend):
+    """(q, k, v, dout, *rest) -> the output and the three gradients."""
+
+    def step(q, k, v, dout, *rest):
+        out, pull = torch.func.vjp(lambda *qkv: attend(*qkv, *rest), q, k, v)
+        return out, *pull(dout)
+
+    return step
+
+
+def own_share(mesh, mask, strategy, name, tokens):
+    """Attention on this rank's own tokens, as each layer of a model runs it: nothing is dealt out or collected."""
+    length = tokens * mesh.size
+    grid = Grid.whole((1,), length, length, mesh.device)
+    layout = make_layout(name, node_of(mask), grid, mesh.size, 1)
+    found = []
+    parallel.shard_map(lambda _: found.extend(find_axes("seq")), mesh, parallel.P(), None)(grid.rows)
+    placement = Placement((1,), length, grid.rows, layout, found[0], None, strategy)
+    return lambda q, k, v: placement.attend(q, k, v, node_of(mask), Options())
+
+
+def inputs(tokens, heads, kv_heads, size, dtype, device):
+    return [torch.randn(1, tokens, n, size, dtype=dtype, device=device) for n in (heads, kv_heads, kv_heads, heads)]
+
+
+def make_mask(kind, length, device):
+    """Packed rows hold documents of log-normal lengths, with a median of about 1,500 tokens."""
+    rng, sizes = random.Random(0), []
+    while sum(sizes) < length:
+        sizes.append(min(length - sum(sizes), max(16, int(rng.lognormvariate(7.3, 1.2)))))
+    segments = torch.repeat_interleave(torch.tensor(sizes)).to(device)
+    return layers.causal() & layers.documents(segments) if kind == "packed" else layers.causal()
+
+
+def milliseconds(run, device, calls=3):
+    """A call's time on the device, and on the clock. In a model the host runs ahead, so the first is what counts."""
+    if device == "cpu":
+        start = time.perf_counter()
+        run()
+        return ((time.perf_counter() - start) * 1e3,) * 2
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    torch.cuda.synchronize()
+    clock = (time.perf_counter() - start) * 1e3 / calls
+    busy = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
+    for _ in range(60):  # keeps the device busy and hot while the host queues the calls
+        busy @ busy
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        run()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)), clock
+
+
+def time_share(rank, processes, store, flags):
+    """The last process is the one device. All compile at once, and then take turns."""
+    device, ranks = flags.device, processes - 1
+    link = FakeLink(rank, ranks, device) if rank < ranks else None
+    tensors = inputs(flags.tokens * (1 if link else ranks), *flags.heads, torch.bfloat16, device)
+    runs, sent = {}, {}
+    for case in flags.cases if link else {case.split(",")[0] for case in flags.cases}:
+        kind, *how = case.split(",")
+        mask = make_mask(kind, flags.tokens * ranks, device)
+        attend = (
+            own_share(link.mesh, mask, *how, flags.tokens) if link else functools.partial(layers.attention, mask=mask)
+        )
+        runs[case] = functools.partial(parallel.jit(attention_step(attend), inductor=flags.inductor), *tensors)
+        before = link.sent if link else 0
+        assert all(x.isfinite().all() for x in runs[case]()), f"{case} is not finite on rank {rank}"
+        sent[case] = link.sent - before if link else 0
+    store.set(f"ready{rank}", "")
+    store.wait([f"ready{other}" for other in range(processes)] + [f"done{rank - 1}"] * (rank > 0))
+    results = {case: (*milliseconds(run, device), sent[case]) for case, run in runs.items()}
+    for case, run in runs.items() if flags.profile and rank >= ranks - 1 else ():
+        with torch.profiler.profile() as profiler:
+            run()[-1].sum().item()
+        table = profiler.key_averages().table(sort_by="self_device_time_total", row_limit=20, max_name_column_width=80)
+        with open(flags.profile, "a") as file:
+            print(f"process {rank}: {case}", table, sep="\n", file=file)
+    store.set(f"done{rank}", "")
+    store.wait([f"done{ranks}"])
+    return results
+
+
+def share(flags):
+    *ranks, whole = spawn(time_share, flags.ranks + 1, flags)
+    print(f"{torch.cuda.get_device_name() if flags.device == 'cuda' else 'CPU'}, torch {torch.__version__}\n")
+    print(
+        f"| mask | strategy | layout | one device ÷ {flags.ranks}, ms | slowest rank, ms | fastest | efficiency "
+        f"| with the host's time | sent, MB | at {flags.link:g} GB/s, ms (projected) |\n{'|---' * 10}|"
+    )
+    for case in flags.cases:
+        ideal, ideal_clock, _ = (x / flags.ranks for x in whole[case.split(",")[0]])
+        times, clocks, sent = zip(*(rank[case] for rank in ranks), strict=True)
+        print(
+            f"| {case.replace(',', ' | ')} | {ideal:.2f} | {max(times):.2f} | {min(times):.2f} | {ideal / max(times):.1%} "
+            f"| {ideal_clock / max(clocks):.1%} | {max(sent) / 1e6:.0f} | {max(sent) / flags.link / 1e6:.2f} |"
+        )
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes held at once by tensors that operators returned while it was on."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.now, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if id(storage) not in given and id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self.free, id(storage))
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def free(self, key):
+        self.now -= self.sizes.pop(key)
+
+
+def peak_of_step(_rank, _processes, _store, ranks, tokens):
+    """The last rank's peak over a model's forward and backward pass, without the weights."""
+    import zoo
+
+    link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset("tiny"))
+    params = model.init()
+    batch = zoo.Batch.from_tokens(torch.randint(256, (1, tokens * ranks)), torch.arange(tokens * ranks) // 1500)
+    peaks = {}
+    for precision in ("float32", "bfloat16"):
+        typed = model.with_options(precision=precision)
+        step = parallel.jit(torch.func.grad(lambda p, m=typed: zoo.loss(m, p, batch, link.mesh)), inductor=False)
+        step(params)
+        with LiveBytes() as live:
+            step(params)
+        peaks[precision] = live.peak
+    return peaks
+
+
+def activations(flags):
+    print("| ranks | tokens | float32, MiB | bfloat16, MiB |\n|---|---|---|---|")
+    for ranks in (2, 4, 8, 16):
+        (peaks,) = spawn(peak_of_step, 1, ranks, flags.tokens)
+        print(f"| {ranks} | {ranks * flags.tokens:,} | {' | '.join(f'{x / 2**20:.1f}' for x in peaks.values())} |")
+
+
+def state_bytes(rank, ranks, store):
+    """Of the storage behind the parameters and AdamW's state, after a step."""
+    import zoo
+
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    mesh, model, optimizer = (
+        parallel.Mesh(data=ranks, device="cpu"),
+        zoo.Model(zoo.preset("tiny")),
+        zoo.optim.adamw(1e-3),
+    )
+    state = zoo.TrainState.create(model.init(mesh=mesh), optimizer, mesh=mesh)
+    batch = zoo.Batch.from_tokens(torch.randint(256, (4, 64)))
+    state, _ = zoo.train_step(model, optimizer, mesh, compile="trace")(state, batch)
+    held = [x.to_local() if hasattr(x, "to_local") else x for x in tree_leaves((state.params, state.opt_state))]
+    return sum(x.untyped_storage().nbytes() for x in held)
+
+
+def state(_flags):
+    (one,), most = spawn(state_bytes, 1), max(spawn(state_bytes, 4))
+    print(f"One process: {one / 2**20:.2f} MiB. The fullest of 4 ranks: {most / 2**20:.2f} MiB, or {most / one:.1%}.")
+
+
+def peer_attention(ranks, tokens):
+    from ring_attention_pytorch import ring_flash_attn
+
+    return functools.partial(
+        ring_flash_attn,
+        causal=True,
+        bucket_size=min(512, tokens),
+        ring_reduce_col=ranks > 1,
+        striped_ring_attn=ranks > 1,
+    )
+
+
+def time_cpu(rank, ranks, store, flags):
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    tokens = flags.tokens // ranks
+    ours = functools.partial(layers.attention, mask=layers.causal())
+    if ranks > 1:
+        ours = own_share(parallel.Mesh(seq=ranks, device="cpu"), layers.causal(), "ring", "zigzag", tokens)
+    systems = {"funczoo": ours}
+    if importlib.util.find_spec("ring_attention_pytorch"):
+        systems["ring-attention-pytorch"] = peer_attention(ranks, tokens)
+    *qkv, dout = inputs(tokens, *flags.heads, torch.float32, "cpu")
+    qkv, times = [x.requires_grad_() for x in qkv], collections.defaultdict(list)
+    for _ in range(flags.repeats):
+        for name, attend in systems.items():
+            dist.barrier()
+            start, used = time.perf_counter(), time.process_time()
+            torch.autograd.grad(attend(*qkv), qkv, dout)
+            dist.barrier()
+            times[name].append((time.perf_counter() - start, time.process_time() - used))
+    return {name: [min(x) for x in zip(*pairs, strict=True)] for name, pairs in times.items()}
+
+
+def cpu(flags):
+    (one,), two = spawn(time_cpu, 1, flags), spawn(time_cpu, 2, flags)
+    print("| system | 1 rank, s | 2 ranks, s | speed-up | by CPU time |\n|---|---|---|---|---|")
+    for name, (clock, used) in one.items():
+        clock2, used2 = (max(rank[name][i] for rank in two) for i in (0, 1))
+        print(f"| {name} | {clock:.2f} | {clock2:.2f} | {clock / clock2:.2f}× | {used / used2:.2f}× |")
+    if len(one) == 1:
+        print("\nFor the peer's row: pip install ring-attention-pytorch")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    sub = {run: commands.add_parser(run.__name__) for run in (share, activations, state, cpu)}
+    for run, command in sub.items():
+        command.set_defaults(run=run)
+    for run, heads in ((share, (32, 8, 128)), (cpu, (8, 2, 64))):
+        sub[run].add_argument("--heads", type=int, nargs=3, default=heads, metavar=("QUERY", "KEY", "SIZE"))
+    sub[share].add_argument("--ranks", type=int, default=8)
+    sub[share].add_argument("--tokens", type=int, default=8192, help="of each rank")
+    sub[share].add_argument("--cases", nargs="+", default=CASES, metavar="MASK,STRATEGY,LAYOUT")
+    sub[share].add_argument("--link", type=float, default=450, help="GB/s one way; NVLink 4 by default")
+    sub[share].add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    sub[share].add_argument("--no-inductor", dest="inductor", action="store_false")
+    sub[share].add_argument("--profile", metavar="FILE", help="append the last rank's slowest kernels to this file")
+    sub[activations].add_argument("--tokens", type=int, default=2048, help="of each rank")
+    sub[cpu].add_argument("--tokens", type=int, default=8192, help="in all")
+    sub[cpu].add_argument("--repeats", type=int, default=3, help="the fastest counts")
+    flags = parser.parse_args()
+    flags.run(flags)
+
+
+if __name__ == "__main__":
+    main()
