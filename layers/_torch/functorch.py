@@ -36,6 +36,21 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return False
 
 
+def revived(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Without the wrappers of transforms that have ended, which any operator drops but a new transform trips over.
+
+    A backward pass meets these in its saved tensors whenever `torch.func.vjp` has returned before it runs.
+    """
+    return [x[...] if _functorch.is_functorch_wrapped_tensor(x) else x for x in tensors]
+
+
+def without_dead_wrappers(x: Tensor) -> Tensor:
+    """A tensor saved under a transform that has ended is still wrapped for it, and a Function sheds only one layer."""
+    while (inner := _functorch.unwrap_if_dead(x)) is not x:
+        x = inner
+    return x
+
+
 @contextlib.contextmanager
 def inside_jvp_rule(*saved: Tensor) -> Iterator[list[Tensor]]:
     """Give a Function's jvp rule its saved tensors such that an outer `jvp` differentiates the rule.

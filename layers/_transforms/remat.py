@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from layers._torch.dynamo import with_closed_function
-from layers._torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, outside_transforms
+from layers._torch.functorch import (
+    forward_mode_active,
+    inside_jvp_rule,
+    needs_gradient,
+    outside_transforms,
+    without_dead_wrappers,
+)
 from layers._transforms.flat import Flat, Tensors, flatten_call, is_inexact, pullback, pushforward, replace, select
 from layers._transforms.regions import COMPILER, Remat, Shortcut
 
@@ -87,7 +93,7 @@ def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: T
 
     `shortcut` is the result, where the caller already has it.
     """
-    compiler = COMPILER.get()
+    compiler, tensors = COMPILER.get(), [without_dead_wrappers(x) for x in tensors]
     wanted = tuple(needs_gradient(x) for x in tensors)
     if not any(wanted) and not (forward_mode_active() and (compiler or shortcut is not None)):
         if shortcut is not None:
