@@ -55,6 +55,8 @@ class _Entry(NamedTuple):
 
 
 class Jitted(Generic[P, R]):
+    _lifted_as: Any = None  # `lift` looks for this on the class
+
     def __init__(self, f: Callable[P, R], donated: tuple[int, ...], inductor: bool) -> None:
         if any(isinstance(i, bool) or not isinstance(i, int) or i < 0 for i in donated):
             raise ValueError(f"donate takes the positions of arguments, such as 0 or (0, 2), got {donated}.")
