@@ -86,6 +86,8 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
                 raise DependsOnValues from error
             if "convert all Tensors to FakeTensors" in str(error) or "Mixing fake modes" in str(error):
                 raise ForeignTensor from error
+            if "== nullptr INTERNAL ASSERT" in str(error):  # a tensor of an enclosing torch.func transform
+                raise ForeignTensor from error
             raise
     for node in graph.graph.find_nodes(op="get_attr"):
         # Only a constant made inside the function, such as torch.tensor([1, 2]), may stay.
