@@ -13,6 +13,7 @@ from layers._attention.scores import Dense
 from layers._dtypes import at_least_float32
 from layers._masks.mask import Mask, Node, node_of
 from layers._masks.resolve import Grid
+from layers._softcap import check_softcap
 from layers._torch.dynamo import in_graph
 from layers._transforms.regions import keep
 
@@ -62,7 +63,7 @@ def attention(
 @in_graph
 def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, ...]) -> Any:
     check_inputs(q, k, v)
-    grid = Grid.whole(tuple(q.shape[:-3]), q.shape[-3], k.shape[-3], q.device)
+    grid = Grid.whole(tuple(q.shape[:-3]), q.shape[-3], k.shape[-3], q.device)._replace(heads=q.shape[-2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
         queries = Queries.resolve(node, grid, scale, softcap, slopes is not None)
@@ -80,44 +81,47 @@ def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options) 
     scale, softcap, sinks, alibi, return_lse = options
     *batch, length, heads, size = q.shape
     rows, dtype = math.prod(batch), at_least_float32(q.dtype)
-    if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
-        raise TypeError("scale and softcap are Python numbers. For a learned scale, multiply q by it.")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}.")
+    if isinstance(scale, Tensor):
+        raise TypeError("scale is a Python number. For a learned scale, multiply q by it.")
+    check_softcap(softcap)
     slopes = None
     if alibi is not None and alibi is not False:
-        slopes = _alibi_slopes(heads, dtype, q.device) if alibi is True else _per_head(alibi, "alibi", heads).to(dtype)
+        slopes = _alibi_slopes(heads, dtype, q.device) if alibi is True else _per_head(alibi, "alibi", q)
         slopes = slopes.expand(rows, heads)
     q, k, v = (x.reshape(rows, *x.shape[-3:]) for x in (q, k, v))
-    out, lse = core(q, k, v, slopes, size**-0.5 if scale is None else float(scale), softcap and float(softcap))
+    out, lse = core(q, k, v, slopes, float(size**-0.5 if scale is None else scale), softcap and float(softcap))
     keep("none", q, k, v)
     keep("keep_attention", out, lse)
     lse = lse.mT
     if sinks is not None:
-        sinks = _per_head(sinks, "sinks", heads).to(dtype)
-        top = torch.maximum(lse, sinks).detach().clamp(min=torch.finfo(dtype).min)
-        keys = (lse - top).exp()
-        total = (keys + (sinks - top).exp()).clamp(min=0.5)  # at least 1, unless there is neither key nor sink
+        sinks = _per_head(sinks, "sinks", q)
+        top = torch.maximum(lse, sinks).detach()
+        finite = top.clamp(min=torch.finfo(dtype).min)
+        keys = (lse - finite).exp()
+        total = (keys + (sinks - finite).exp()).clamp(min=0.5)  # at least 1, unless there is neither key nor sink
         out, lse = (out * (keys / total)[..., None]).to(out.dtype), top + total.log()
     out = out.reshape(*batch, length, heads, size)
     return (out, lse.reshape(*batch, length, heads)) if return_lse else out
 
 
-def _per_head(x: Any, name: str, heads: int) -> Tensor:
+def _per_head(x: Any, name: str, q: Tensor) -> Tensor:
+    heads = q.shape[-2]
     if not isinstance(x, Tensor) or x.shape != (heads,):
         got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else repr(x)
         raise ValueError(f"{name} must be a tensor with one value for each query head, shape ({heads},), got {got}.")
-    return x
+    return x.to(q.device, at_least_float32(q.dtype))
 
 
 def _alibi_slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A geometric series for the largest power of two of heads; the rest fall halfway between its terms."""
-    base = 1 << (heads.bit_length() - 1)
+    base = 1 << (int(heads).bit_length() - 1)
     head = torch.arange(heads, dtype=dtype, device=device)
     return torch.exp2(-8 / base * torch.where(head < base, head + 1, head - base + 0.5))
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not all(isinstance(x, Tensor) for x in (q, k, v)):
+        raise TypeError(f"q, k and v must be tensors, got {', '.join(type(x).__name__ for x in (q, k, v))}.")
     rule = None
     if min(q.dim(), k.dim()) < 3 or q.shape[:-3] != k.shape[:-3] or k.shape != v.shape or q.shape[-1] != k.shape[-1]:
         rule = "q must be [..., T, heads, d], and k and v both [..., S, kv_heads, d], with the same ... and d"

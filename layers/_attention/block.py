@@ -20,9 +20,9 @@ class Block(NamedTuple):
     options: str
     constants: Sequence[Tensor]
 
-    def parts(self, slopes: Tensor | None) -> Iterator[Scores]:
+    def parts(self, slopes: Tensor | None, keys: int) -> Iterator[Scores]:
         """One `Scores` for each of the K intervals."""
-        options, names = _parse(self.options)
+        options, names = _parse(self.options, keys)
         lo, hi, *rest = self.constants
         named: dict[str, Any] = dict(zip(names, rest, strict=False))
         for i in range(lo.shape[1]):
@@ -30,9 +30,10 @@ class Block(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[dict[str, Any], list[str]]:
+def _parse(text: str, keys: int) -> tuple[dict[str, Any], list[str]]:
     scale, softcap, program, dense, names = json.loads(text)
-    return {"scale": scale, "softcap": softcap, "predicate": program, "dense": dense and Dense(*dense)}, names
+    dense = dense and Dense(dense[0], keys - dense[1], dense[2])
+    return {"scale": scale, "softcap": softcap, "predicate": program, "dense": dense}, names
 
 
 class Queries(NamedTuple):
@@ -60,9 +61,9 @@ class Queries(NamedTuple):
 
     def against(self, lo: Tensor, hi: Tensor, key_positions: Tensor, dense: Dense | None) -> Block:
         """The block for keys at `key_positions` [S], given the intervals as indices into those keys."""
-        named = {}
+        named: dict[str, Tensor] = {}
         if self.program or self.alibi:
-            rows = len(self.rows)
+            rows = self.rows.shape[0]
             named |= {"q_pos": self.positions.int().expand(rows, -1), "k_pos": key_positions.int().expand(rows, -1)}
         if self.program:
             named["rows"] = self.rows.int()
@@ -72,5 +73,7 @@ class Queries(NamedTuple):
                 if len(self.flags) > 1
                 else self.flags[0].reshape(-1)
             )
-        options = json.dumps([self.scale, self.softcap, self.program, dense, list(named)])
+        # The text counts the keys left out, since torch.compile may keep their total symbolic.
+        shape = dense and [int(dense.first_query), int(key_positions.shape[0] - dense.keys), bool(dense.causal)]
+        options = json.dumps([self.scale, self.softcap, self.program, shape, list(named)])
         return Block(options, [lo.int(), hi.int(), *named.values(), *(table[None] for table in self.tables)])

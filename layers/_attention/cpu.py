@@ -28,6 +28,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
                 part_lse = torch.where(r.seen.any(-1), part_lse, -torch.inf)
         else:
             part, part_lse = _capped_forward(*block, added, scores)
+        if block[0].shape == q.shape and block[1].shape == k.shape:  # the only rectangle
+            return part.to(dtype), part_lse
         if begun[r.rows, r.queries].any():
             part, part_lse = merge(out[r.rows, r.queries], lse[r.rows, :, r.queries], part, part_lse)
         out[r.rows, r.queries], lse[r.rows, :, r.queries], begun[r.rows, r.queries] = part, part_lse, True
@@ -53,6 +55,9 @@ def backward(
             parts = cpu_flash.backward(*block, added, r.causal, scores.scale)
         else:
             parts = _capped_backward(*block, added, scores)
+        if block[0].shape == q.shape and block[1].shape == k.shape:
+            dq, dk, dv = parts
+            break
         for total, part in zip((dq[queries], dk[keys], dv[keys]), parts, strict=True):
             total += part
     return tuple(x[..., :size].to(dtype).contiguous() for x in (dq, dk, dv))

@@ -24,7 +24,8 @@ class Rectangle(NamedTuple):
 
 def rectangles(scores: Scores, heads: int) -> Iterator[Rectangle]:
     """Disjoint rectangles. They are small unless the fused kernel needs no tensor of their size."""
-    plain = scores.predicate is None and scores.slopes is None and scores.softcap is None
+    # The kernel's own triangle is -inf before scaling, so it needs a positive scale.
+    plain = scores.predicate is None and scores.slopes is None and scores.softcap is None and scores.scale > 0
     lo, hi = scores.lo.numpy(), scores.hi.numpy()
     alike = plain and bool((lo == lo[0]).all() and (hi == hi[0]).all())
     for row in range(1 if alike else len(lo)):
@@ -42,9 +43,11 @@ def rectangles(scores: Scores, heads: int) -> Iterator[Rectangle]:
 def _regular_runs(lo: np.ndarray, hi: np.ndarray) -> list[tuple[int, int, int]]:
     """(start, end, step) for long runs of queries whose lo is fixed and whose hi grows by a step of 0 or 1."""
     live = hi > lo
-    if len(lo) < _SHORTEST_RUN:
-        return [(0, len(lo), 0)] if live.all() and not np.ptp(lo) and not np.ptp(hi) else []
-    step = np.where(live[1:] & live[:-1] & (lo[1:] == lo[:-1]), np.diff(hi), -1)
+    if len(lo) == 1:
+        return [(0, 1, 0)] if live[0] else []
+    step = np.where(live[1:] & live[:-1] & (lo[1:] == lo[:-1]), hi[1:] - hi[:-1], -1)
+    if step[0] in (0, 1) and (step == step[0]).all():
+        return [(0, len(lo), int(step[0]))]
     edges = np.concatenate([[0], np.flatnonzero(np.diff(step)) + 1, [len(step)]])
     runs, done = [], 0
     for i in np.flatnonzero(np.diff(edges) >= _SHORTEST_RUN - 1):
@@ -69,13 +72,13 @@ def _masked(
                 yield Rectangle(rows, queries, keys)
                 continue
             seen = visible(scores, rows.start, queries, keys, heads)
-            for a, b in _occupied(seen.numpy().any((0, 1))):
+            for a, b in _occupied(seen):
                 yield Rectangle(rows, queries, slice(j + a, j + b), seen=seen[..., a:b])
 
 
-def _occupied(columns: np.ndarray) -> list[tuple[int, int]]:
+def _occupied(seen: Tensor) -> list[tuple[int, int]]:
     """The stretches of keys that some query sees, joined across short gaps."""
-    used = np.flatnonzero(columns)
+    used = np.flatnonzero(seen.numpy().any((0, 1)))
     stretches = np.split(used, np.flatnonzero(np.diff(used) > 2 * _SHORTEST_RUN) + 1) if len(used) else []
     return [(int(stretch[0]), int(stretch[-1]) + 1) for stretch in stretches]
 

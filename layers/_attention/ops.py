@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layers._attention.block import Block
 from layers._dtypes import at_least_float32
+from layers._transforms.flat import autocast_as
 
 _BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}  # device type -> module of this package
 
@@ -28,10 +29,11 @@ def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tup
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, options: str, constants: Sequence[Tensor]) -> Any:
-    first, *rest = Block(options, constants).parts(slopes)
-    out, lse = _back_end(q).forward(q, k, v, first)
-    for scores in rest:
-        out, lse = merge(out, lse, *_back_end(q).forward(q, k, v, scores))
+    first, *rest = Block(options, constants).parts(slopes, k.shape[1])
+    with autocast_as(()):
+        out, lse = _back_end(q).forward(q, k, v, first)
+        for scores in rest:
+            out, lse = merge(out, lse, *_back_end(q).forward(q, k, v, scores))
     return out.to(q.dtype).contiguous(), lse.contiguous()
 
 
@@ -39,11 +41,12 @@ def _backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
     slopes: Tensor | None, options: str, constants: Sequence[Tensor],
 ) -> Any:  # fmt: skip
-    first, *rest = Block(options, constants).parts(slopes)
-    totals = _back_end(q).backward(q, k, v, out, lse, dout, dlse, first)
-    for scores in rest:
-        more = _back_end(q).backward(q, k, v, out, lse, dout, dlse, scores)
-        totals = [a.to(lse.dtype) + b for a, b in zip(totals, more, strict=True)]
+    first, *rest = Block(options, constants).parts(slopes, k.shape[1])
+    with autocast_as(()):
+        totals = _back_end(q).backward(q, k, v, out, lse, dout, dlse, first)
+        for scores in rest:
+            more = _back_end(q).backward(q, k, v, out, lse, dout, dlse, scores)
+            totals = [a.to(lse.dtype) + b for a, b in zip(totals, more, strict=True)]
     return tuple(x.to(q.dtype).contiguous() for x in totals)
 
 

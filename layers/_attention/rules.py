@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layers._attention import ops, tiles  # noqa: F401 (they register what is called below)
 from layers._attention.block import Block
-from layers._torch.functorch import inside_jvp_rule
+from layers._torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, transforms_active
 from layers._transforms.flat import Tensors
 from layers._transforms.fold import fold_into_batch
 from layers._transforms.tiled import tiled, zeros_for_none
@@ -22,7 +22,10 @@ Maybe = Tensor | None
 
 def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, block: Block) -> tuple[Tensor, Tensor]:
     """q [B, T, H, D], k and v [B, S, KV, D], slopes [B, H] -> out [B, T, H, D], lse [B, H, T]."""
-    return _Forward.apply(block.options, q, k, v, slopes, *block.constants)
+    inputs = (q, k, v) if slopes is None else (q, k, v, slopes)
+    # Inference skips the cost of a Function.
+    ruled = transforms_active() or forward_mode_active() or needs_gradient(*inputs)
+    return (_Forward.apply if ruled else _Forward.forward)(block.options, q, k, v, slopes, *block.constants)
 
 
 def backward(
@@ -31,10 +34,13 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Maybe]:  # fmt: skip
     """This block's share of dq, dk, dv and dslopes, given out and lse over all blocks."""
     dout = torch.zeros_like(out) if dout is None else dout
+    if dlse is not None:  # what was computed from an lse of -inf may send back NaN
+        dlse = torch.where(lse == -torch.inf, 0, dlse)
     if slopes_too:  # the kernels do not give that gradient
         dq, dk, dv, dslopes = _backward_by_tiles(block, q, k, v, slopes, out, lse, dout, dlse)
         return dq, dk, dv, dslopes
-    return *_Backward.apply(block.options, q, k, v, slopes, out, lse, dout, dlse, *block.constants), None
+    dq, dk, dv = _Backward.apply(block.options, q, k, v, slopes, out, lse, dout, dlse, *block.constants)
+    return dq, dk, dv, None
 
 
 def tangent_sums(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
@@ -51,7 +57,7 @@ def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor) -> tuple[Te
 
 
 def _inputs_of_u(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor) -> list[Tensor]:
-    slopes = lse.new_zeros(len(lse), 0) if slopes is None else slopes
+    slopes = lse.new_zeros(lse.shape[0], 0) if slopes is None else slopes
     return [*(x.to(lse.dtype) for x in (q, k, v)), slopes, torch.where(lse == -torch.inf, 0, lse).mT]
 
 
@@ -134,8 +140,8 @@ class _Backward(torch.autograd.Function):
         gq, gk, gv, gslopes, glse, gdout, gdelta = tiled("attention", ctx.options, "vv", [*inputs, *given], constants)
         gout, gdout = -gdelta[..., None] * dout, gdout - gdelta[..., None] * out
         gq, gk, gv, gout, gdout = (x.to(q.dtype) for x in (gq, gk, gv, gout, gdout))
-        gslopes, gdlse = None if slopes is None else gslopes, None if dlse is None else gdelta.mT
-        return None, gq, gk, gv, gslopes, gout, glse.mT, gdout, gdlse, *[None] * len(constants)
+        gbias, gdlse = None if slopes is None else gslopes, None if dlse is None else gdelta.mT
+        return None, gq, gk, gv, gbias, gout, glse.mT, gdout, gdlse, *[None] * len(constants)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Any:

@@ -10,6 +10,7 @@ from layers._attention.block import Block
 from layers._attention.scores import Scores
 from layers._masks.dense import inside
 from layers._masks.predicate import evaluate
+from layers._softcap import capped
 from layers._transforms.flat import Tensors
 from layers._transforms.tiled import SUMS, Tile, TiledSum
 
@@ -38,7 +39,7 @@ def distance(scores: Scores, row: int, queries: slice, keys: slice) -> Tensor | 
 def products(q: Tensor, k: Tensor, scores: Scores) -> Tensor:
     """q [t, H, D], k [s, KV, D] -> scaled and capped products [H, t, s]."""
     s = torch.einsum("tkgd,skd->kgts", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scores.scale
-    return s if scores.softcap is None else scores.softcap * (s / scores.softcap).tanh()
+    return capped(s, scores.softcap)
 
 
 def weigh(p: Tensor, v: Tensor) -> Tensor:
@@ -58,10 +59,10 @@ def _tile(
 
 
 def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
-    q, _, _, slopes, _ = inputs[:5]
+    q, k, _, slopes, _ = inputs[:5]
     rows, length, heads, _ = q.shape
     size = 1024 if q.is_cuda else 256
-    for scores in Block(options, constants).parts(slopes if slopes.shape[1] else None):
+    for scores in Block(options, constants).parts(slopes if slopes.shape[1] else None, k.shape[1]):
         lo, hi = scores.lo.cpu(), scores.hi.cpu()
         for row in range(rows):
             for start in range(0, length, size):

@@ -1,6 +1,5 @@
 """Logits that are not computed until they are needed, and then a chunk at a time."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,10 @@ from torch import Tensor
 from layers._dtypes import at_least_float32
 from layers._head.rules import Gradients, KnownGradients, Losses
 from layers._masks.segments import check_integers
+from layers._softcap import capped, check_softcap
 from layers._torch.dynamo import in_graph
 from layers._torch.functorch import needs_gradient
+from layers._torch.trees import AttributeKey, register_pytree_node
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +30,13 @@ class Logits:
     weight: Tensor
     softcap: float | None = None
 
+    def __post_init__(self) -> None:
+        check_softcap(self.softcap)
+
     def dense(self) -> Tensor:
         """All the logits, [..., vocab], in at least float32."""
         logits = (self.hidden @ self.weight.to(self.hidden.dtype).T).to(at_least_float32(self.hidden.dtype))
-        return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
+        return capped(logits, self.softcap)
 
     def token_losses(self, targets: Tensor) -> Tensor:
         """The cross-entropy of targets [...], and 0 where a target is -100."""
@@ -43,9 +47,17 @@ class Logits:
         return _losses(self.hidden, self.weight, targets, self.softcap, True)
 
 
+register_pytree_node(
+    Logits,
+    lambda x: ([x.hidden, x.weight], x.softcap),
+    lambda children, softcap: Logits(*children, softcap=softcap),  # type: ignore[misc]
+    flatten_with_keys_fn=lambda x: ([(AttributeKey(n), getattr(x, n)) for n in ("hidden", "weight")], x.softcap),
+)
+
+
 @in_graph
 def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, summed: bool) -> Any:
-    check_integers(targets[..., None], "targets")
+    check_integers(targets[..., None] if isinstance(targets, Tensor) else targets, "targets")
     if (
         weight.dim() != 2
         or hidden.shape[-1] != weight.shape[1]
@@ -56,8 +68,12 @@ def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | No
             "The head needs hidden [..., D], weight [vocab, D] and at least one target [...], got hidden "
             f"{tuple(hidden.shape)}, weight {tuple(weight.shape)} and targets {tuple(targets.shape)}."
         )
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}.")
+    if not hidden.device == weight.device == targets.device:
+        raise ValueError(
+            f"hidden, weight and targets must be on one device, got {hidden.device}, {weight.device} and "
+            f"{targets.device}."
+        )
+    softcap = None if softcap is None else float(softcap)
     hidden, weight, flat = hidden.reshape(1, -1, hidden.shape[-1]), weight[None], targets.reshape(1, -1).long()
     if summed and needs_gradient(hidden, weight):
         ones = torch.ones(flat.shape, dtype=at_least_float32(hidden.dtype), device=flat.device)

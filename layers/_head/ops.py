@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._dtypes import at_least_float32
+from layers._transforms.flat import autocast_as
 
 NO_TARGET = -100
 
@@ -56,6 +57,7 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
+@autocast_as(())
 def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Any:
     dtype = at_least_float32(hidden.dtype)
     losses = hidden.new_empty(targets.shape, dtype=dtype)

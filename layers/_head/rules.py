@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layers._dtypes import at_least_float32
 from layers._head.ops import NO_TARGET, chunks
+from layers._softcap import capped
 from layers._torch.functorch import inside_jvp_rule
 from layers._transforms.flat import Tensors
 from layers._transforms.fold import fold_into_batch
@@ -17,8 +18,7 @@ from layers._transforms.tiled import SUMS, Tile, TiledSum, tiled, zeros_for_none
 
 
 def _tile(targets: Tensor, softcap: float | None, hidden: Tensor, weight: Tensor) -> Tensors:
-    logits = hidden[0] @ weight[0].T
-    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    logits = capped(hidden[0] @ weight[0].T, softcap)
     chosen = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
     return (torch.where(targets != NO_TARGET, logits.logsumexp(1) - chosen, 0)[None],)
 

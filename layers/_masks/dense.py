@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layers._masks.mask import Node
-from layers._masks.predicate import evaluate, instructions
+from layers._masks.predicate import evaluate, instructions, needed
 from layers._masks.resolve import Grid, intervals, predicate
 from layers._torch.trees import tree_leaves
 
@@ -19,7 +19,7 @@ def dense(node: Node, queries: int, keys: int, batch: int | None, heads: int | N
         if size is None and _function_reads(node, index):
             raise ValueError(f"This mask's function reads `{index}`, so dense() needs {name}=.")
     device = next((x.device for x in tree_leaves(node) if isinstance(x, Tensor)), torch.device("cpu"))
-    grid = Grid.whole(_leading(node) if batch is None else (batch,), queries, keys, device)
+    grid = Grid.whole(_leading(node) if batch is None else (batch,), queries, keys, device)._replace(heads=heads)
     k, h = torch.arange(keys, device=device), torch.arange(heads or 1, device=device)
     seen = inside(*intervals(node, grid), k).any(1, keepdim=True).expand(-1, len(h), -1, -1)
     program, tables = predicate(node, grid)
@@ -45,5 +45,4 @@ def _function_reads(node: Node, index: str) -> bool:
     if kind != "mask_from_fn":
         return any(_function_reads(part, index) for part in parts)
     lines = instructions(static[0])
-    number = lines.index([index, "int64"])
-    return any(number in operands[op == "load" :] for op, _, *operands in lines if op != "const")
+    return any(lines[number][0] == index for number in needed(lines))

@@ -1,8 +1,10 @@
 """Masks, and the functions that make them."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layers._masks.record import record
@@ -33,6 +35,9 @@ class Mask:
 
     def __or__(self, other: "Mask") -> "Mask":
         return Mask(("|", (), (), (self._node, _operand(other))))
+
+    def __bool__(self) -> bool:
+        raise TypeError("A mask has no truth value. Combine masks with & and |, and test for one with `is None`.")
 
     def dense(
         self, queries: int, keys: int | None = None, *, batch: int | None = None, heads: int | None = None
@@ -94,11 +99,12 @@ register_pytree_node(Mask, _flatten, _unflatten, flatten_with_keys_fn=_flatten_w
 
 def _sized(kind: str, size: int | Tensor, least: int) -> Mask:
     if isinstance(size, Tensor):
-        check_integers(size[..., None], f"The argument of {kind}")
+        if size.is_floating_point() or size.is_complex() or size.dtype == torch.bool:
+            raise TypeError(f"{kind} takes a whole number or an integer tensor, got {size.dtype}.")
         return Mask((kind, (), (size,), ()))
-    if not isinstance(size, int) or size < least:
+    if not isinstance(size, (int, Integral)) or isinstance(size, bool) or size < least:
         raise ValueError(f"{kind} takes a whole number of at least {least}, or an integer tensor, got {size!r}.")
-    return Mask((kind, (size,), (), ()))
+    return Mask((kind, (size if isinstance(size, int) else int(size),), (), ()))
 
 
 def causal() -> Mask:

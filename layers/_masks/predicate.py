@@ -35,6 +35,15 @@ def instructions(program: str) -> list[list[Any]]:
     return json.loads(program)
 
 
+def needed(lines: list[list[Any]]) -> list[int]:
+    """The numbers of the instructions that the result depends on, in order."""
+    live = {len(lines) - 1}
+    for number, (op, _, *operands) in reversed(list(enumerate(lines))):
+        if number in live and op != "const":
+            live.update(operands[op == "load" :])
+    return sorted(live)
+
+
 def reads(program: str, index: str) -> bool:
     """Whether the result can depend on "b", "h", "q" or "k"."""
     return any(op == index for op, *_ in instructions(program))

@@ -3,15 +3,17 @@
 Dynamo traces this file when a mask is made under `torch.compile`, so it keeps to plain Python.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layers._masks.predicate import OPS
-from layers._torch.dynamo import at_trace_time
+from layers._torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
 
 _SYNONYMS = {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
@@ -19,6 +21,7 @@ _SYNONYMS = {
     "truediv": "true_divide", "floordiv": "floor_divide", "mod": "remainder", "divide": "div",
     "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "min": "minimum", "max": "maximum",
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne", "clip": "clamp",
+    "pos": "positive",
 }  # fmt: skip
 _BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -27,11 +30,25 @@ _CASTS = {
     "half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64,
 }  # fmt: skip
 _FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like")
+# Operations that a program spells with others. `f` applies one of OPS.
+_SPELT_OUT: dict[str, Callable[..., Tensor]] = {
+    "square": lambda f, x: f("mul", x, x),
+    "positive": lambda f, x: f("mul", x, 1),
+    "relu": lambda f, x: f("maximum", x, 0),
+    "reciprocal": lambda f, x: f("true_divide", 1, x),
+    "rsqrt": lambda f, x: f("true_divide", 1, f("sqrt", x)),
+    "isnan": lambda f, x: f("ne", x, x),
+    "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
+    "isfinite": lambda f, x: f("lt", f("abs", x), math.inf),
+    "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
+}
 _QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point")
 
 
 def record(mask_mod: Callable[..., Any]) -> tuple[str, tuple[Tensor, ...]]:
     """The program, and the tensors that it loads from."""
+    if torch.compiler.is_dynamo_compiling():
+        show_unary_operators_to_modes()
     recorder = _Recorder()
     indices = [recorder.emit(name, torch.int64) for name in "bhqk"]
     with recorder:
@@ -51,6 +68,8 @@ def _name(func: Any) -> str:
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        # Should Dynamo run an operation on a stand-in without telling the recorder, this shape gives the result away.
+        self.shape = (1,) * 7 if torch.compiler.is_dynamo_compiling() else ()
         self.lines: list[str] = []
         self.values: list[Tensor] = []  # a stand-in for each line's result
         self.tables: list[Tensor] = []
@@ -59,7 +78,7 @@ class _Recorder(TorchFunctionMode):
     def emit(self, op: str, dtype: torch.dtype, *operands: Any) -> Tensor:
         fields = [f'"{op}"', '"' + str(dtype)[len("torch.") :] + '"'] + [str(x) for x in operands]
         self.lines.append("[" + ",".join(fields) + "]")
-        self.values.append(torch.ones((), dtype=dtype, device="cpu"))
+        self.values.append(torch.ones(self.shape, dtype=dtype, device="cpu"))
         return self.values[-1]
 
     def number(self, x: Any) -> int:
@@ -80,6 +99,8 @@ class _Recorder(TorchFunctionMode):
         return self.number(x) >= 0 or len(self.pending(x)[1]) > 0
 
     def constant(self, x: bool | int | float, dtype: torch.dtype) -> Tensor:
+        if is_symbolic(x):
+            return self.load(torch.full((1,), x, dtype=dtype), [0])
         x = bool(x) if dtype == torch.bool else float(x) if dtype.is_floating_point else int(x)
         spelt = {"True": "true", "False": "false", "inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
         return self.emit("const", dtype, spelt.get(str(x), str(x)))
@@ -91,9 +112,15 @@ class _Recorder(TorchFunctionMode):
         if isinstance(x, (bool, int, float)):
             return self.constant(x, torch.full((), x).dtype)
         if isinstance(x, Tensor) and not self.depends_on_indices(x) and x.numel() == 1:
-            return self.load(x.reshape(1), [0])
+            return self.load(self.untouched(x).reshape(1), [0])
         got = f"a tensor of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"A mask_mod works on single numbers, but met {got}. Index every dimension, as in x[b, q_idx].")
+        # Not a TypeError: torch would turn that into NotImplemented, and Python would then take `x == y` as False.
+        raise ValueError(f"A mask_mod works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
+
+    def untouched(self, x: Tensor) -> Tensor:
+        if self.shape and tuple(x.shape[: len(self.shape)]) == self.shape:
+            raise NotImplementedError("torch.compile hid an operation of this mask_mod. Make the mask outside it.")
+        return x
 
     def cast(self, x: Any, dtype: torch.dtype) -> int:
         x = self.constant(x, dtype) if isinstance(x, (bool, int, float)) else self.value(x)
@@ -106,7 +133,9 @@ class _Recorder(TorchFunctionMode):
             return stand_in
         if len(indices) > table.dim():
             raise IndexError(f"A mask_mod gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
-        self.tables.append(table.detach())
+        if any([i is None or i is Ellipsis or isinstance(i, slice) for i in indices]):
+            raise TypeError("A mask_mod indexes a tensor with single numbers, as in x[b, q_idx], not with slices.")
+        self.tables.append(self.untouched(table).detach())
         return self.emit("load", table.dtype, len(self.tables) - 1, *[self.cast(i, torch.int64) for i in indices])
 
     def apply(self, op: str, *operands: Any) -> Tensor:
@@ -116,6 +145,10 @@ class _Recorder(TorchFunctionMode):
         condition = [self.cast(values[0], torch.bool)] if op == "where" else []
         values, samples = values[len(condition) :], samples[len(condition) :]
         shared = samples[0].dtype if len(samples) == 1 else (samples[0] * samples[1]).dtype
+        if len(samples) == 2 and (shared.is_floating_point or op not in _COMPARISONS):
+            # A Python number does not widen a tensor of its kind, and neither does a 0-d tensor beside a 1-d one.
+            a, b = [x[None] if isinstance(y, Tensor) else x for x, y in zip(samples, values, strict=True)]
+            shared = (a * b).dtype
         dtype = shared if condition else OPS[op](*[x.to(shared) for x in samples]).dtype
         return self.emit(
             op, dtype, *condition, *[self.cast(x, shared if op in _COMPARISONS else dtype) for x in values]
@@ -131,17 +164,41 @@ class _Recorder(TorchFunctionMode):
                 "A mask_mod cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where in "
                 "place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
             )
-        name = full_name.strip("_")
+        args = [x.item() if isinstance(x, np.generic) else x for x in args]
+        name, in_place = full_name.strip("_"), full_name.endswith("_") and not full_name.endswith("__")
         if name[1:] in _BINARY and name[0] in "ri":  # __rsub__, __iand__
-            name, args = name[1:], (args[::-1] if name[0] == "r" else args)
-        elif full_name.endswith("_") and not full_name.endswith("__") and name not in (*_BINARY, *OPS):
-            name = full_name
-        return self.call(_SYNONYMS.get(name, name), func, list(args), kwargs)
+            name, args, in_place = name[1:], (args[::-1] if name[0] == "r" else args), name[0] == "i"
+        result = self.call(_SYNONYMS.get(name, name), func, list(args), kwargs)
+        return self.assign(args[0], result) if in_place and self.number(args[0]) >= 0 else result
+
+    def assign(self, x: Tensor, result: Tensor) -> Tensor:
+        """Make the stand-in x mean `result` from here on."""
+        old, new = self.number(x), self.cast(result, x.dtype)
+        self.values[old], self.values[new] = self.values[new], x
+        return x
+
+    def search(self, table: Tensor, x: Tensor, right: bool) -> Tensor:
+        """searchsorted, as an unrolled binary search."""
+        if self.depends_on_indices(table) or table.dim() != 1:
+            raise TypeError("In a mask_mod, searchsorted and bucketize take boundaries of one dimension.")
+        count, size = self.constant(0, torch.int64), len(table)
+        for bit in reversed(range(size.bit_length())):
+            more = self.apply("add", count, 1 << bit)
+            passed = self.apply("le" if right else "lt", self.load(table, [self.apply("sub", more, 1)]), x)
+            count = self.apply("where", self.apply("bitwise_and", passed, self.apply("le", more, size)), more, count)
+        return count
 
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         if name == "getitem" and self.number(args[0]) < 0:
             table, earlier = self.pending(args[0])
             return self.load(table, earlier + (list(args[1]) if isinstance(args[1], tuple) else [args[1]]))
+        if name in _SPELT_OUT and not kwargs:
+            return _SPELT_OUT[name](self.apply, *args)
+        if name in ("searchsorted", "bucketize") and "sorter" not in kwargs:
+            table, x = args if name == "searchsorted" else args[::-1]
+            return self.search(table, x, kwargs.get("right", False) or kwargs.get("side") == "right")
+        if name == "new_tensor":
+            return func(*args, **kwargs)
         if name in _FILLS:
             fill = kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name)
             return self.constant(fill, func(*args, **kwargs).dtype)
@@ -161,13 +218,12 @@ class _Recorder(TorchFunctionMode):
             return self.apply("true_divide" if mode is None else "floor_divide", *args)
         if name.startswith("logical_"):
             name, args = name.replace("logical", "bitwise"), [self.apply("ne", x, 0) for x in args]
-        elif name == "square":
-            name, args = "mul", args * 2
         elif name == "where" and func is not torch.where:  # x.where(condition, other)
             args = [args[1], args[0], args[2]]
         if name not in OPS or kwargs:
             raise NotImplementedError(
                 f"mask_from_fn cannot record {name}({', '.join(kwargs)}). A mask_mod may use arithmetic, comparisons, "
-                "logic, torch.where, clamp, casts, and indexing of tensors. Compute anything else outside, as a table."
+                "logic, torch.where, clamp, casts, searchsorted, and indexing of tensors. Compute anything else "
+                "outside, as a table."
             )
         return self.apply(name, *args)

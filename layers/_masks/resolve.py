@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layers._masks.mask import Node
-from layers._masks.predicate import instructions
+from layers._masks.predicate import instructions, needed
 
 Interval = tuple[Tensor, Tensor]
 
@@ -22,6 +22,7 @@ class Grid(NamedTuple):
     rows: Tensor  # [B], into the flattened batch
     positions: Tensor  # [T], of the queries, counted as keys are: the last query is at keys - 1
     first_head: Tensor | None = None  # [], where the kernel is given only some of the heads
+    heads: int | None = None  # of the whole problem, where known
 
     @classmethod
     def whole(cls, batch: tuple[int, ...], queries: int, keys: int, device: torch.device) -> "Grid":
@@ -46,7 +47,7 @@ class Grid(NamedTuple):
 
 def intervals(node: Node, grid: Grid) -> Interval:
     """lo and hi [B, K, T]: K disjoint ranges of key positions for each query, outside which it sees nothing."""
-    shape = len(grid.rows), len(grid.positions)
+    shape = grid.rows.shape[0], grid.positions.shape[0]
     lo, hi = (torch.stack([x.expand(shape) for x in side], 1) for side in zip(*_ranges(node, grid), strict=True))
     # Sharding pads the sequence with positions past its end.
     return lo.clamp(0, grid.keys), torch.where(grid.positions < grid.keys, hi.clamp(0, grid.keys), 0)
@@ -64,7 +65,7 @@ def _ranges(node: Node, grid: Grid) -> list[Interval]:
         case "sliding_window":
             return [(q + 1 - size, q + 1)]
         case "chunked":
-            return [(q - q % (size if static else size.clamp(min=1)), q + 1)]
+            return [(q - q % (size.clamp(min=1) if isinstance(size, Tensor) else size), q + 1)]
         case "prefix_lm":
             return [(zero, (q + 1).clamp(min=size))]
         case "documents":
@@ -105,9 +106,8 @@ def predicate(node: Node, grid: Grid) -> tuple[str | None, list[Tensor]]:
     """The program and tables that decide inside the intervals, or None if every key there is seen."""
     if is_intervals(node):
         return None, []
-    program = _Program(
-        Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)._replace(first_head=grid.first_head)
-    )
+    whole = Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)
+    program = _Program(grid._replace(rows=whole.rows, positions=whole.positions))
     program.within_intervals(node)
     return json.dumps(program.lines), program.tables
 
@@ -123,14 +123,16 @@ class _Program:
         return len(self.lines) - 1
 
     def index(self, name: str) -> int:
-        index, offset = self.emit(name, "int64"), self.grid.keys - self.grid.queries
-        if name == "h" and self.grid.first_head is not None:
-            self.tables.append(self.grid.first_head[None])
-            first = self.emit("load", "int64", len(self.tables) - 1, self.emit("const", "int64", 0))
-            return self.emit("add", "int64", index, first)
-        return (
-            self.emit("sub", "int64", index, self.emit("const", "int64", offset)) if name == "q" and offset else index
-        )
+        index, grid = self.emit(name, "int64"), self.grid
+        # Offsets are data, so that one kernel serves every step of decoding.
+        if name == "h" and grid.first_head is not None:
+            self.tables.append(grid.first_head[None])
+        elif name == "q" and grid.queries != grid.keys:
+            self.tables.append(-grid.positions[:1])
+        else:
+            return index
+        offset = self.emit("load", "int64", len(self.tables) - 1, self.emit("const", "int64", 0))
+        return self.emit("add", "int64", index, offset)
 
     def load(self, table: Tensor, *indices: str) -> int:
         self.tables.append(table)
@@ -164,16 +166,25 @@ class _Program:
     def inline(self, lines: list[list[Any]], tables: tuple[Tensor, ...]) -> int:
         """Copy what the last line needs. Kernels do less for a program that reads no row or head."""
         done: dict[int, int] = {}
+        for number in needed(lines):
+            op, dtype, *operands = lines[number]
+            if op == "load":
+                self.check_covers(tables[operands[0]], [lines[i][0] for i in operands[1:]])
+                self.tables.append(tables[operands[0]].to(self.grid.rows.device))
+                operands = [len(self.tables) - 1, *(done[i] for i in operands[1:])]
+            elif op != "const":
+                operands = [done[i] for i in operands]
+            done[number] = self.emit(op, dtype, *operands) if operands else self.index(op)
+        return done[len(lines) - 1]
 
-        def copy(number: int) -> int:
-            if number not in done:
-                op, dtype, *operands = lines[number]
-                if op == "load":
-                    self.tables.append(tables[operands[0]].to(self.grid.rows.device))
-                    operands = [len(self.tables) - 1, *map(copy, operands[1:])]
-                elif op != "const":
-                    operands = list(map(copy, operands))
-                done[number] = self.emit(op, dtype, *operands) if operands else self.index(op)
-            return done[number]
-
-        return copy(len(lines) - 1)
+    def check_covers(self, table: Tensor, indices: list[str]) -> None:
+        """Kernels clamp an index, which would hide a table that is too short."""
+        grid = self.grid
+        counts = {"b": grid.rows.shape[0], "h": grid.heads or 0, "q": grid.queries, "k": grid.keys}
+        for dim, index in enumerate(indices):
+            if table.shape[dim] < counts.get(index, 0):
+                name = {"b": "rows", "h": "heads", "q": "queries", "k": "keys"}[index]
+                raise IndexError(
+                    f"A mask_mod reads dimension {dim} of a tensor of shape {tuple(table.shape)} at each of "
+                    f"{counts[index]} {name}, which is more than it holds."
+                )

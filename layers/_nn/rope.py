@@ -14,7 +14,7 @@ class Rope:
     """How positions become angles. `scaling` is None, "linear" or "llama3".
 
     >>> cos, sin = Rope(theta=500_000.0).angles(torch.arange(8), head_dim=64)
-    >>> rotate(torch.randn(8, 4, 64), cos, sin).shape
+    >>> Rope.rotate(torch.randn(8, 4, 64), cos, sin).shape
     torch.Size([8, 4, 64])
     """
 
@@ -30,9 +30,13 @@ class Rope:
             raise ValueError(f'RoPE scaling must be None, "linear" or "llama3", got {self.scaling!r}.')
         if self.scaling is None and self.factor != 1:
             raise ValueError(f'factor={self.factor} needs a scaling, such as scaling="linear".')
+        if min(self.theta, self.factor) <= 0 or self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError(f"RoPE needs theta > 0, factor > 0 and high_freq_factor > low_freq_factor, got {self}.")
 
     def angles(self, positions: Tensor, head_dim: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-        """positions [..., T] -> cosines and sines, each [..., T, head_dim / 2], in `dtype` or float32 if wider."""
+        """positions [..., T] -> cosines and sines, each [..., T, head_dim / 2], in `dtype` but at least float32."""
+        if head_dim % 2:
+            raise ValueError(f"RoPE rotates pairs, so head_dim must be even, got {head_dim}.")
         dtype = at_least_float32(dtype)
         frequency = 1 / self.theta ** (torch.arange(0, head_dim, 2, device=positions.device).to(dtype) / head_dim)
         if self.scaling == "linear":
@@ -44,11 +48,11 @@ class Rope:
         angle = positions[..., None].to(dtype) * frequency
         return angle.cos(), angle.sin()
 
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate x [..., T, heads, d] by the angles [..., T, d / 2]. Element i pairs with element i + d / 2."""
-    # A flip, unlike two slices and a concatenation, compiles to one kernel in both directions.
-    pairs = x.to(cos.dtype).unflatten(-1, (2, -1))
-    sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    turned = pairs * cos[..., None, None, :] + pairs.flip(-2) * (sin[..., None, None, :] * sign)
-    return turned.flatten(-2).to(x.dtype)
+    @staticmethod
+    def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate x [..., T, heads, d] by the angles [..., T, d / 2]. Element i pairs with element i + d / 2."""
+        # A flip, unlike two slices and a concatenation, compiles to one kernel in both directions.
+        pairs = x.to(cos.dtype).unflatten(-1, (2, -1))
+        sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
+        turned = pairs * cos[..., None, None, :] + pairs.flip(-2) * (sin[..., None, None, :] * sign)
+        return turned.flatten(-2).to(x.dtype)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from layers._masks.mask import sliding_window
 from layers._nn.basic import Linear
 from layers._nn.context import Context
-from layers._nn.rope import rotate
+from layers._nn.rope import Rope
 
 
 class SelfAttention(nn.Module):
@@ -38,6 +38,6 @@ class SelfAttention(nn.Module):
         """`angles` is `Rope.angles(context.positions, head_dim)`, computed once for all layers."""
         q, k, v = (rearrange(f(x), "... (h d) -> ... h d", d=self.head_dim) for f in (self.q, self.k, self.v))
         if angles is not None:
-            q, k = rotate(q, *angles), rotate(k, *angles)
+            q, k = Rope.rotate(q, *angles), Rope.rotate(k, *angles)
         out = context.attend(q, k, v, None if self.window is None else sliding_window(self.window))
         return self.out(rearrange(out, "... h d -> ... (h d)"))

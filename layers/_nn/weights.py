@@ -1,15 +1,22 @@
 """Declaring a module's weights, making them from a seed, and running the module on them."""
 
+import functools
 import hashlib
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from layers._transforms.lift import substitute
+
 Params = dict[str, Tensor]
+
+_GLOBAL_GENERATOR = threading.Lock()
+_TABLES = ("_parameters", "_modules")
 
 
 def weight(*shape: int, std: float = 0.0, mean: float = 0.0) -> nn.Parameter:
@@ -19,8 +26,13 @@ def weight(*shape: int, std: float = 0.0, mean: float = 0.0) -> nn.Parameter:
     torch.Size([4, 8])
     """
     declared = nn.Parameter(torch.empty(shape, device="meta"))
-    declared.normal = mean, std  # type: ignore[attr-defined]
+    # A deep copy of a plain parameter drops its attributes.
+    vars(declared).update(normal=(mean, std), __deepcopy__=functools.partial(_declare_again, shape, std, mean))
     return declared
+
+
+def _declare_again(shape: tuple[int, ...], std: float, mean: float, memo: Any) -> nn.Parameter:
+    return weight(*shape, std=std, mean=mean)
 
 
 def init(module: nn.Module, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Params:
@@ -32,7 +44,7 @@ def init(module: nn.Module, seed: int = 0, *, dtype: torch.dtype = torch.float32
     >>> {name: tuple(w.shape) for name, w in init(nn.Linear(4, 8, bias=False), seed=0).items()}
     {'weight': (8, 4)}
     """
-    return {name: value.to(device, dtype) for name, value in initial_weights(module, seed)}
+    return {n: x.to(device, dtype if x.is_floating_point() else x.dtype) for n, x in initial_weights(module, seed)}
 
 
 def initial_weights(module: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
@@ -65,29 +77,37 @@ def _draw(declared: Any, seed: int) -> Tensor:
 def _reset(module: nn.Module, name: str, seed: int) -> Tensor:
     path, _, leaf = name.rpartition(".")
     owner, declared = module.get_submodule(path), module.get_parameter(name)
-    if not hasattr(owner, "reset_parameters"):
-        if declared.is_meta:
-            raise ValueError(
-                f"Nothing says how to initialise {name}. Declare it with layers.weight(...), or give "
-                f"{type(owner).__name__} a reset_parameters method."
-            )
-        return declared.detach().clone()
-    fresh = _copy(owner, lambda p: nn.Parameter(torch.zeros(p.shape, device="cpu")))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(_seed_for(seed, path))
-        fresh.reset_parameters()  # type: ignore[operator]
-    return fresh.get_parameter(leaf).detach()
+    reset = next((n for n in ("reset_parameters", "_reset_parameters") if hasattr(owner, n)), None)
+    if reset and declared.is_floating_point():
+        # NaN shows whether the method, which may be inherited, sets this parameter at all.
+        blank = {id(p): nn.Parameter(torch.full(p.shape, torch.nan, device="cpu")) for p in owner.parameters()}
+        fresh = _copy(owner, blank)
+        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(_seed_for(seed, path))
+            getattr(fresh, reset)()
+        if not (value := fresh.get_parameter(leaf).detach()).isnan().any():
+            return value
+    if declared.is_meta:
+        raise ValueError(
+            f"Nothing says how to initialise {name}. Declare it with layers.weight(...), or set it in "
+            f"{type(owner).__name__}.reset_parameters."
+        )
+    return declared.detach().clone()
 
 
-def _copy(module: nn.Module, change: Callable[[Any], Any] = lambda p: p, copies: Any = None) -> nn.Module:
-    """The module tree again, sharing everything but its tables of parameters and submodules."""
-    copies = {} if copies is None else copies
-    if id(module) not in copies:
-        copy = copies[id(module)] = object.__new__(type(module))
-        copy.__dict__.update(module.__dict__)
-        copy._parameters = {name: p if p is None else change(p) for name, p in module._parameters.items()}
-        copy._modules = {name: m if m is None else _copy(m, change, copies) for name, m in module._modules.items()}
-    return copies[id(module)]
+def _copy(module: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
+    """The module tree again, with weights[id(p)] for each parameter p."""
+    originals = list(module.modules())
+    others: dict[int, Any] = {**weights, **{id(m): object.__new__(type(m)) for m in originals}}
+    for original in originals:
+        own = vars(others[id(original)])
+        for name, value in vars(original).items():
+            if name in _TABLES:
+                value = {key: x if x is None else others[id(x)] for key, x in value.items()}
+            elif not (isinstance(value, int | float | str | None) or (isinstance(value, dict | set) and not value)):
+                value = substitute(value, others)  # a hook, a bound method or a list may lead back into the tree
+            own[name] = value
+    return others[id(module)]
 
 
 def _refuse_buffers(module: nn.Module) -> None:
@@ -112,10 +132,11 @@ def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
     problems = {
         "missing": [name for name in shapes if name not in params],
         "unknown": [name for name in params if name not in shapes],
+        "not tensors": [name for name, x in params.items() if not isinstance(x, Tensor)],
         "wrong shape": [
             f"{name} is {tuple(params[name].shape)}, not {tuple(shape)}"
             for name, shape in shapes.items()
-            if name in params and params[name].shape != shape
+            if isinstance(params.get(name), Tensor) and params[name].shape != shape
         ],
     }
     if any(problems.values()):
@@ -132,5 +153,7 @@ def apply(module: nn.Module, params: Mapping[str, Tensor], *args: Any, **kwargs:
     """
     check_params(module, params)
     _refuse_buffers(module)
-    own = module if torch.compiler.is_dynamo_compiling() else _copy(module)
-    return torch.func.functional_call(own, dict(params), args, kwargs, strict=True)
+    if not torch.compiler.is_dynamo_compiling():
+        # What functional_call does, but to a copy: it swaps weights in place, under the feet of other threads.
+        return _copy(module, {id(p): params[name] for name, p in module.named_parameters()})(*args, **kwargs)
+    return torch.func.functional_call(module, dict(params), args, kwargs, strict=True)

@@ -15,6 +15,36 @@ def at_trace_time(fn: F) -> F:
     return fn
 
 
+@functools.cache
+def _mend_unary_operators() -> bool:
+    from torch._dynamo.variables import TensorVariable
+    from torch._dynamo.variables.torch_function import can_dispatch_torch_function
+
+    def mend(slot: str, method: str) -> None:
+        def dispatch(self: Any, tx: Any) -> Any:
+            in_mode = can_dispatch_torch_function(tx, [self], {})
+            return self.call_method(tx, method, [], {}) if in_mode else original(self, tx)
+
+        original: Any = getattr(TensorVariable, slot, None)
+        if original:
+            setattr(TensorVariable, slot, dispatch)
+
+    for slot, method in {"absolute": "abs", "positive": "positive", "negative": "neg", "invert": "bitwise_not"}.items():
+        mend(f"nb_{slot}_impl", method)
+    return True
+
+
+@at_trace_time
+def show_unary_operators_to_modes() -> bool:
+    """Dynamo (2.13, 2.14) traces `abs(x)` and its like past an active TorchFunctionMode."""
+    return _mend_unary_operators()
+
+
+def is_symbolic(x: float) -> bool:
+    """Whether Dynamo has made this number a variable of its graph, as it does with one that changes between calls."""
+    return torch.compiler.is_dynamo_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(x)
+
+
 def in_graph(fn: F) -> F:
     """Dynamo records a call of `fn` without looking inside. It takes tensors, constants, and tuples of them."""
 
@@ -50,8 +80,11 @@ def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
             allow_side_effects = True
 
         class Operator(BaseHOP):
-            def __call__(self, closed: Any, *tensors: Any, **options: Any) -> Any:
-                return run(closed, *tensors, **options)
+            def __call__(self, subgraph: Any, *operands: Any, **kwargs: Any) -> Any:
+                # Dynamo goes on to use a returned input in place of that input, so it must stay the same tensor.
+                inputs = dict(zip(subgraph.graph.find_nodes(op="placeholder"), operands, strict=True))
+                results = zip(subgraph.graph.output_node().args[0], run(subgraph, *operands, **kwargs), strict=True)
+                return tuple(inputs.get(node, result) for node, result in results)
 
         if not made:
             made["operator"] = Operator(f"funczoo{run.__name__}")

@@ -36,19 +36,11 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return False
 
 
-def revived(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Without the wrappers of transforms that have ended, which any operator drops but a new transform trips over.
-
-    A backward pass meets these in its saved tensors whenever `torch.func.vjp` has returned before it runs.
-    """
-    return [x[...] if _functorch.is_functorch_wrapped_tensor(x) else x for x in tensors]
-
-
 def without_dead_wrappers(x: Tensor) -> Tensor:
     """A tensor saved under a transform that has ended is still wrapped for it, and a Function sheds only one layer."""
     while (inner := _functorch.unwrap_if_dead(x)) is not x:
         x = inner
-    return x
+    return x[...] if _functorch.is_batchedtensor(x) else x  # any operator sheds those under a vmap
 
 
 @contextlib.contextmanager
@@ -85,6 +77,18 @@ def unwrap(x: Tensor, levels: Sequence[int] = ()) -> tuple[Tensor, Dims]:
             dims[_functorch.maybe_get_level(x)] = _functorch.maybe_get_bdim(x)
         x = _functorch.get_unwrapped(x)
     return x, tuple(dims.get(level) for level in levels)
+
+
+def mapped_like(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The outputs, each mapped by every `vmap` that maps one of the inputs."""
+    for level, _ in vmap_levels():
+        x = next((x for x in inputs if unwrap(x, [level])[1] != (None,)), None)
+        if x is not None:
+            outputs = [
+                y + x.new_zeros((), dtype=y.dtype, device=y.device) if unwrap(y, [level])[1] == (None,) else y
+                for y in outputs
+            ]
+    return outputs
 
 
 def wrap(x: Tensor, levels: Sequence[int]) -> Tensor:

@@ -4,6 +4,7 @@
 the user's own functions name, modules, containers and dataclasses. Each caller raises if a tensor escaped the walk.
 """
 
+import argparse
 import copy
 import dataclasses
 import dis
@@ -13,7 +14,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from layers._torch.trees import SUPPORTED_NODES
 Build = Callable[[Sequence[Any]], Any]
 
 _VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum, frozenset)
+_RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace)  # besides dataclasses and the user's own classes
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _LONGEST_CAPTURED = 10_000  # a captured container beyond this is a data set, too slow to walk on every call
 _UNSET = object()
@@ -39,7 +41,14 @@ def lift(obj: Any, *, sort_dicts: bool = False, freeze_captured: bool = False) -
     """With `freeze_captured`, a captured list, dict or object that holds no tensor is keyed by its identity."""
     walker = _Walker(sort_dicts, freeze_captured)
     key, build = walker.walk(obj, captured=False)
-    return Lifted(walker.tensors, key, build)
+    return Lifted(walker.leaves, key, lambda tensors: build(_Run(tensors, {})))
+
+
+def substitute(obj: Any, others: Mapping[int, Any]) -> Any:
+    """obj again, with others[id(x)] wherever it holds such an x."""
+    walker = _Walker(sort_dicts=False, freeze_captured=False, is_leaf=lambda x: id(x) in others)
+    _, build = walker.walk(obj, captured=True)
+    return build(_Run([others[id(x)] for x in walker.leaves], {})) if walker.leaves else obj
 
 
 class _Same:
@@ -55,37 +64,60 @@ class _Same:
         return isinstance(other, _Same) and other.obj is self.obj
 
 
-class _Walker:
-    def __init__(self, sort_dicts: bool, freeze_captured: bool) -> None:
-        self.sort_dicts, self.freeze_captured = sort_dicts, freeze_captured
-        self.tensors: list[Tensor] = []
-        self.found = 0  # counts a tensor each time that it is reached
-        self.seen: dict[int, tuple[Any, int, Build, int]] = {}
+class _Run(NamedTuple):
+    """One rebuilding."""
 
-    def walk(self, obj: Any, captured: bool) -> tuple[Hashable, Build]:
-        if isinstance(obj, Tensor) and not (obj.is_meta and isinstance(obj, nn.Parameter)):
-            at = len(self.tensors)
-            self.tensors.append(obj)
-            self.found += 1
-            return Tensor, lambda tensors: tensors[at]
+    leaves: Sequence[Any]
+    made: dict[int, Any]  # by each object's number, so that what was shared stays shared
+
+
+_Rebuild = Callable[[_Run], Any]
+
+
+def _is_tensor(obj: Any) -> bool:
+    return isinstance(obj, Tensor) and not (obj.is_meta and isinstance(obj, nn.Parameter))
+
+
+class _Walker:
+    def __init__(self, sort_dicts: bool, freeze_captured: bool, is_leaf: Callable[[Any], bool] = _is_tensor) -> None:
+        self.sort_dicts, self.freeze_captured, self.is_leaf = sort_dicts, freeze_captured, is_leaf
+        self.leaves: list[Any] = []
+        self.found = 0  # counts a leaf each time that it is reached, and each cycle, which may lead to one
+        self.seen: dict[int, tuple[Any, int, _Rebuild, int]] = {}
+
+    def walk(self, obj: Any, captured: bool) -> tuple[Any, _Rebuild]:
         if isinstance(obj, _VALUES):
             return (type(obj), obj), lambda _: obj
+        if self.is_leaf(obj):
+            at = len(self.leaves)
+            self.leaves.append(obj)
+            self.found += 1
+            return Tensor, lambda run: run.leaves[at]
         if isinstance(obj, float | complex | slice):
             return (type(obj), repr(obj)), lambda _: obj  # repr tells -0.0 from 0.0, and nan equals itself
         if not (captured or callable(obj) or hasattr(obj, "__dict__")):
             # Whether two plain containers are one object must not change the key; a cycle through one is not legal.
             return self.open(obj, captured)
         if id(obj) in self.seen:
-            _, number, build, found = self.seen[id(obj)]
+            _, number, rebuild, found = self.seen[id(obj)]
             self.found += found
-            return ("again", number), build
-        number, before = len(self.seen), self.found
-        self.seen[id(obj)] = obj, number, lambda _: obj, 0  # what a cycle back to obj gets
+            return ("again", number), rebuild
+        number, before, back = len(self.seen), self.found, _back_reference(obj, len(self.seen))
+        self.seen[id(obj)] = obj, number, back or (lambda _: obj), back is not None
         key, build = self.open(obj, captured)
-        self.seen[id(obj)] = obj, number, build, self.found - before
-        return key, build
 
-    def open(self, obj: Any, captured: bool) -> tuple[Hashable, Build]:
+        def once(run: _Run) -> Any:
+            if number not in run.made:
+                new = build(run)
+                if number in run.made:  # a cycle has been given an empty module
+                    run.made[number].__dict__.update(new.__dict__)
+                run.made.setdefault(number, new)
+            return run.made[number]
+
+        self.seen[id(obj)] = obj, number, once, self.found - before
+        return key, once
+
+    def open(self, obj: Any, captured: bool) -> tuple[Any, _Rebuild]:
         if isinstance(obj, types.FunctionType):
             return self.function(obj)
         opened = None if captured and _is_long(obj) else _open(obj, self.sort_dicts and not captured)
@@ -97,13 +129,13 @@ class _Walker:
         key = type(obj), static, keys
         if self.found == before and not isinstance(obj, tuple | functools.partial):
             return _Same(obj) if captured and self.freeze_captured else key, lambda _: obj
-        return key, lambda tensors: close([build(tensors) for build in builds])
+        return key, lambda run: close([build(run) for build in builds])
 
-    def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], list[Build]]:
+    def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], list[_Rebuild]]:
         walked = [self.walk(child, captured) for child in children]
         return tuple(key for key, _ in walked), [build for _, build in walked]
 
-    def function(self, f: types.FunctionType) -> tuple[Hashable, Build]:
+    def function(self, f: types.FunctionType) -> tuple[Any, _Rebuild]:
         cell_names, global_names = _names_read(f.__code__)
         cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
         names = [name for name in global_names if name in f.__globals__] if _is_users(f) else []
@@ -114,9 +146,9 @@ class _Walker:
 
         keys, builds = self.each(current(), captured=True)
 
-        def build(tensors: Sequence[Any]) -> Any:
+        def build(run: _Run) -> Any:
             # The values are those at the time of the walk, so a loop variable that has since moved on does no harm.
-            values = [build(tensors) for build in builds]
+            values = [build(run) for build in builds]
             if all(new is old for new, old in zip(values, current(), strict=True)):
                 return f
             new_cells = {n: types.CellType(v) for n, v in zip(cell_names, values, strict=False) if v is not _UNSET}
@@ -128,7 +160,17 @@ class _Walker:
             rebuilt.__dict__.update(f.__dict__)
             return rebuilt
 
-        return (f.__code__, id(f.__globals__), keys), build
+        assigned = tuple(_Same(cell) for name, cell in cells.items() if name not in cell_names)
+        return (f.__code__, id(f.__globals__), keys, assigned), build
+
+
+def _back_reference(obj: Any, number: int) -> _Rebuild | None:
+    """What a cycle back to obj gets while obj is being rebuilt. None: it gets the original."""
+    if isinstance(obj, types.FunctionType):
+        return lambda run: functools.wraps(obj)(lambda *args, **kwargs: run.made[number](*args, **kwargs))
+    if isinstance(obj, nn.Module):
+        return lambda run: run.made.setdefault(number, object.__new__(type(obj)))
+    return None
 
 
 def _open(obj: Any, sort_dicts: bool) -> tuple[Hashable, Iterable[Any], Callable[[list[Any]], Any]] | None:
@@ -149,33 +191,44 @@ def _open(obj: Any, sort_dicts: bool) -> tuple[Hashable, Iterable[Any], Callable
         return None, (obj.func, obj.args, obj.keywords), lambda v: functools.partial(v[0], *v[1], **v[2])
     if kind is types.MethodType:
         return None, (obj.__func__, obj.__self__), lambda v: types.MethodType(*v)
+    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and isinstance(obj.__self__, Tensor):
+        return obj.__name__, (obj.__self__,), lambda v: getattr(v[0], obj.__name__)
     if hasattr(kind, "_lifted_as"):  # a wrapper that may be replaced by what it wraps
         return None, (obj._lifted_as,), lambda v: v[0]
     if isinstance(obj, type | types.ModuleType):
         return None
-    if dataclasses.is_dataclass(obj) and not hasattr(obj, "__dict__"):
-        fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
-    elif isinstance(obj, nn.Module | types.SimpleNamespace) or dataclasses.is_dataclass(obj) or _is_users(kind):
-        fields = getattr(obj, "__dict__", {})
-    else:
+    if not (isinstance(obj, _RECORDS) or dataclasses.is_dataclass(obj) or _is_users(kind)):
         return None
-    if not fields:
-        return None
+    fields = getattr(obj, "__dict__", {}) | {
+        name: getattr(obj, name) for name in _slots(obj.__class__) if hasattr(obj, name)
+    }
     # A module has a dozen empty hook tables, which are not worth a walk.
     names = [n for n, v in fields.items() if not (n.startswith("_") and isinstance(v, dict | set) and not v)]
-    return tuple(names), [fields[name] for name in names], functools.partial(_with_fields, obj, names)
+    items = dict(obj.items() if isinstance(obj, dict) else enumerate(obj) if isinstance(obj, list) else ())
+    if not fields and not items:
+        return None
+    children = [*(fields[name] for name in names), *items.values()]
+    return (tuple(names), tuple(items)), children, functools.partial(_with_fields, obj, names, list(items))
 
 
-def _with_fields(obj: Any, names: list[str], values: list[Any]) -> Any:
-    new = object.__new__(type(obj)) if isinstance(obj, nn.Module) else copy.copy(obj)
+@functools.lru_cache(maxsize=4096)
+def _slots(kind: Any) -> list[str]:
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _with_fields(obj: Any, names: list[str], items: list[Any], values: list[Any]) -> Any:
+    new: Any = object.__new__(type(obj)) if isinstance(obj, nn.Module) else copy.copy(obj)
     if isinstance(obj, nn.Module):
         new.__dict__.update(obj.__dict__)
-    for name, value in zip(names, values, strict=True):
+    for name, value in zip(names, values, strict=False):
         object.__setattr__(new, name, value)
+    for item, value in zip(items, values[len(names) :], strict=True):
+        new[item] = value
     return new
 
 
-def _leaf_key(obj: Any) -> Hashable:
+def _leaf_key(obj: Any) -> Any:
     if isinstance(obj, set):
         return frozenset(obj)
     if isinstance(obj, Tensor):  # a skeleton's weight

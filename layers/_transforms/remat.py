@@ -12,6 +12,7 @@ from layers._torch.dynamo import with_closed_function
 from layers._torch.functorch import (
     forward_mode_active,
     inside_jvp_rule,
+    mapped_like,
     needs_gradient,
     outside_transforms,
     without_dead_wrappers,
@@ -116,7 +117,10 @@ def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: T
     floating = tuple(map(is_inexact, outputs))
     if not any(floating):
         return outputs
-    attached = _Attach.apply(_Rules(flat, wanted, backward), *tensors, *select(outputs, floating))
+    # torch's generated vmap rule would count the cotangent of an unmapped output once for each example.
+    attached = _Attach.apply(
+        _Rules(flat, wanted, backward), *tensors, *mapped_like(select(outputs, floating), detached)
+    )
     return replace(outputs, floating, attached)
 
 

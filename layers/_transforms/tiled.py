@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layers._torch.functorch import inside_jvp_rule
-from layers._transforms.flat import Tensors
+from layers._transforms.flat import Tensors, autocast_as
 from layers._transforms.fold import fold_into_batch
 
 TileFunction = Callable[..., Tensors]
@@ -21,7 +21,7 @@ Tile = tuple[Mapping[str, tuple[slice, ...]], TileFunction]
 
 
 class TiledSum(NamedTuple):
-    """Each input and output has a role, one letter, and a tile says which part of the tensors of each role it covers."""
+    """Each input and output has a role, one letter. A tile says which part of the tensors of each role it covers."""
 
     input_roles: str
     output_roles: str
@@ -76,6 +76,7 @@ def _zeros(name: str, options: str, derivatives: str, inputs: Tensors, constants
     return [x.new_zeros(x.shape) for x in _signature(name, derivatives, inputs)[2]]
 
 
+@autocast_as(())
 def _sum_tiles(name: str, options: str, derivatives: str, inputs: Tensors, constants: Tensors) -> list[Tensor]:
     ins, outs, _ = _signature(name, derivatives, inputs)
     totals = _zeros(name, options, derivatives, inputs, constants)
