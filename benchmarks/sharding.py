@@ -219,7 +219,7 @@ def peak_of_step(_rank, _processes, _store, ranks, tokens):
 
     link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset("tiny"))
     params = model.init()
-    batch = zoo.Batch.from_tokens(torch.randint(256, (1, tokens * ranks)), torch.arange(tokens * ranks) // 1500)
+    batch = zoo.Batch.from_tokens(torch.randint(256, (tokens * ranks,)), torch.arange(tokens * ranks) // 1500)
     peaks = {}
     for precision in ("float32", "bfloat16"):
         typed = model.with_options(precision=precision)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers._torch.dynamo import in_graph
 from layers._torch.functorch import outside_transforms, unwrap
 from parallel._sharding.collectives import join, split
 from parallel._sharding.mesh import Mesh
@@ -48,11 +49,11 @@ def _refuse(condition: Tensor, message: str) -> None:
 torch.library.define("funczoo::refuse", "(Tensor condition, str message) -> ()")
 torch.library.impl("funczoo::refuse", "default", _refuse)
 torch.library.register_fake("funczoo::refuse", lambda condition, message: None)
+torch.fx.node.has_side_effect(torch.ops.funczoo.refuse.default)  # or torch.compile would drop it
 
 
+@in_graph
 def check_equal(copies: Tensor, name: str) -> None:
-    if torch.compiler.is_dynamo_compiling():
-        raise RuntimeError("check_replicated works eagerly and under parallel.jit, not under torch.compile.")
     copies = copies.detach()
     differs = unwrap((copies != copies[0]) & ((copies == copies) | (copies[0] == copies[0])))[0]  # nan equals nan
     with outside_transforms():

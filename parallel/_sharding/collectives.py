@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,16 +12,25 @@ from torch import Tensor
 from layers._torch.trees import tree_map
 from layers._transforms.flat import AMBIENT, setting
 from parallel._sharding.exchange import Axis, exchange
+from parallel._torch.groups import spanning
 
 Tree = TypeVar("Tree")
 Names = str | Sequence[str]  # several axes count as one, the first varying slowest
 
-_UNDER_DYNAMO: list[Mapping[str, Axis]] = []  # Dynamo cannot trace a context variable
+
+class _Eager(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Mapping[str, Axis]] = [{}]
+
+
+# Dynamo cannot trace a context variable. It reads the maps that it traced itself here, and those around it there.
+_UNDER_DYNAMO: list[Mapping[str, Axis]] = []
+_AROUND_DYNAMO = _Eager()
 
 
 def axes_in_scope() -> Mapping[str, Axis]:
     if torch.compiler.is_dynamo_compiling():
-        return _UNDER_DYNAMO[-1] if _UNDER_DYNAMO else {}
+        return _UNDER_DYNAMO[-1] if _UNDER_DYNAMO else _AROUND_DYNAMO.scopes[-1]
     return (AMBIENT.get() or {}).get("axes", {})
 
 
@@ -32,8 +42,12 @@ def in_scope(axes: Mapping[str, Axis]) -> Iterator[None]:
         yield
         _UNDER_DYNAMO.pop()
     else:
-        with setting(AMBIENT, {**(AMBIENT.get() or {}), "axes": axes}):
-            yield
+        _AROUND_DYNAMO.scopes.append(axes)
+        try:
+            with setting(AMBIENT, {**(AMBIENT.get() or {}), "axes": axes}):
+                yield
+        finally:
+            _AROUND_DYNAMO.scopes.pop()
 
 
 def find_axes(names: Names) -> list[Axis]:
@@ -42,8 +56,8 @@ def find_axes(names: Names) -> list[Axis]:
         if name not in known:
             where = f"The mesh has {', '.join(map(repr, known))}." if known else "Collectives run inside shard_map."
             raise ValueError(f"There is no axis {name!r} here. {where}")
-    if len(set(names)) != len(names):
-        raise ValueError(f"An axis is named twice in {names}.")
+    if not names or len(set(names)) != len(names):
+        raise ValueError(f"Name one or more axes, each once, got {names}.")
     return [known[name] for name in names]
 
 
@@ -99,7 +113,8 @@ def pmean(x: Tree, axis: Names) -> Tree:
 def all_gather(x: Tree, axis: Names, *, dim: int = 0, tiled: bool = False) -> Tree:
     """Every rank's x, stacked along a new dimension `dim`, or with `tiled` joined along that existing one.
 
-    >>> shard_map(lambda x: all_gather(x, "i", tiled=True), Mesh.simulated(i=2), P("i"), P("i"))(torch.tensor([1, 2])).tolist()
+    >>> gather = shard_map(lambda x: all_gather(x, "i", tiled=True), Mesh.simulated(i=2), P("i"), P("i"))
+    >>> gather(torch.tensor([1, 2])).tolist()
     [1, 2, 1, 2]
     """
 
@@ -115,7 +130,8 @@ def all_gather(x: Tree, axis: Names, *, dim: int = 0, tiled: bool = False) -> Tr
 def psum_scatter(x: Tree, axis: Names, *, dim: int = 0, tiled: bool = False) -> Tree:
     """This rank's part, along `dim`, of the sum. Without `tiled`, that dimension is one a rank, and is dropped.
 
-    >>> shard_map(lambda x: psum_scatter(x, "i", tiled=True), Mesh.simulated(i=2), P("i"), P("i"))(torch.tensor([1, 2, 30, 40])).tolist()
+    >>> scatter = shard_map(lambda x: psum_scatter(x, "i", tiled=True), Mesh.simulated(i=2), P("i"), P("i"))
+    >>> scatter(torch.tensor([1, 2, 30, 40])).tolist()
     [31, 42]
     """
 
@@ -133,7 +149,8 @@ def all_to_all(x: Tree, axis: Names, split_dim: int, concat_dim: int, *, tiled: 
 
     With `tiled` both dimensions stay. Without, `split_dim` is one a rank and is dropped, and `concat_dim` is new.
 
-    >>> shard_map(lambda x: all_to_all(x, "i", 0, 0), Mesh.simulated(i=2), P("i"), P("i"))(torch.tensor([1, 2, 30, 40])).tolist()
+    >>> swap = shard_map(lambda x: all_to_all(x, "i", 0, 0), Mesh.simulated(i=2), P("i"), P("i"))
+    >>> swap(torch.tensor([1, 2, 30, 40])).tolist()
     [1, 30, 2, 40]
     """
 
@@ -150,7 +167,8 @@ def all_to_all(x: Tree, axis: Names, split_dim: int, concat_dim: int, *, tiled: 
 def ppermute(x: Tree, axis: Names, perm: Iterable[tuple[int, int]]) -> Tree:
     """Send x along the (from, to) pairs. A rank that nobody sends to gets zeros.
 
-    >>> shard_map(lambda x: ppermute(x, "i", [(0, 1)]), Mesh.simulated(i=2), P("i"), P("i"))(torch.tensor([1, 2])).tolist()
+    >>> send = shard_map(lambda x: ppermute(x, "i", [(0, 1)]), Mesh.simulated(i=2), P("i"), P("i"))
+    >>> send(torch.tensor([1, 2])).tolist()
     [0, 1]
     """
     pairs, size, axes = tuple((a, b) for a, b in perm), axis_size(axis), find_axes(axis)
@@ -159,9 +177,17 @@ def ppermute(x: Tree, axis: Names, perm: Iterable[tuple[int, int]]) -> Tree:
             raise ValueError(
                 f"ppermute needs pairs of ranks below {size}, each sending and receiving once at most, got {pairs}."
             )
-    if len(axes) != 1:
-        raise ValueError(f"ppermute runs along one axis at a time, got {axis}.")
-    return _each(lambda leaf: exchange(leaf, axes[0], "permute", pairs), x)
+    axes = [found for found in axes if found.size > 1] or axes[:1]
+    if len(axes) == 1:
+        return _each(lambda leaf: exchange(leaf, axes[0], "permute", pairs), x)
+    if all(found.group for found in axes):
+        (group, rank), total, ranks = spanning(*[found.group for found in axes])
+        everyone, pairs = Axis(total, axes[0].number, group, rank), tuple([(ranks[a], ranks[b]) for a, b in pairs])
+        return _each(lambda leaf: exchange(leaf, everyone, "permute", pairs), x)
+    senders = {to: sender for sender, to in pairs}  # simulated ranks share a memory, so a gather moves nothing
+    own = axis_index(axis)
+    sender = torch.tensor([senders.get(i, -1) for i in range(size)], device=own.device)[own[None]]
+    return _each(lambda leaf: torch.where(sender[0] < 0, leaf.new_zeros(()), all_gather(leaf, axis)[sender][0]), x)
 
 
 def _each(f: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -170,6 +196,8 @@ def _each(f: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 def split(x: Tensor, dim: int, parts: int, tiled: bool = True) -> Tensor:
     """x as [parts, ...], cut along `dim`."""
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(f"Dimension {dim} is out of range for tensors of shape {tuple(x.shape)}.")
     if x.shape[dim] % parts or (not tiled and x.shape[dim] != parts):
         rule = "a multiple of" if tiled else "equal to (or with tiled=True, a multiple of)"
         raise ValueError(f"Dimension {dim} of shape {tuple(x.shape)} must be {rule} the number of ranks, {parts}.")

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from layers._torch.dynamo import in_graph
+from layers._torch.functorch import unwrap
+from layers._transforms.regions import COMPILER
 from parallel._torch import collectives
+from parallel._torch.tracing import is_fake
 
 Pairs = tuple[tuple[int, int], ...]  # (from, to)
 
@@ -55,9 +58,20 @@ def start_shift(x: Tensor, axis: Axis, by: int = 1) -> Callable[[], Tensor]:
     return lambda: exchange(pending, axis, "finish")
 
 
+def under_torch_compile(x: Tensor) -> bool:
+    """Whether a tracer other than `jit` holds x. If so, all ranks must trace the same shapes.
+
+    torch.compile moves work between the forward and backward pass by its size, so ranks with different shapes would
+    run their collectives in different orders.
+    """
+    return COMPILER.get() is None and is_fake(unwrap(x)[0])
+
+
 @in_graph
 def _exchange(x: Tensor, number: Tensor, how: tuple[Any, ...]) -> Tensor:
     kind, pairs, size, *_ = how
+    if size == 1 and kind in ("enter", "leave"):
+        return x
     if size == 1:
         return _simulated(x[None], kind, pairs)[0]
     return _Exchange.apply(x, number, _How(*how))
@@ -115,13 +129,13 @@ def _simulated(x: Tensor, kind: str, pairs: Pairs) -> Tensor:
     """x is [n, ...], all the ranks' tensors, and so is the result."""
     match kind:
         case "sum":
-            return x.sum(0, dtype=x.dtype).expand(x.shape)
+            return x.sum(0, dtype=x.dtype).expand(x.shape).contiguous()
         case "gather":
-            return x.expand(len(x), *x.shape)
+            return x.expand(len(x), *x.shape).clone()
         case "scatter":
             return x.sum(0, dtype=x.dtype)
         case "swap":
-            return x.transpose(0, 1)
+            return x.transpose(0, 1).clone()
     senders, parts = {to: sender for sender, to in pairs}, x.unbind(0)
     return torch.stack([parts[senders[i]] if i in senders else torch.zeros_like(parts[i]) for i in range(len(x))])
 
@@ -146,6 +160,5 @@ def _real(x: Tensor, kind: str, pairs: Pairs, size: int, group: str, rank: int) 
     received = [int((other, rank) in pairs) for other in range(size)]
     if kind == "start":
         return collectives.all_to_all(x, [n * len(x) for n in received], [n * len(x) for n in sent], group)
-    arrived = collectives.wait(collectives.all_to_all(x[None][: sum(sent)], received, sent, group))
-    # A rank that receives nothing still reads the result, or a trace would drop its half of the exchange.
-    return arrived[0].detach() if any(received) else arrived.sum(0, dtype=x.dtype)
+    opaque = len(pairs) < size and under_torch_compile(x)
+    return (torch.ops.funczoo.send_and_receive if opaque else collectives.send_and_receive)(x, received, sent, group)

@@ -76,6 +76,8 @@ def sequence_order(layout: LayoutName, length: int, ranks: int) -> Tensor:
     >>> sequence_order("zigzag", 8, 2)
     tensor([0, 1, 6, 7, 2, 3, 4, 5])
     """
+    if length < 1 or ranks < 1:
+        raise ValueError(f"length and ranks must be positive, got {length} and {ranks}.")
     return exact_layout(layout, length, ranks, torch.device("cpu")).table.flatten()
 
 

@@ -7,25 +7,29 @@ import torch
 from torch import Tensor
 
 from layers._torch.dynamo import with_closed_function
-from layers._torch.functorch import gradient_escapes, unwrap
-from layers._torch.trees import tree_unflatten
+from layers._torch.functorch import gradient_escapes
 from layers._transforms.flat import is_inexact
 from layers._transforms.lift import lift
-from layers._transforms.regions import COMPILER
 from parallel._sharding.agreement import agree
 from parallel._sharding.blocks import blocks_first, check_equal, device_of, joined
-from parallel._sharding.collectives import in_scope
-from parallel._sharding.exchange import Axis, exchange
+from parallel._sharding.collectives import axes_in_scope, in_scope
+from parallel._sharding.exchange import Axis, exchange, under_torch_compile
 from parallel._sharding.mesh import Mesh
 from parallel._sharding.sharded import gather, local_block
 from parallel._sharding.specs import P
 from parallel._torch.dtensor import is_dtensor
-from parallel._torch.tracing import is_fake
+from parallel._torch.groups import overlap
 
 
 def _real_axes(mesh: Mesh, device: torch.device) -> tuple[dict[str, Axis], Axis]:
     """The mesh's axes, and all of them as one."""
     assert mesh._groups is not None
+    for name, outer in axes_in_scope().items():
+        if outer.group and overlap(outer.group, mesh._groups.everyone.name):
+            raise ValueError(
+                f"shard_map needs whole tensors, but it was called inside another whose axis {name!r} already splits "
+                "the same processes. Inside a map, leave out `mesh=`, and use the collectives and ring_attention."
+            )
 
     def axis(size: int, group: Any) -> Axis:
         return Axis(size, torch.full((), group.rank, device=device), group.name, group.rank)
@@ -34,10 +38,10 @@ def _real_axes(mesh: Mesh, device: torch.device) -> tuple[dict[str, Axis], Axis]
 
 
 def run_real(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], check: bool) -> tuple[list[Any], Any]:
-    tensors = [x for x in leaves if isinstance(x, Tensor)]
-    if COMPILER.get() or not any(is_fake(unwrap(x)[0]) for x in tensors):
-        agree(mesh, {f"shard_map's input {i}": [x.dtype, list(x.shape)] for i, x in enumerate(tensors)})
     axes, everyone = _real_axes(mesh, device_of(leaves, mesh))
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    if not any(map(under_torch_compile, tensors)):
+        agree(mesh, {f"shard_map's input {i}": [x.dtype, list(x.shape)] for i, x in enumerate(tensors)})
 
     def block(x: Any, spec: P) -> Any:
         if not isinstance(x, Tensor):
@@ -63,7 +67,7 @@ def run_real(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], c
 
 def _refuse_escaped(results: list[Any], inputs: list[Tensor]) -> None:
     """Raise if a gradient can leave the map other than through its inputs, where it would be summed over ranks."""
-    outputs = [y for y in results if isinstance(y, Tensor)]
+    outputs = [y.view_as(y) for y in results if isinstance(y, Tensor)]  # a leaf has no node to start from
     if gradient_escapes(outputs, inputs):
         raise RuntimeError(
             "A function under shard_map reads a tensor that is being differentiated, but that is neither an argument "
@@ -91,18 +95,22 @@ def _entering(closed: Callable[..., Any], *tensors: Tensor, size: int, group: st
 
 
 def run_real_under_dynamo(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], check: bool) -> Any:
-    """Dynamo finds what f closes over, but does not tell it from the arguments. So all enter whole and are cut inside."""
+    """Dynamo does not tell what f closes over from its arguments. So all enter whole, and are cut inside."""
     axes, everyone = _real_axes(mesh, device_of(leaves, mesh))
+    leaves = [x.full_tensor() if is_dtensor(x) else x for x in leaves]
+    found: list[Any] = []
 
     def block(x: Any, spec: P) -> Any:
         own = tuple([axis.rank for name, axis in axes.items() if name in spec._names])
         return blocks_first(x, spec, mesh.shape)[own] if own and x is not None else x
 
     def one_rank() -> Any:
-        results, _, structure = body(f, [block(x, spec) for x, spec in zip(leaves, specs, strict=True)])
-        return tree_unflatten([y.clone() for y in results], structure)
+        results, *rest = body(f, [block(x, spec) for x, spec in zip(leaves, specs, strict=True)])
+        found.extend(([None if isinstance(y, Tensor) else (y,) for y in results], *rest))
+        return tuple([y.clone() for y in results if isinstance(y, Tensor)])
 
     with in_scope(axes):
-        result = _entering(one_rank, size=everyone.size, group=everyone.group, rank=everyone.rank)
-    results, result_specs, structure = body(lambda *_: result, leaves)
-    return [_whole(y, spec, axes, check) for y, spec in zip(results, result_specs, strict=True)], structure
+        tensors = list(_entering(one_rank, size=everyone.size, group=everyone.group, rank=everyone.rank))
+    others, result_specs, structure = found
+    pairs = zip(others, result_specs, strict=True)
+    return [o[0] if o else _whole(tensors.pop(0), spec, axes, check) for o, spec in pairs], structure

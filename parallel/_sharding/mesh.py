@@ -68,7 +68,7 @@ class Mesh:
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return math.prod(size for _, size in self._axes)
+        return math.prod([size for _, size in self._axes])
 
     @property
     def rank(self) -> int:

@@ -17,9 +17,8 @@ from layers._transforms.flat import Flat, Tensors
 from layers._transforms.lift import lift
 from layers._transforms.regions import COMPILER
 from layers._transforms.remat import recomputed
-from parallel._sharding.exchange import Axis, start_shift
+from parallel._sharding.exchange import Axis, start_shift, under_torch_compile
 from parallel._sharding.layouts import Layout
-
 
 # Half-precision results of this many hops are added to the float32 total in one pass, which reads a third as much.
 _HOPS_A_PASS = 4
@@ -59,10 +58,11 @@ class Ring(NamedTuple):
         bounds = torch.stack([torch.minimum(queries.lo, queries.hi), queries.hi])
         found = torch.searchsorted(keys, bounds.flatten().repeat(hops, 1), out_int32=True).unflatten(1, bounds.shape)
         message = torch.stack(own) if hops > 1 else own[0]  # stacked, so that each tensor in it stays contiguous
+        halved = self.layout.name == "zigzag" and self.reach[1] == 0 and not under_torch_compile(message)
         for hop in range(hops):
             arrival = start_shift(message, self.axis) if hop + 1 < hops else None
             arrived, dense, first, count = message.unbind(0) if hop else own, self._dense(hop), 0, table.shape[1]
-            if hop and self.layout.name == "zigzag" and self.reach[1] == 0 and self.axis.rank is not None:
+            if hop and halved and self.axis.rank is not None:
                 first, count, _ = self._zigzag_half(hop <= self.axis.rank)
                 dense = dense and dense._replace(first_query=0)
             lo, hi = found[hop, ..., first:].unbind(0)
@@ -126,6 +126,8 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Maybe, dlse: Maybe) -> Any:
         q, k, v, slopes, out, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
+        if under_torch_compile(k):  # unless they seem to need the cotangent, it saves the keys of every hop instead
+            k = k + (dlse if dout is None else dout).detach().flatten()[:0].sum().to(k.dtype)  # type: ignore[union-attr]
         tensors, _, build = lift((q, k, v, slopes, out, lse, dout, dlse, ctx.build(rest), ctx.needs_input_grad[4]))
         flat = Flat(None, lambda *tensors: _backward(*build(tensors)))
         # Eagerly, torch.func.grad would record this pass and keep every hop's keys.

@@ -1,5 +1,6 @@
 """Which mesh axes split which dimensions."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,11 @@ class P:
     """
 
     def __init__(self, *dims: str | tuple[str, ...] | None) -> None:
+        for d in dims:
+            if d is not None and not all(
+                isinstance(name, str) for name in (d if isinstance(d, (tuple, list)) else [d])
+            ):
+                raise TypeError(f"For each dimension P takes None, the name of an axis or a tuple of names, got {d!r}.")
         self._given = dims
         self._dims = tuple(() if d is None else (d,) if isinstance(d, str) else tuple(d) for d in dims)
         self._names = tuple(name for names in self._dims for name in names)
@@ -53,3 +59,9 @@ def check_spec(spec: P, x: Any, sizes: Mapping[str, int], what: str) -> None:
         raise ValueError(f"{what} has {spec!r} for a tensor of shape {tuple(x.shape)}, which has too few dimensions.")
     if spec._names and x is not None and not isinstance(x, Tensor):
         raise TypeError(f"{what} has {spec!r} for a {type(x).__name__}, but only a tensor can be split.")
+    for dim, names in enumerate(spec._dims if what == "in_specs" and isinstance(x, Tensor) else ()):
+        if x.shape[dim] % (ranks := math.prod([sizes[name] for name in names])):
+            raise ValueError(
+                f"in_specs has {spec!r} for a tensor of shape {tuple(x.shape)}, so dimension {dim} must be a multiple "
+                f"of {ranks}. Pad it."
+            )

@@ -29,3 +29,16 @@ def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
 
 def all_to_all(x: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
     return ALL_TO_ALL(x.contiguous(), received, sent, group)
+
+
+def send_and_receive(x: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
+    """Each list has a 1 for at most one rank. It waits, and gives zeros if nothing arrives."""
+    arrived = wait(all_to_all(x[None][: sum(sent)], received, sent, group))
+    # A rank that receives nothing still reads the result, or a trace would drop its half of the exchange.
+    return arrived[0].detach() if any(received) else arrived.sum(0, dtype=x.dtype)
+
+
+# The same as one operator, whose shapes are those of x on every rank.
+torch.library.define("funczoo::send_and_receive", "(Tensor x, int[] received, int[] sent, str group) -> Tensor")
+torch.library.impl("funczoo::send_and_receive", "default", send_and_receive)
+torch.library.register_fake("funczoo::send_and_receive", lambda x, *_: x.new_empty(x.shape))

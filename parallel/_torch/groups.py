@@ -1,12 +1,18 @@
 """The process groups of a mesh."""
 
 import datetime
+import functools
+import itertools
 import math
-from typing import Any, ClassVar, NamedTuple
+import operator
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from layers._torch.dynamo import at_trace_time
 
 
 class Group(NamedTuple):
@@ -27,12 +33,17 @@ class Groups:
         return cls.by_handle[handle]
 
     def __init__(self, device_mesh: Any, handle: str) -> None:
-        self.handle = handle
+        ranks = device_mesh.mesh
+        if any((ranks.diff(dim=dim) < 0).any() for dim in range(ranks.dim())):
+            # A process group numbers its members in increasing order, whatever their order in the mesh.
+            raise ValueError(f"A DeviceMesh's ranks must increase along each dimension, got {ranks.tolist()}.")
+        self.handle, self.ranks = handle, ranks.tolist()
         self.device_mesh = device_mesh
         self.flat = device_mesh if device_mesh.ndim == 1 else device_mesh._flatten("funczoo_all")
         self.along = {name: _describe(device_mesh.get_group(name)) for name in device_mesh.mesh_dim_names}
         self.process_group = self.flat.get_group()
         self.everyone = _describe(self.process_group)
+        self.members = dist.get_process_group_ranks(self.process_group)
 
     @staticmethod
     def create(axes: tuple[tuple[str, int], ...], device_type: str, timeout: datetime.timedelta) -> "Groups":
@@ -52,6 +63,29 @@ class Groups:
 
 
 _MADE: dict[Any, Groups] = {}
+
+
+@at_trace_time
+def spanning(*names: Any) -> tuple[tuple[str, int], int, tuple[int, ...]]:
+    """For the groups of several axes: the whole mesh's group, its size, and who in it is along those axes from here."""
+    for groups in Groups.by_handle.values():
+        along = list(groups.along.values())
+        dims = {group.name: dim for dim, group in enumerate(along)}
+        if all(name in dims for name in names):
+            ranks = []
+            for place in itertools.product(*(range(groups.device_mesh.size(dims[name])) for name in names)):
+                moved = dict(zip(names, place, strict=True))
+                found = functools.reduce(operator.getitem, [moved.get(g.name, g.rank) for g in along], groups.ranks)
+                ranks.append(groups.members.index(found))
+            return (groups.everyone.name, groups.everyone.rank), len(groups.members), tuple(ranks)
+    raise ValueError("ppermute over several axes needs them to be of one mesh.")
+
+
+@at_trace_time
+def overlap(first: str, second: str) -> bool:
+    """Whether two groups share a process other than this one."""
+    a, b = (set(dist.get_process_group_ranks(_resolve_process_group(cast(Any, name)))) for name in (first, second))
+    return len(a & b) > 1
 
 
 def _describe(group: Any) -> Group:
