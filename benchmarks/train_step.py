@@ -125,6 +125,7 @@ def main():
         output = subprocess.run(
             [sys.executable, *sys.argv, "--only", system], stdout=subprocess.PIPE, text=True, check=True
         )
+        print(system, output.stdout, sep="\n", file=sys.stderr)
         results[system] = {line["case"]: line for line in map(json.loads, output.stdout.splitlines())}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| case | funczoo, tokens/s | transformers, tokens/s | ratio | GiB, ours / theirs | first step, s |")

@@ -20,7 +20,9 @@ WITH_EXAMPLES = [
     for path in sorted((ROOT / package.__name__).rglob("*.py"))
     if ">>>" in path.read_text()
 ]
-PAGES = [path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()]
+PAGES = [
+    path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()
+]
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)

@@ -47,5 +47,5 @@ def test_private_torch_interfaces_stay_in_their_folders():
 
 def test_importing_loads_nothing_slow():
     slow = ("torch._dynamo", "torch._inductor", "torch.distributed.tensor", "datasets", "transformers", "triton")
-    code = f"import sys, torch; before = set(sys.modules); import zoo; print(sorted(set({slow}) & set(sys.modules) - before))"
+    code = f"import sys, torch; old = set(sys.modules); import zoo; print([*set({slow}) & set(sys.modules) - old])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=120).strip() == "[]"

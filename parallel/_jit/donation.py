@@ -30,22 +30,21 @@ def donate(graph: fx.Graph, donated: Sequence[int]) -> None:
 
 
 def check_unshared(tensors: Sequence[Tensor], donated: Sequence[int]) -> None:
-    spans = defaultdict(list)
-    for i, x in enumerate(tensors):
-        if x.numel():
-            spans[x.untyped_storage().data_ptr()].append(i)
     given = set(donated)
-    for sharers in spans.values():
-        if len(sharers) > 1 and given.intersection(sharers):
-            ranges = sorted((*_extent(tensors[i]), i in given) for i in sharers)
-            for n, (_, end, mine) in enumerate(ranges):
-                if any(start < end and (mine or other) for start, _, other in ranges[n + 1 :]):
-                    raise ValueError(
-                        "A donated tensor shares its memory with another input, which the result would overwrite. "
-                        "Clone one of them first."
-                    )
+    end_of_any = end_of_donated = 0
+    for start, size, is_donated in sorted((x.data_ptr(), _span(x), i in given) for i, x in enumerate(tensors)):
+        if size and start < (end_of_any if is_donated else end_of_donated):
+            raise ValueError(
+                "A donated tensor shares its memory with another input, which the result would overwrite. "
+                "Clone one of them first."
+            )
+        end_of_any = max(end_of_any, start + size)
+        end_of_donated = max(end_of_donated, start + size) if is_donated else end_of_donated
 
 
-def _extent(x: Tensor) -> tuple[int, int]:
+def _span(x: Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if x.is_contiguous():
+        return x.nbytes
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+    return (last + 1) * x.element_size()

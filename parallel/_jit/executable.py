@@ -14,6 +14,7 @@ from parallel._jit.graphs import Copier
 from parallel._jit.pieces import Piece, extract, pieces
 from parallel._jit.regions import REGION
 from parallel._jit.schedule import schedule
+from parallel._torch.collectives import ALL_GATHER, all_gather
 from parallel._torch.tracing import Layout, has_cpp_compiler, inductor
 
 Executable = Callable[..., Tensors]
@@ -40,14 +41,14 @@ def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | No
                 outer.copies[node] = outer.graph.call_function(operator.getitem, (result, i))
             continue
         for node in piece.nodes:
-            if node.target is not REGION:
-                outer.copy(node)
-                continue
-            region = node.meta["region"]
-            if region.number not in built:
-                built[region.number] = _named(build(region.graph, use_inductor, built), "region")
-            arguments: Any = node.args[0]
-            outer.copies[node] = outer.graph.call_function(built[region.number], tuple(map(outer.copy, arguments)))
+            copied = outer.copy(node)
+            if node.target is ALL_GATHER:
+                copied.target = all_gather
+            elif node.target is REGION:
+                region = node.meta["region"]
+                if region.number not in built:
+                    built[region.number] = _named(build(region.graph, use_inductor, built), "region")
+                copied.target, copied.args = built[region.number], tuple(copied.args[0])  # type: ignore[arg-type]
     return graphs.as_module(outer.finish(graphs.outputs(graph))).forward
 
 

@@ -18,8 +18,9 @@ from parallel._jit.graphs import Copier, aten, base, is_alias, is_item, readers,
 from parallel._jit.regions import REGION
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
-# Inductor would add up embedding gradients with atomics, in another order on every run.
-_LEFT_TO_TORCH = (aten.embedding_dense_backward.default,)
+# Inductor would add up embedding gradients with atomics, in another order on every run, and would wrap a
+# negative token id round to the end of the vocabulary.
+_LEFT_TO_TORCH = aten.embedding.default, aten.embedding_dense_backward.default
 
 
 class Piece(NamedTuple):

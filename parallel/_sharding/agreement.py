@@ -1,9 +1,10 @@
 """Ranks that disagree would hang in a collective or mix up their data. This stops them with a message."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from parallel._sharding.mesh import Mesh
 
 
 class Disagreement(RuntimeError):
-    """The ranks were given different things."""
+    """The ranks were given different things, or one of them is gone."""
 
 
 def agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:
@@ -53,11 +54,20 @@ def _from_all(mesh: Mesh, x: Tensor) -> Tensor:
     group = mesh._groups.process_group
     x = x if "gloo" in dist.get_backend(group) else x.to(mesh.device)  # on the host, it does not wait for the GPU
     parts = [torch.empty_like(x) for _ in range(mesh.size)]
-    try:
+    with naming_lost_ranks(mesh):
         dist.all_gather(parts, x, group)
+    return torch.stack(parts).cpu()
+
+
+@contextlib.contextmanager
+def naming_lost_ranks(mesh: Mesh | None) -> Iterator[None]:
+    """Say what a failed collective means. gloo raises a bare RuntimeError that quotes its own source files."""
+    try:
+        yield
     except RuntimeError as error:
+        if mesh is None or not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
         raise Disagreement(
             f"Rank {mesh.rank} lost touch with another rank, which has died, hangs, or took another path. "
-            f"Its own output says why. ({str(error).splitlines()[0]})"
+            "Its own output says why."
         ) from error
-    return torch.stack(parts).cpu()

@@ -20,6 +20,9 @@ def all_reduce(x: Tensor, group: str) -> Tensor:
 
 
 def all_gather(x: Tensor, size: int, group: str) -> Tensor:
+    if x.is_cpu and type(x) is Tensor:
+        # gloo's functional all-gather can corrupt the heap while another collective is in flight. This does not.
+        return ALL_TO_ALL(torch.cat([x] * size), [len(x)] * size, [len(x)] * size, group)
     return ALL_GATHER(x.contiguous(), size, group)
 
 

@@ -45,7 +45,9 @@ def test_any_pytree_in_and_out():
         x: torch.Tensor
         name: str
 
-    f = jit(lambda pair, *, extra=None: {"pair": Pair(pair.x + torch.tensor([1.0, 2.0]), pair.name * 2), "n": (3, extra)})
+    f = jit(
+        lambda pair, *, extra=None: {"pair": Pair(pair.x + torch.tensor([1.0, 2.0]), pair.name * 2), "n": (3, extra)}
+    )
     out = f(Pair(torch.zeros(2), "a"))
     assert out["pair"].x.tolist() == [1, 2] and out["pair"].name == "aa" and out["n"] == (3, None)
 
@@ -161,7 +163,9 @@ TRANSFORMS = {
     "grad": lambda f: grad(f, (0, 1)),
     "vmap(grad)": lambda f: lambda ws, x: vmap(grad(f), (None, 0))(ws, torch.stack([x, 2 * x])),
     "grad(vmap)": lambda f: grad(lambda ws, x: vmap(f, (None, 2))(ws, torch.stack([x, 2 * x], 2)).sum()),
-    "vmap(grad(vmap))": lambda f: lambda ws, x: vmap(TRANSFORMS["grad(vmap)"](f), (None, 1))(ws, torch.stack([x] * 3, 1)),
+    "vmap(grad(vmap))": lambda f: (
+        lambda ws, x: vmap(TRANSFORMS["grad(vmap)"](f), (None, 1))(ws, torch.stack([x] * 3, 1))
+    ),
     "jacrev": lambda f: jacrev(lambda ws, x: f(ws, x) * torch.arange(2)),
     "jvp(grad)": lambda f: lambda ws, x: jvp(lambda x: grad(f)(ws, x), (x,), (x,)),
     "grad(grad)": lambda f: grad(lambda ws, x: grad(f, 1)(ws, x).sin().sum()),

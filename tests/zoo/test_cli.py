@@ -61,7 +61,7 @@ def one_process(data, tmp_path_factory):
 def assert_same_run(out, expected):
     for line, wanted in zip(metrics(out), metrics(expected), strict=True):
         for name in ("step", "tokens", "length", "loss", "grad_norm", "held_out_loss"):
-            assert line.get(name) == pytest.approx(wanted.get(name), rel=1e-4)
+            assert line.get(name, 0) == pytest.approx(wanted.get(name, 0), rel=1e-4)
     torch.testing.assert_close(zoo.load(out / "final")[1], zoo.load(expected / "final")[1], rtol=0, atol=1e-3)
 
 

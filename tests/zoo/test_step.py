@@ -19,7 +19,10 @@ def test_steps_equal_torch_optim(compile):
     leaves = {name: x.clone().requires_grad_() for name, x in params.items()}
     reference = torch.optim.AdamW(leaves.values(), lr=1e-2)
     optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(0.5), zoo.optim.adamw(1e-2))
-    state, step = zoo.TrainState.create(params, optimizer), zoo.train_step(model, optimizer, donate=True, compile=compile)
+    state, step = (
+        zoo.TrainState.create(params, optimizer),
+        zoo.train_step(model, optimizer, donate=True, compile=compile),
+    )
     for seed in range(3):
         batch = packed_batch([5 + seed, 6, -2], [13 + seed], seed=seed)
         batch = zoo.Batch(*(x[:, :13] for x in batch))
@@ -142,7 +145,10 @@ def test_a_users_loss_over_any_pytree(mesh, parts):
 def test_the_seed_is_new_for_each_step_and_run():
     (model, params), optimizer = small_model(layers=1), zoo.optim.sgd(0.0)
     step = zoo.train_step(
-        model, optimizer, loss=lambda m, p, b, *, mesh, seed: (p["norm.weight"].sum(), 1, {"seed": seed.double()}), compile="trace"
+        model,
+        optimizer,
+        loss=lambda m, p, b, *, mesh, seed: (p["norm.weight"].sum(), 1, {"seed": seed.double()}),
+        compile="trace",
     )
 
     def seeds(seed):

@@ -40,7 +40,11 @@ class Watch(TorchDispatchMode):
 
 def penalised(model, params, batch, *, mesh, seed):
     count = (batch.targets != -100).sum()
-    return zoo.token_losses(model, params, batch, mesh).sum() + count * params["embed.weight"].square().mean(), count, {}
+    return (
+        zoo.token_losses(model, params, batch, mesh).sum() + count * params["embed.weight"].square().mean(),
+        count,
+        {},
+    )
 
 
 def orthogonalising():
@@ -65,7 +69,10 @@ def gradients_and_optimizers(axes):
     state = zoo.TrainState.create(model.init(dtype=torch.float64, mesh=mesh), optimizer)
     step = zoo.train_step(model, optimizer, mesh, donate=True, compile="trace")
     for _ in range(2):
-        (state, metrics), (whole, expected) = step(state, BATCH), zoo.train_step(model, optimizer, compile=False)(whole, BATCH)
+        (state, metrics), (whole, expected) = (
+            step(state, BATCH),
+            zoo.train_step(model, optimizer, compile=False)(whole, BATCH),
+        )
         assert_close(metrics, expected)
     assert_close(parallel.gather(state.params), whole.params)
     assert step.compiles == 1
@@ -102,8 +109,9 @@ def holds_a_share():
     assert watch.peak < 0.8 * whole  # a quarter for the gradients, and a few blocks in flight
     assert watch.names.count("reduce_scatter_tensor") == len(params)
     assert watch.names.count("all_reduce") <= 4  # scalars only
-    # By the time a block's attention runs, the nine weights of the next block have been asked for.
-    gathers = itertools.accumulate(name == "all_gather_into_tensor" for name in watch.names)
+    # By the time a block's attention runs, the nine weights of the next block have been asked for. On gloo a
+    # gather is an all-to-all.
+    gathers = itertools.accumulate(name == "all_to_all_single" for name in watch.names)
     before_attention = [n for n, name in zip(gathers, watch.names, strict=True) if name == "attention"]
     assert before_attention[:11] == [1 + 9 * (block + 2) for block in range(11)]
 

@@ -69,7 +69,7 @@ class Settings:
     compile: bool = True
     """Compile the step, once for each row length."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         positive = "steps", "max_length", "tokens_per_step", "buckets", "clip", "eval_every", "accumulate"
         for name in (*positive, "lr", "warmup_steps", "weight_decay", "seed", "held_out_tokens"):
             value = getattr(self, name)

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 import parallel
 import zoo
 from layers._nn.weights import Params
@@ -25,6 +23,7 @@ from zoo._training.report import METRICS
 
 def run(settings: Settings) -> None:
     # What can be wrong is checked in the order of how long that takes.
+    settings.check()
     buckets, mesh = _buckets(settings), _mesh(settings)
     agree(
         mesh,

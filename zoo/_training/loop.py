@@ -54,7 +54,7 @@ def train(
             compiles = step.compiles
             state, metrics = step(state, batch)
             done += 1
-            line = {"step": done} | {name: x.tolist() for name, x in metrics.items()}
+            line: dict[str, Any] = {"step": done} | {name: x.tolist() for name, x in metrics.items()}
             seconds = time.perf_counter() - started
             if isinstance(batch, Batch):
                 tokens = int((batch.segments >= 0).sum())

@@ -11,9 +11,11 @@ import parallel
 from layers._nn.weights import Params
 from layers._torch.trees import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from layers._transforms.regions import Remat
+from parallel._sharding.agreement import naming_lost_ranks
 from parallel._sharding.mesh import Mesh, as_mesh
 from parallel._sharding.sharded import placed_like
 from parallel._torch.dtensor import is_dtensor
+from zoo._data.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.model import Model, Precision, as_model
 from zoo._training.state import TrainState
@@ -99,7 +101,8 @@ class TrainStep:
     # Without no_grad, a tensor that requires grad would make `jit` run eagerly and chain the steps' graphs.
     @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        new, metrics = self._step(state, _beside(state, batch))
+        with naming_lost_ranks(self._mesh):
+            new, metrics = self._step(state, _beside(state, batch))
         if self._donate:
             if not self._compile:
                 new = _match(lambda x, old: x if old is None else old.detach().copy_(x), new, state)
@@ -111,7 +114,8 @@ class TrainStep:
         """The loss over all the batches together, without training on them."""
         total = count = 0.0
         for batch in batches:
-            sums = self._evaluate(state, _beside(state, batch))
+            with naming_lost_ranks(self._mesh):
+                sums = self._evaluate(state, _beside(state, batch))
             total, count = total + float(sums["loss"]), count + float(sums["count"])
         if not count:
             raise ValueError("There is nothing to evaluate: the batches hold no targets.")
@@ -184,22 +188,21 @@ def _or_one(count: Tensor) -> Tensor:
 def _split(batch: Any, parts: int) -> list[Any]:
     if parts == 1:
         return [batch]
-    rows = {x.shape[0] if x.dim() else None for x in tree_leaves(batch) if isinstance(x, Tensor)}
-    if (
-        len(rows) != 1
-        or None in rows
-        or next(iter(rows)) % parts
-        or getattr(getattr(batch, "tokens", None), "ndim", 2) < 2
-    ):
-        shapes = [tuple(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
+    shapes = [tuple(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
+    rows = {shape[0] if shape else 1 for shape in shapes}
+    if len(rows) != 1 or rows.pop() % parts or (isinstance(batch, Batch) and batch.tokens.dim() < 2):
         raise ValueError(
             f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}."
         )
-    return [tree_map_only(Tensor, lambda x, i=i: x.unflatten(0, (parts, -1))[i], batch) for i in range(parts)]
+
+    def part(number: int) -> Any:
+        return tree_map_only(Tensor, lambda x: x.unflatten(0, (parts, -1))[number], batch)
+
+    return list(map(part, range(parts)))
 
 
 def _mix(seed: Tensor, counter: Tensor) -> Tensor:
-    """A 31-bit hash of both, so that runs with neighbouring seeds do not share their steps' seeds. Nothing overflows."""
+    """A 31-bit hash of both, so that runs with neighbouring seeds share no step's seed. Nothing overflows."""
     x = torch.zeros_like(seed)
     for word in (seed, seed >> 31, counter, counter >> 31):
         x = ((x ^ word) & 0x7FFFFFFF) * 0x45D9F3B + 1 & 0x7FFFFFFF
