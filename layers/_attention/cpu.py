@@ -1,5 +1,7 @@
 """The CPU back end: torch's fused kernel on each rectangle that the mask leaves, merged by log-sum-exp."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -76,10 +78,23 @@ def _bias(scores: Scores, r: Rectangle, dtype: torch.dtype) -> Tensor | None:
 
 def _capped_forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, scores: Scores) -> tuple[Tensor, Tensor]:
     """One row's rectangle with a softcap, which the fused kernel lacks."""
-    s = products(q[0], k[0], scores)
+    assert scores.softcap is not None
+    s = _tanh_of_products(q, k, scores).mul_(scores.softcap)
     s = s if added is None else s.add_(added[0])
-    lse = s.logsumexp(-1)
-    return weigh(s.sub_(torch.where(lse == -torch.inf, 0, lse)[..., None]).exp_(), v[0])[None], lse[None]
+    top = s.amax(-1, keepdim=True).clamp_(min=torch.finfo(s.dtype).min)
+    total = _exp_(s.sub_(top)).sum(-1)  # at least 1, unless the query sees no key
+    return (weigh(s, v[0]) / total.clamp(min=1).T[..., None])[None], (top[..., 0] + total.log())[None]
+
+
+def _tanh_of_products(q: Tensor, k: Tensor, scores: Scores) -> Tensor:
+    """[H, t, s]. Constants multiply the small tensors, here and below, to save passes over the large ones."""
+    assert scores.softcap is not None
+    return products(q[0] * (scores.scale / scores.softcap), k[0]).tanh_()
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """torch's exp is several times slower than exp2 on the -inf of masked scores."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _capped_backward(
@@ -87,12 +102,13 @@ def _capped_backward(
 ) -> list[Tensor]:
     assert scores.softcap is not None
     groups = k.shape[2], -1
-    s = products(q[0], k[0], scores)
-    p = ((s if added is None else s + added[0]) - lse[0, ..., None]).exp_()
-    dp = torch.einsum("tkgd,skd->kgts", dout[0].unflatten(1, groups), v[0]).flatten(0, 1)
-    ds = p * (dp - (dout[0] * out[0]).sum(-1).T[..., None]) * (1 - (s / scores.softcap).square()) * scores.scale
+    tanh = _tanh_of_products(q, k, scores)
+    p = torch.add(-lse[0, ..., None], tanh, alpha=scores.softcap)
+    p = _exp_(p if added is None else p.add_(added[0]))
+    ds = products(dout[0], v[0]).sub_((dout[0] * out[0]).sum(-1).T[..., None]).mul_(p)
+    ds.addcmul_(ds, tanh.square_(), value=-1)
     dk, dv = (
         torch.einsum("kgts,tkgd->skd", a.unflatten(0, groups), b[0].unflatten(1, groups))
         for a, b in ((ds, q), (p, dout))
     )
-    return [weigh(ds, k[0])[None], dk[None], dv[None]]
+    return [weigh(ds, k[0])[None] * scores.scale, dk[None] * scores.scale, dv[None]]

@@ -36,10 +36,9 @@ def distance(scores: Scores, row: int, queries: slice, keys: slice) -> Tensor | 
     return (scores.q_pos[row, queries, None] - scores.k_pos[row, keys]).abs()
 
 
-def products(q: Tensor, k: Tensor, scores: Scores) -> Tensor:
-    """q [t, H, D], k [s, KV, D] -> scaled and capped products [H, t, s]."""
-    s = torch.einsum("tkgd,skd->kgts", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scores.scale
-    return capped(s, scores.softcap)
+def products(q: Tensor, k: Tensor) -> Tensor:
+    """q [t, H, D], k [s, KV, D] -> [H, t, s]."""
+    return torch.einsum("tkgd,skd->kgts", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1)
 
 
 def weigh(p: Tensor, v: Tensor) -> Tensor:
@@ -51,7 +50,7 @@ def _tile(
     scores: Scores, seen: Tensor, gap: Tensor | None, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, lse: Tensor
 ) -> Tensors:
     """With p = exp(score - lse) and lse held fixed: this tile's share of p @ v and of the sum of p."""
-    s = products(q[0], k[0], scores) - lse[0].T[..., None]
+    s = capped(products(q[0] * scores.scale, k[0]), scores.softcap) - lse[0].T[..., None]
     if gap is not None:
         s = s - slopes[0, :, None, None] * gap
     p = torch.where(seen, s, -torch.inf).exp()
