@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layers._torch.functorch import needs_gradient
+from layers._torch.randomness import refusing_random
 from layers._transforms.lift import Build, lift
 
 T = TypeVar("T")
@@ -79,8 +80,18 @@ def is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
+def _again(flat: Flat, inputs: Tensors, which: tuple[bool, ...]) -> Callable[..., Tensors]:
+    """The floating outputs as a function of the chosen inputs. They must be what the first run gave."""
+
+    def fn(*chosen: Tensor) -> Tensors:
+        with refusing_random(inputs):
+            return tuple(filter(is_inexact, flat.fn(*replace(inputs, which, chosen))))
+
+    return fn
+
+
 def _vjp(f: Callable[..., Tensors], primals: Tensors, cotangents: Tensors, keep_graph: bool) -> Tensors:
-    pull = torch.func.vjp(lambda *xs: tuple(filter(is_inexact, f(*xs))), *primals)[1]
+    pull = torch.func.vjp(f, *primals)[1]
     return pull(tuple(cotangents), retain_graph=keep_graph, create_graph=keep_graph)
 
 
@@ -90,7 +101,7 @@ def pullback(flat: Flat, wanted: tuple[bool, ...]) -> Flat:
     def fn(*tensors: Tensor) -> Tensors:
         inputs, cotangents = tensors[: len(wanted)], tensors[len(wanted) :]
         keep_graph = needs_gradient(*tensors)
-        return _vjp(lambda *xs: flat.fn(*replace(inputs, wanted, xs)), select(inputs, wanted), cotangents, keep_graph)
+        return _vjp(_again(flat, inputs, wanted), select(inputs, wanted), cotangents, keep_graph)
 
     return Flat(("pullback", flat.key, wanted), fn)
 
@@ -104,9 +115,7 @@ def pushforward(flat: Flat, moving: tuple[bool, ...]) -> Flat:
     def fn(*tensors: Tensor) -> Tensors:
         inputs, tangents = tensors[: len(moving)], tensors[len(moving) :]
         keep_graph = needs_gradient(*tensors)
-        outputs, pull = torch.func.vjp(
-            lambda *xs: tuple(filter(is_inexact, flat.fn(*replace(inputs, moving, xs)))), *select(inputs, moving)
-        )[:2]
+        outputs, pull = torch.func.vjp(_again(flat, inputs, moving), *select(inputs, moving))[:2]
         zeros = [torch.zeros_like(y) for y in outputs]
         return _vjp(lambda *cotangents: pull(cotangents, create_graph=True), zeros, tangents, keep_graph)
 

@@ -14,7 +14,6 @@ from layers._torch.functorch import (
     inside_jvp_rule,
     mapped_like,
     needs_gradient,
-    outside_transforms,
     without_dead_wrappers,
 )
 from layers._transforms.flat import Flat, Tensors, flatten_call, is_inexact, pullback, pushforward, replace, select
@@ -60,33 +59,13 @@ def run_region(f: Callable[..., R], args: Any, kwargs: Any, policy: Remat) -> R:
     if compiler is None and (policy == "none" or not torch.is_grad_enabled()):
         return f(*args, **kwargs)
     flat, tensors, built = flatten_call(f, args, kwargs)
-    if compiler is None:
-        before = _random_state(tensors)
-        outputs = recomputed(flat, tensors)
-        if needs_gradient(*tensors) and before != _random_state(tensors):
-            raise RuntimeError(
-                "A function under remat drew from torch's global random generator, so the backward pass would see "
-                "other numbers. Draw them outside and pass them in."
-            )
-        return built[0](outputs)
     outputs = recomputed(flat, tensors, policy)
-    return compiler.result_builder(flat, tensors, built)(outputs)
+    return (compiler.result_builder(flat, tensors, built) if compiler else built[0])(outputs)
 
 
 @with_closed_function
 def _under_dynamo(closed: Callable[..., Tensors], *tensors: Tensor) -> Tensors:
     return tuple(recomputed(Flat(closed, lambda *xs: tuple(closed(*xs))), tensors))
-
-
-def _random_state(tensors: Tensors) -> list[bytes]:
-    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors) or torch.compiler.is_compiling():
-        return []  # someone else is tracing
-    with outside_transforms():
-        states = [
-            torch.get_rng_state(),
-            *(torch.cuda.get_rng_state(d) for d in {x.device for x in tensors if x.is_cuda}),
-        ]
-        return [state.numpy().tobytes() for state in states if type(state) is Tensor]
 
 
 def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: Tensors | None = None) -> Tensors:

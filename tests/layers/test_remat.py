@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, jvp, vmap
 
 import layers
 import zoo
 from tests import reference as ref
-from tests.layers.battery import MODES, TRANSFORMS, assert_near, check, in_mode, peak_bytes
+from tests.layers.battery import MODES, TRANSFORMS, assert_near, check, in_mode, peak_bytes, run
 
 
 def model(wrap):
@@ -83,13 +84,22 @@ def test_eager_remat_saves_memory_under_func_grad():
     assert peak(layers.remat) < peak(lambda f: f) / 4
 
 
-@pytest.mark.parametrize("transform", ["backward", "grad", "vmap(grad)"])
-def test_drawing_random_numbers_inside_is_refused(transform):
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("transform", ["backward", "grad"])
+def test_drawing_random_numbers_inside_is_refused(transform, mode):
     def f(x, w):
         return layers.remat(lambda x: x * torch.rand(()))(x @ w)
 
-    with pytest.raises(RuntimeError, match="random"):
-        check(f, f, inputs(), transform, "eager")
+    with pytest.raises(RuntimeError, match="Draw them outside"):
+        run(f, inputs(), transform, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_dropout_that_is_switched_off_is_not_random(mode):
+    def f(x):
+        return F.dropout(F.scaled_dot_product_attention(x, x, x), training=False)
+
+    check(lambda x: layers.remat(f)(x), f, [torch.randn(1, 2, 3, 4).double()], "grad", mode)
 
 
 def test_changing_an_input_before_the_backward_pass_is_refused():
