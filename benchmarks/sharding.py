@@ -186,8 +186,9 @@ def share(flags):
         ideal, ideal_clock, _ = (x / flags.ranks for x in whole[case.split(",")[0]])
         times, clocks, sent = zip(*(rank[case] for rank in ranks), strict=True)
         print(
-            f"| {case.replace(',', ' | ')} | {ideal:.2f} | {max(times):.2f} | {min(times):.2f} | {ideal / max(times):.1%} "
-            f"| {ideal_clock / max(clocks):.1%} | {max(sent) / 1e6:.0f} | {max(sent) / flags.link / 1e6:.2f} |"
+            f"| {case.replace(',', ' | ')} | {ideal:.2f} | {max(times):.2f} | {min(times):.2f} "
+            f"| {ideal / max(times):.1%} | {ideal_clock / max(clocks):.1%} "
+            f"| {max(sent) / 1e6:.0f} | {max(sent) / flags.link / 1e6:.2f} |"
         )
 
 

@@ -11,7 +11,6 @@ from layers._attention.api import Options, check_inputs
 from layers._masks.mask import Mask, Node, node_of
 from layers._torch.dynamo import in_graph
 from parallel._sharding.collectives import find_axes
-from parallel._sharding.exchange import Axis
 from parallel._sharding.layouts import LayoutName, exact_layout
 from parallel._sharding.mesh import Mesh, as_mesh
 from parallel._sharding.placement import Placement, Strategy
@@ -40,16 +39,10 @@ def ring_attention(
     torch.Size([8, 2, 16])
     """
     (found,) = find_axes([axis])
-    return _ring_attention(q, k, v, node_of(mask), tuple(found), layout, tuple(Options(**scores)))
-
-
-@in_graph
-def _ring_attention(q: Tensor, k: Tensor, v: Tensor, node: Node, found: Any, layout: str, options: Any) -> Any:
     check_inputs(q, k, v)
-    axis, batch = Axis(*found), tuple(q.shape[:-3])
-    length, rows = axis.size * q.shape[-3], torch.arange(math.prod(batch), device=q.device)
-    placement = Placement(batch, length, rows, exact_layout(layout, length, axis.size, q.device), axis, None, "ring")
-    return placement.attend(q, k, v, node, Options(*options))
+    batch, length = tuple(q.shape[:-3]), found.size * q.shape[-3]
+    rows, placed = torch.arange(math.prod(batch), device=q.device), exact_layout(layout, length, found.size, q.device)
+    return Placement(batch, length, rows, placed, found, None, "ring").attend(q, k, v, node_of(mask), Options(**scores))
 
 
 def sharded_attention(
@@ -102,7 +95,8 @@ def _sharded_attention(
         )
 
     def local(placement: Placement, options: Options, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
-        result = placement.attend(*blocks, node, options)  # type: ignore[call-arg]
+        q, k, v = blocks
+        result = placement.attend(q, k, v, node, options)
         return result if options.return_lse else [result]
 
     # A mesh cannot be an argument in Dynamo's graph, but its handle can.

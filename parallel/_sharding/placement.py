@@ -13,6 +13,7 @@ from layers._attention.scores import Dense
 from layers._masks.mask import Node
 from layers._masks.resolve import Grid
 from layers._masks.structure import reach
+from layers._torch.dynamo import in_graph
 from layers._transforms.regions import keep
 from parallel._sharding.collectives import join, split
 from parallel._sharding.exchange import Axis, exchange
@@ -39,6 +40,10 @@ class Placement(NamedTuple):
     strategy: str
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, node: Node, options: Options) -> Any:
+        parts = tuple(self.layout), tuple(self.seq), None if self.heads is None else tuple(self.heads)
+        return _attend(q, k, v, node, tuple(options), (self.batch, self.length, self.rows, *parts, self.strategy))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, node: Node, options: Options) -> Any:
         check_inputs(q, k, v)
         expected = len(self.rows), self.layout.table.shape[1] // (self.heads.size if self.heads else 1)
         if (math.prod(q.shape[:-3]), q.shape[-3]) != expected or k.shape[-3] != q.shape[-3]:
@@ -88,6 +93,14 @@ class Placement(NamedTuple):
         return out, lse
 
 
+@in_graph
+def _attend(q: Tensor, k: Tensor, v: Tensor, node: Node, options: Any, fields: Any) -> Any:
+    """Only plain tuples can be arguments in Dynamo's graph."""
+    batch, length, rows, layout, seq, heads, strategy = fields
+    placement = Placement(batch, length, rows, Layout(*layout), Axis(*seq), heads and Axis(*heads), strategy)
+    return placement._attend(q, k, v, node, Options(*options))
+
+
 def _swap(x: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
     return join(exchange(split(x, split_dim, axis.size), axis, "swap"), join_dim)
 
@@ -105,6 +118,7 @@ def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | No
     return *(_swap(x, axis, 2, 1) for x in (q, k, v)), slopes
 
 
+@in_graph
 def permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """x[:, order]. Its gradient is a gather too, where indexing would scatter with atomic adds."""
     return _Permute.apply(x, order, inverse)

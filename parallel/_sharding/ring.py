@@ -54,8 +54,8 @@ class Ring(NamedTuple):
         """Each hop, while the next one's tensors are on their way."""
         table, queries, hops = self.layout.table, self.queries, self.hops
         # All hops' intervals at once, so that a hop is a kernel call and nothing else.
-        keys = table[(self.axis.number - torch.arange(hops, device=table.device)) % self.axis.size]
-        bounds = torch.stack([torch.minimum(queries.lo, queries.hi), queries.hi])
+        keys = table.int()[(self.axis.number - torch.arange(hops, device=table.device)) % self.axis.size]
+        bounds = torch.stack([torch.minimum(queries.lo, queries.hi), queries.hi]).int()
         found = torch.searchsorted(keys, bounds.flatten().repeat(hops, 1), out_int32=True).unflatten(1, bounds.shape)
         message = torch.stack(own) if hops > 1 else own[0]  # stacked, so that each tensor in it stays contiguous
         halved = self.layout.name == "zigzag" and self.reach[1] == 0 and not under_torch_compile(message)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layers._masks.mask import Node
 from layers._masks.resolve import Grid
+from layers._torch.dynamo import at_trace_time
 from parallel._sharding.collectives import axes_in_scope, psum
 from parallel._sharding.exchange import Axis
 from parallel._sharding.layouts import make_layout
@@ -50,11 +51,7 @@ def map_tokens(
     order, inverse, shuffled = placed.table.flatten(), placed.inverse(), placed.name != "contiguous"
     local_rows = -(-rows // sizes["data"])
     if extra := local_rows * sizes["data"] - rows:
-        warnings.warn(
-            f"{rows} rows do not divide among data={sizes['data']} ranks, so {extra} rows of padding are added. "
-            'Use more rows a step, or move ranks to "seq".',
-            stacklevel=2,
-        )
+        _warn_of_padding(rows, sizes["data"], extra)
 
     def dealt(x: Tensor, fill: int) -> Tensor:
         x = x.reshape(rows, *x.shape[len(batch) :])
@@ -79,3 +76,12 @@ def map_tokens(
         return results
     results = [permuted(y, inverse, order) if shuffled else y for y in results]
     return [y[:rows, :length].reshape(*batch, length, *y.shape[2:]) for y in results]
+
+
+@at_trace_time
+def _warn_of_padding(rows: int, ranks: int, extra: int) -> None:
+    warnings.warn(
+        f"{rows} rows do not divide among data={ranks} ranks, so {extra} rows of padding are added. "
+        'Use more rows a step, or move ranks to "seq".',
+        stacklevel=2,
+    )

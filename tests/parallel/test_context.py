@@ -56,7 +56,7 @@ def check_own_module(mesh, strategy, layout, remat, mode, length):
 CASES = pairwise(MESHES, STRATEGIES, LAYOUTS, ("none", "full"), ("eager",), (24, 19))
 TRACED = [
     ("heads=2,seq=3", "ring", "zigzag", "keep_attention", "jit", 19),
-    ("data=2,seq=2", "all_gather", "striped", "none", "jit", 24),
+    ("data=2,seq=2", "all_gather", "striped", "none", "compile", 24),
 ]
 
 

@@ -121,7 +121,7 @@ def _checks(world):
     # Only real ranks know their place while tracing, and cut the empty half off a zigzag block.
     for transform, scores in (("jvp of grad", "learned alibi, lse"), ("vmap of grad", "alibi, sinks")):
         yield ring.check_case, seq, "ring", "zigzag", "padding", scores, transform, "eager", (3, 19)
-    yield from ((ring.check_case, seq, *case) for case in {2: ring.TRACED[1:], 3: ring.TRACED[:1], 4: []}[world])
+    yield from ((ring.check_case, seq, *case) for case in {2: ring.TRACED[1:6], 3: ring.TRACED[:1], 4: []}[world])
     yield costs.check_dense_hints, seq
     if world == 2:
         yield check_compiled_inside_the_map, grid
@@ -129,6 +129,7 @@ def _checks(world):
         yield costs.check_torch_compile_sends_the_keys_again, seq
         yield collectives.check_outside, grid, "b", ["ppermute of one pair", "psum_scatter"], "Inductor"
         yield context.check_own_module, seq, "ring", "striped", "full", "jit", 19
+        yield context.check_own_module, seq, "ring", "zigzag", "full", "compile", 19
     if world == 4:
         yield check_device_mesh, (2, 2)
         yield from ((check, seq) for check in costs.ON_FOUR_RANKS)

@@ -166,7 +166,9 @@ TRACED = [
 ]
 
 
-@pytest.mark.parametrize("case", EAGER + [(m, *c) for m, c in zip(itertools.cycle(MESHES), TRACED)], ids=str)
+@pytest.mark.parametrize(
+    "case", EAGER + [(m, *c) for m, c in zip(itertools.cycle(MESHES), TRACED[2:5] + TRACED[6:])], ids=str
+)
 def test_pairs_of_features(case):
     check_case(Mesh.simulated(**MESHES[case[0]]), *case[1:])
 
