@@ -90,8 +90,10 @@ def test_drawing_random_numbers_inside_is_refused(transform, mode):
     def f(x, w):
         return layers.remat(lambda x: x * torch.rand(()))(x @ w)
 
-    with pytest.raises(RuntimeError, match="Draw them outside"):
+    with pytest.raises(RuntimeError) as caught:
         run(f, inputs(), transform, mode)
+    # torch 2.11 fails again while it cleans up after an error in a compiled `grad`.
+    assert "Draw them outside" in f"{caught.value} {caught.value.__context__}"
 
 
 @pytest.mark.parametrize("mode", MODES)
