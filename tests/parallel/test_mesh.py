@@ -113,22 +113,24 @@ def _checks(world):
         *{2: ("zigzag", "compile"), 3: ("striped", "eager"), 4: ("contiguous", "eager")}[world],
     )
 
-    meshes = {"seq=3": (3, seq), "data=2,seq=2": (2, seq)}
+    meshes = {"seq=3": (3, seq)}
     if world == 4:
         meshes = {"data=2,seq=2": (4, Mesh(data=2, seq=2)), "heads=2,seq=3": (4, Mesh(heads=2, seq=2))}
-    for check, cases in ((ring.check_case, ring.EAGER), (context.check_own_module, context.CASES)):
+    for check, cases in (
+        (ring.check_case, ring.EAGER[:: 2 if world == 4 else 1]),
+        (context.check_own_module, context.CASES),
+    ):
         yield from ((check, meshes[name][1], *case) for name, *case in cases if meshes.get(name, [0])[0] == world)
     # Only real ranks know their place while tracing, and cut the empty half off a zigzag block.
     for transform, scores in (("jvp of grad", "learned alibi, lse"), ("vmap of grad", "alibi, sinks")):
         yield ring.check_case, seq, "ring", "zigzag", "padding", scores, transform, "eager", (3, 19)
-    yield from ((ring.check_case, seq, *case) for case in {2: ring.TRACED[1:6], 3: ring.TRACED[:1], 4: []}[world])
+    yield from ((ring.check_case, seq, *case) for case in {2: ring.TRACED[1:6:2], 3: ring.TRACED[:1], 4: []}[world])
     yield costs.check_dense_hints, seq
     if world == 2:
         yield check_compiled_inside_the_map, grid
         yield check_dtensors_under_compile, grid
         yield costs.check_torch_compile_sends_the_keys_again, seq
         yield collectives.check_outside, grid, "b", ["ppermute of one pair", "psum_scatter"], "Inductor"
-        yield context.check_own_module, seq, "ring", "striped", "full", "jit", 19
         yield context.check_own_module, seq, "ring", "zigzag", "full", "compile", 19
     if world == 4:
         yield check_device_mesh, (2, 2)

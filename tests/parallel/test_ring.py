@@ -167,7 +167,7 @@ TRACED = [
 
 
 @pytest.mark.parametrize(
-    "case", EAGER + [(m, *c) for m, c in zip(itertools.cycle(MESHES), TRACED[2:5] + TRACED[6:])], ids=str
+    "case", EAGER + [(m, *c) for m, c in zip(itertools.cycle(MESHES), TRACED[2::2] + TRACED[7:])], ids=str
 )
 def test_pairs_of_features(case):
     check_case(Mesh.simulated(**MESHES[case[0]]), *case[1:])

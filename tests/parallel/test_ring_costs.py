@@ -28,7 +28,7 @@ class Log(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result, name = op(*args, **kwargs or {}), op.name().split("::")[1]
-        if name == "all_to_all_single":
+        if name == "all_to_all_single" and 0 in args[2]:  # a gather sends to every rank
             self.order += "s"
             self.sent.append(args[0])
             self.pending.add(result.data_ptr())
