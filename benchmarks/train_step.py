@@ -9,6 +9,7 @@ ones. Each system runs in a process of its own.
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -87,29 +88,44 @@ def transformers(config):
 SYSTEMS = {"funczoo": funczoo, "transformers": transformers}
 
 
+def time_case(run, batch, packed, repeats):
+    seconds = []
+    for number in range(2 + repeats):
+        if number == 1:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        run(batch, packed).item()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    memory = torch.cuda.max_memory_allocated() / 2**30
+    return {"rate": TOKENS / statistics.median(seconds[2:]), "first": seconds[0], "memory": memory}
+
+
 def measure(system, repeats, profile):
     config = zoo.preset("1b")
     run = SYSTEMS[system](config)
     for case, (length, packed) in CASES.items():
-        batch, seconds = make_batch(length, packed, config.vocab_size), []
-        for number in range(2 + repeats):
-            if number == 1:
-                torch.cuda.reset_peak_memory_stats()
-            start = time.perf_counter()
-            loss = run(batch, packed).item()
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-        result = {"rate": TOKENS / statistics.median(seconds[2:]), "first": seconds[0], "loss": loss}
-        print(json.dumps({"case": case, "memory": torch.cuda.max_memory_allocated() / 2**30} | result), flush=True)
+        batch = make_batch(length, packed, config.vocab_size)
+        print(json.dumps({"case": case} | time_case(run, batch, packed, repeats)), flush=True)
         if profile:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
                 run(batch, packed).item()
-            table = profiler.key_averages().table(
-                sort_by="self_cuda_time_total", row_limit=45, max_name_column_width=90
-            )
+            table = profiler.key_averages().table(sort_by="self_cuda_time_total", row_limit=45)
             with open(profile, "a") as file:
                 print(system, case, table, sep="\n", file=file)
         torch.cuda.empty_cache()
+
+
+def in_own_process(system):
+    """Its results by case. Each is shown as it comes, and those before a failure are kept."""
+    # The peer nearly fills an 80 GB card, and runs out of memory there if its cache fragments.
+    env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    results = {}
+    with subprocess.Popen([sys.executable, *sys.argv, "--only", system], stdout=subprocess.PIPE, env=env) as process:
+        for result in (json.loads(line) for line in process.stdout if line.startswith(b"{")):
+            print(system, result, file=sys.stderr, flush=True)
+            results[result["case"]] = result
+    return results
 
 
 def main():
@@ -120,17 +136,14 @@ def main():
     flags = parser.parse_args()
     if flags.only:
         return measure(flags.only, flags.repeats, flags.profile)
-    results = {}
-    for system in SYSTEMS:
-        output = subprocess.run(
-            [sys.executable, *sys.argv, "--only", system], stdout=subprocess.PIPE, text=True, check=True
-        )
-        print(system, output.stdout, sep="\n", file=sys.stderr)
-        results[system] = {line["case"]: line for line in map(json.loads, output.stdout.splitlines())}
+    results = {system: in_own_process(system) for system in SYSTEMS}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| case | funczoo, tokens/s | transformers, tokens/s | ratio | GiB, ours / theirs | first step, s |")
     print("|---|---|---|---|---|---|")
     for case in CASES:
+        if failed := [system for system in SYSTEMS if case not in results[system]]:
+            print(f"| {case} | {' and '.join(failed)} failed |")
+            continue
         ours, peer = (results[system][case] for system in SYSTEMS)
         print(
             f"| {case} | {ours['rate']:,.0f} | {peer['rate']:,.0f} | {ours['rate'] / peer['rate']:.2f}× "
