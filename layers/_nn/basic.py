@@ -39,7 +39,13 @@ class Embedding(nn.Module):
         self.weight = weight(vocab_size, dim, std=std)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight)
+        try:
+            return F.embedding(tokens, self.weight)
+        except IndexError:
+            raise IndexError(
+                f"A token id is outside the vocabulary of {len(self.weight)}. Use the model's own tokenizer, and pad "
+                "with a real id: a negative segment marks padding."
+            ) from None
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, {self.weight.shape[1]}"

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import traceback
+import types
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -64,6 +65,10 @@ class Jitted(Generic[P, R]):
         self._lifted_as = f
         self._donated, self._inductor = donated, inductor
         self._entries: dict[Hashable, _Entry] = {}
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a decorator of a method, it takes `self` as one more argument."""
+        return self if instance is None else types.MethodType(self, instance)
 
     @property
     def compiles(self) -> int:
@@ -131,7 +136,8 @@ class Jitted(Generic[P, R]):
         graphs.drop_dead(graph)
         if donated:
             donate(graph, donated)
-        return _Entry(build(graph, self._inductor), *found[0], list(compiler.checks.values()))  # type: ignore[call-arg]
+        ((result, results_placed),) = found
+        return _Entry(build(graph, self._inductor), result, results_placed, list(compiler.checks.values()))
 
 
 def _where(error: Exception) -> str:

@@ -76,6 +76,19 @@ def test_a_closed_over_number_is_static_but_a_counter_is_not():
     assert len(traces) == 2
 
 
+def test_a_method_can_be_jitted():
+    class Scaler:
+        def __init__(self, weight):
+            self.weight = torch.tensor(weight)
+
+        @jit
+        def scaled(self, x):
+            return x * self.weight
+
+    assert [Scaler(w).scaled(torch.ones(())).item() for w in (2.0, 3.0)] == [2, 3]
+    assert Scaler.scaled.compiles == 1
+
+
 def test_a_hidden_tensor_is_refused():
     class Holder:
         weight = torch.ones(3)

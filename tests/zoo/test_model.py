@@ -123,7 +123,7 @@ def test_bad_input_is_named():
         model(params, torch.ones(4))
     with pytest.raises(TypeError, match=r"Batch\.from_tokens"):
         zoo.loss(model, params, torch.arange(4))
-    with pytest.raises(IndexError, match="31 is outside the vocabulary of 31"):
+    with pytest.raises(IndexError, match="id is outside the vocabulary of 31"):
         model(params, torch.tensor([1, 31]))
     with pytest.raises(ValueError, match="'model' would idle"):
         model(params, torch.arange(4), mesh=Mesh.simulated(model=2))
