@@ -7,6 +7,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
+import parallel
 from tests.ranks import run_ranks
 from zoo import optim
 
@@ -72,6 +73,13 @@ def compare_with_whole_tensors():
             assert calls.get_total_counts() == collectives
             assert layouts(sharded) == at_rest
         assert_close(gather(sharded), whole, **TIGHT)
+
+    # Muon needs each matrix whole, here inside a traced step.
+    optimizer = optim.partition(lambda name, p: p.ndim == 2, optim.muon(SCHEDULE), optim.adamw(0.1))
+    params, traced = shard(tree(0), mesh), parallel.jit(step, inductor=False)
+    sharded = traced(optimizer, shard(tree(1), mesh), params, optimizer.init(params))
+    assert all(layouts(sharded[0][name]) == layouts(params[name]) for name in params)
+    assert_close(gather(sharded), step(optimizer, tree(1), tree(0), optimizer.init(tree(0))), **TIGHT)
 
 
 def test_sharded_steps_equal_whole_ones():

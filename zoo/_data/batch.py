@@ -12,7 +12,11 @@ NO_TARGET = -100
 
 
 class Batch(NamedTuple):
-    """Four int64 tensors of shape [..., T]. They are made before sharding, so no shard needs its neighbour's tokens."""
+    """Four int64 tensors of shape [..., T]. They are made before sharding, so no shard needs its neighbour's tokens.
+
+    >>> Batch.from_tokens(torch.tensor([[7, 8, 9]])).positions
+    tensor([[0, 1, 2]])
+    """
 
     tokens: Tensor
     targets: Tensor  # the token to predict at each place, or -100 for none
