@@ -2,7 +2,7 @@
 
 import sys
 
-from zoo._cli.main import train
+from zoo._cli.main import run
 
 if __name__ == "__main__":
-    train(sys.argv[1:], "train.py")
+    run("train", sys.argv[1:], "train.py")

@@ -4,6 +4,7 @@ from zoo import optim
 from zoo._data.batch import Batch
 from zoo._data.batches import batches
 from zoo._data.tokenizer import Tokenizer
+from zoo._generation.generate import generate
 from zoo._models.config import Config
 from zoo._models.losses import loss, token_losses
 from zoo._models.model import Model
@@ -21,6 +22,7 @@ __all__ = [
     "Tokenizer",
     "TrainState",
     "batches",
+    "generate",
     "load",
     "load_tokenizer",
     "loss",

@@ -90,5 +90,5 @@ def check_compiler() -> None:
     if not has_cpp_compiler():
         raise NoCompiler(
             "Compiling for the CPU needs a C++ compiler, and none was found. Install g++ or clang++ (or name one in "
-            "$CXX), or run without compiling: --no-compile for train.py, compile=False for zoo.train_step."
+            "$CXX), or run without compiling: --no-compile on the command line, or compile=False."
         )

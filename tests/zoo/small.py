@@ -1,6 +1,7 @@
 """A small model and batch that the tests of the zoo share."""
 
 import torch
+from torch import nn
 
 import parallel
 import zoo
@@ -25,3 +26,17 @@ def raw_gradient(model, params, batch, mesh=None, shard=False, **options):
     state = zoo.TrainState.create(params, optimizer, mesh=mesh if shard else None)
     state, metrics = zoo.train_step(model, optimizer, mesh, **{"compile": "trace"} | options)(state, batch)
     return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
+
+
+class Mixer(nn.Module):
+    """A user's architecture, with torch's own layers, which returns plain logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.head = nn.Embedding(31, 8), nn.Linear(8, 24), nn.Linear(8, 31)
+
+    def forward(self, tokens, context):
+        x = self.embed(tokens)
+        x = x + context.shift(x).tanh() + context.positions[..., None] / 10
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).unbind(-3)
+        return self.head(x + context.attend(q, k, v).flatten(-2))

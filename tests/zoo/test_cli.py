@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import zoo
-from zoo._cli.main import train
+from zoo._cli.main import run
 
 ROOT = Path(__file__).parent.parent.parent
 SMALL = ["--max-length", "64", "--tokens-per-step", "128", "--buckets", "2"]
@@ -54,7 +54,10 @@ def metrics(out):
 @pytest.fixture(scope="module")
 def one_process(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    train(list(map(str, ["--data", data, "--out", out, "--steps", 10, *SMALL, "--no-compile", "--device", "cpu"])), "")
+    run(
+        "train",
+        list(map(str, ["--data", data, "--out", out, "--steps", 10, *SMALL, "--no-compile", "--device", "cpu"])),
+    )
     return out
 
 
@@ -142,7 +145,7 @@ def test_bad_input_ends_with_one_message(flags, message, tmp_path, monkeypatch, 
     Path("ids.jsonl").write_text('{"input_ids": [1, 2, 999]}\n')
     Path("taken/final").mkdir(parents=True)
     with pytest.raises(SystemExit) as stop:
-        train([*flags.split(), "--no-compile"], "train.py")
+        run("train", [*flags.split(), "--no-compile"])
     (error,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]
     assert stop.value.code == 1 and message in error
     assert not Path("runs").exists()

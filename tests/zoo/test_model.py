@@ -1,14 +1,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import layers
 import zoo
 from parallel import Mesh
-from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.small import Mixer, packed_batch, raw_gradient, small_model
 
 MESHES = [None, Mesh.simulated(seq=2), Mesh.simulated(data=2, seq=3)]
 
@@ -86,20 +85,6 @@ def test_a_mask_replaces_causal_and_positions_are_used():
     assert not torch.allclose(before, after)
     assert_close(model(params, tokens, positions=tokens + 7), model(params, tokens))  # RoPE is relative
     assert not torch.allclose(model(params, tokens, positions=tokens * 2), model(params, tokens))
-
-
-class Mixer(nn.Module):
-    """A user's architecture, with torch's own layers, which returns plain logits."""
-
-    def __init__(self):
-        super().__init__()
-        self.embed, self.qkv, self.head = nn.Embedding(31, 8), nn.Linear(8, 24), nn.Linear(8, 31)
-
-    def forward(self, tokens, context):
-        x = self.embed(tokens)
-        x = x + context.shift(x).tanh() + context.positions[..., None] / 10
-        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).unbind(-3)
-        return self.head(x + context.attend(q, k, v).flatten(-2))
 
 
 def test_a_users_module_trains_at_seq_2():

@@ -5,29 +5,30 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from parallel._jit.executable import NoCompiler
 from parallel._sharding.agreement import Disagreement
-from zoo._cli.settings import Settings
-from zoo._cli.train import run
+from zoo._cli import generate, train
 from zoo._errors import InputError
+
+_COMMANDS: dict[str, Any] = {"train": train, "generate": generate}  # each has `Settings` and `run`
 
 
 def main() -> None:
     command, *flags = sys.argv[1:] or [""]
-    if command != "train":
-        print("usage: zoo train [flags]; zoo train --help lists them", file=sys.stderr)
+    if command not in _COMMANDS:
+        print(f"usage: zoo {{{','.join(_COMMANDS)}}} [flags]; zoo COMMAND --help lists them", file=sys.stderr)
         sys.exit(0 if command in ("-h", "--help") else 2)
-    train(flags, "zoo train")
+    run(command, flags)
 
 
-def train(flags: Sequence[str], program: str) -> None:
+def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
     import tyro
 
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        run(tyro.cli(Settings, args=flags, prog=program))
+        _COMMANDS[command].run(tyro.cli(_COMMANDS[command].Settings, args=flags, prog=program or f"zoo {command}"))
     except (InputError, NoCompiler, Disagreement, OSError) as error:
         _fail(str(error))
     except KeyboardInterrupt:

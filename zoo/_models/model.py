@@ -127,7 +127,7 @@ class Model:
         module, options = self._module, self._options
         check_params(module, params)
         params = dict(params) if torch.compiler.is_dynamo_compiling() else parallel.gather(dict(params))
-        dtype = getattr(torch, options["precision"]) if options["precision"] else _narrowest_matrix(params)
+        dtype = self._dtype(params)
         context = Context.create(tokens, segments, mask=mask, positions=positions, dtype=dtype, remat=options["remat"])
         per_token = [(tokens, 0)] if targets is None else [(tokens, 0), (targets, NO_TARGET)]
 
@@ -138,6 +138,11 @@ class Model:
             return local(params, context, [x for x, _ in per_token])[0]
         how = {"layout": options["layout"], "strategy": options["strategy"], "summed": summed}
         return map_with_context(local, as_mesh(mesh), context, per_token, params, **how)[0]
+
+    def _dtype(self, params: Params) -> torch.dtype:
+        """Of matrix products."""
+        precision = self._options["precision"]
+        return getattr(torch, precision) if precision else _narrowest_matrix(params)
 
     def __repr__(self) -> str:
         size = sum(shape.numel() for shape in self.shapes.values())

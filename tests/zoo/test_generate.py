@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import layers
+import zoo
+from tests.zoo.small import Mixer, small_model
+from zoo._cli.main import run
+from zoo._generation import generate
+from zoo._generation.sampling import Sampling
+
+PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6]]
+
+
+def without_cache(model, params, ids, count):
+    ids, logits = torch.tensor(ids), []
+    for _ in range(count):
+        logits.append(model(params, ids)[-1])
+        ids = torch.cat([ids, logits[-1].argmax()[None]])
+    return ids, torch.stack(logits)
+
+
+@pytest.mark.parametrize("compile", [False, "trace"])
+@pytest.mark.parametrize("own", [False, True], ids=["decoder", "own module"])
+def test_cached_decoding_equals_the_full_forward(own, compile, monkeypatch):
+    seen, choose = [], Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda self, logits, rng: seen.append(logits) or choose(self, logits, rng))
+    monkeypatch.setattr(generate, "_SHORTEST_CACHE", 8)  # so that the cache grows twice
+    model, params = small_model(layers=3, windows=(3, None))
+    if own:
+        model, params = zoo.Model(module := Mixer()), layers.init(module, dtype=torch.float64)
+    before = getattr(generate._decode_step(compile), "compiles", 0)
+    for _ in range(2):
+        seen.clear()
+        rows = zoo.generate(model, params, PROMPTS, 10, compile=compile)
+    for number, prompt in enumerate(PROMPTS):
+        assert_close((rows[number], torch.stack(seen)[:, number]), without_cache(model, params, prompt, 10))
+    assert getattr(generate._decode_step(compile), "compiles", 2) - before == 2
+
+
+def test_rows_stop_at_a_stop_token():
+    (model, params), prompt = small_model(), torch.tensor([[3, 1], [4, 1]])
+    free = zoo.generate(model, params, prompt, 12, compile=False).tolist()
+    stop = [free[0][3], free[1][6]]
+    ends = [next(i for i in range(2, 14) if row[i] in stop) for row in free]
+    cut = [row[: end + 1] for row, end in zip(free, ends, strict=True)]
+    assert [row.tolist() for row in zoo.generate(model, params, list(prompt), 12, stop=stop, compile=False)] == cut
+    filled = [row + row[-1:] * (14 - len(row)) for row in cut]
+    assert zoo.generate(model, params, prompt, 12, stop=stop, compile=False).tolist() == filled
+    assert zoo.generate(model, params, prompt, 0).tolist() == prompt.tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({"temperature": 1.0}, [1, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1.0, "top_k": 3}, [0, 4, 2, 3]),
+        ({"temperature": 1.0, "top_p": 0.6}, [0, 4, 0, 3]),
+        ({"temperature": 1.0, "top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, weights):
+    logits = torch.tensor([1.0, 4, 2, 3]).log().expand(40_000, 4)
+    counts = Sampling(**options).choose(logits, torch.Generator().manual_seed(0)).bincount(minlength=4)
+    assert_close(counts / 40_000, torch.tensor(weights) / sum(weights), rtol=0.1, atol=0)
+
+
+def test_the_seed_alone_decides_a_sample():
+    (model, params), before = small_model(), torch.get_rng_state()
+    a, b, c = (zoo.generate(model, params, [[1]], 20, temperature=1.0, seed=s, compile=False)[0] for s in (1, 1, 2))
+    assert a.equal(b) and not a.equal(c) and torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [("text", {}, "token ids"), ([[1], []], {}, "at least one id"), ([[1]], {"top_k": 5}, "Give a temperature")],
+)
+def test_bad_input_is_named(prompt, options, message):
+    with pytest.raises(ValueError, match=message):
+        zoo.generate(*small_model(), prompt, **options)
+
+
+def test_the_command_prints_what_transformers_generates(capsys):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, prompt = "HuggingFaceTB/SmolLM2-135M", "The capital of France is"
+    tokenizer, oracle = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    expected = oracle.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=12, do_sample=False)
+    run("generate", ["--model", name, "--prompt", prompt, "--max-new-tokens", "12", "--no-compile", "--device", "cpu"])
+    assert capsys.readouterr().out == tokenizer.decode(expected[0]) + "\n"
