@@ -25,6 +25,11 @@ def positions_in_documents(segments: Tensor) -> Tensor:
     return torch.where(segments < 0, 0, index - document_bounds(segments)[0])
 
 
+def last_in_documents(x: Tensor, segments: Tensor) -> Tensor:
+    """For each token, x [..., T] of the last token of its document. Padding gets any of the values."""
+    return x.gather(-1, (document_bounds(segments)[1].long() - 1).clamp(min=0))
+
+
 def segments_from_cu_seqlens(cu_seqlens: Tensor, length: int) -> Tensor:
     """FlashAttention's cumulative lengths [..., documents + 1] -> segments [..., length].
 

@@ -1,11 +1,15 @@
 """Layers that treat each token alone. Products run in the dtype of their input, whatever that of the weights."""
 
+from typing import Literal, get_args
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._dtypes import at_least_float32
 from layers._nn.weights import weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class Linear(nn.Module):
@@ -54,35 +58,75 @@ class Embedding(nn.Module):
 class RMSNorm(nn.Module):
     """[..., dim] -> [..., dim], computed in at least float32 and returned in `dtype` (by default, the input's).
 
+    With `offset`, the gain is 1 + `weight`, and `weight` starts at 0.
+
     >>> RMSNorm(8)
     RMSNorm(8)
     """
 
+    def __init__(self, dim: int, *, eps: float = 1e-5, offset: bool = False) -> None:
+        super().__init__()
+        self.weight = weight(dim, mean=0.0 if offset else 1.0)
+        self.eps, self.offset = eps, offset
+
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        wide = x.to(at_least_float32(x.dtype))
+        gain = 1 + self.weight.to(at_least_float32(self.weight.dtype)) if self.offset else self.weight
+        return (_unit(wide, self.eps) * gain).to(dtype or x.dtype)
+
+    def extra_repr(self) -> str:
+        return str(self.weight.shape[0]) + (", offset=True" if self.offset else "")
+
+
+class LayerNorm(nn.Module):
+    """As `RMSNorm`, but it subtracts the mean first and adds a bias last."""
+
     def __init__(self, dim: int, *, eps: float = 1e-5) -> None:
         super().__init__()
-        self.weight = weight(dim, mean=1.0)
+        self.weight, self.bias = weight(dim, mean=1.0), weight(dim)
         self.eps = eps
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         wide = x.to(at_least_float32(x.dtype))
-        return (wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight).to(dtype or x.dtype)
+        return (_unit(wide - wide.mean(-1, keepdim=True), self.eps) * self.weight + self.bias).to(dtype or x.dtype)
 
     def extra_repr(self) -> str:
         return str(self.weight.shape[0])
 
 
+def _unit(x: Tensor, eps: float) -> Tensor:
+    return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+
+
 class MLP(nn.Module):
-    """The gated feed-forward layer (SwiGLU): [..., dim] -> [..., dim].
+    """[..., dim] -> [..., dim]: `down(activation(gate(x)) * up(x))`, or if not `gated`, `down(activation(up(x)))`.
 
     >>> [name for name, _ in MLP(8, 32).named_parameters()]
     ['gate.weight', 'up.weight', 'down.weight']
     """
 
-    def __init__(self, dim: int, hidden: int, *, bias: bool = False, std: float = 0.02) -> None:
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        *,
+        activation: Activation = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        std: float = 0.02,
+    ) -> None:
         super().__init__()
-        self.gate = Linear(dim, hidden, bias=bias, std=std)
+        if activation not in get_args(Activation):
+            raise ValueError(f"activation must be {' or '.join(map(repr, get_args(Activation)))}, got {activation!r}.")
+        self.activation = activation
+        self.gate = Linear(dim, hidden, bias=bias, std=std) if gated else None
         self.up = Linear(dim, hidden, bias=bias, std=std)
         self.down = Linear(hidden, dim, bias=bias, std=std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+        return self.down(self._activate(self.up(x)) if self.gate is None else self._activate(self.gate(x)) * self.up(x))
+
+    def _activate(self, x: Tensor) -> Tensor:
+        if self.activation == "silu":
+            return F.silu(x)
+        return F.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")

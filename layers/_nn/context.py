@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layers._attention.api import attention
 from layers._masks.mask import Mask, causal, node_of
-from layers._masks.segments import check_integers, positions_in_documents
+from layers._masks.segments import check_integers, last_in_documents, positions_in_documents
 from layers._masks.structure import documents_or_dense
 from layers._transforms.regions import Remat
 from layers._transforms.remat import check_remat, run_region
@@ -29,6 +29,7 @@ class Context:
 
     positions: Tensor  # [..., T], for RoPE
     segments: Tensor  # [..., T]
+    lengths: Tensor  # [..., T], of each token's whole document: the position of its last token, plus one
     mask: Mask  # over the whole sequence
     dtype: torch.dtype  # of matrix products
     remat: Remat
@@ -48,6 +49,7 @@ class Context:
         check_integers(tokens, "tokens")
         check_remat(remat)
         mask = causal() if mask is None else Mask(node_of(mask))
+        packed = segments is not None
         if segments is None:
             segments = torch.zeros_like(tokens)
             depth = torch.arange(tokens.shape[-1], device=tokens.device).expand(tokens.shape)
@@ -55,7 +57,8 @@ class Context:
             segments = _per_token(segments, "segments", tokens)
             mask, depth = mask & documents_or_dense(segments), positions_in_documents(segments)
         positions = depth if positions is None else _per_token(positions, "positions", tokens)
-        return Context(positions, segments, mask, dtype, remat, depth)
+        last = last_in_documents(positions, segments) if packed else positions[..., -1:].expand(tokens.shape)
+        return Context(positions, segments, last + 1, mask, dtype, remat, depth)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         """`layers.attention` over the whole sequence, under this context's mask and, if given, `mask` too."""

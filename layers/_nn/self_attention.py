@@ -1,16 +1,24 @@
 """The attention layer of a transformer."""
 
+from collections.abc import Callable
+from typing import Literal
+
 from einops import rearrange
 from torch import Tensor, nn
 
 from layers._masks.mask import sliding_window
-from layers._nn.basic import Linear
+from layers._nn.basic import Linear, RMSNorm
 from layers._nn.context import Context
 from layers._nn.rope import Rope
 
 
 class SelfAttention(nn.Module):
     """[..., T, dim] -> [..., T, dim], with grouped keys, an optional sliding window, and RoPE if given its angles.
+
+    Args:
+        bias: on all four linear layers, or with "qkv" on all but `out`.
+        qk_norm: normalise queries and keys before RoPE, each "head" alone or their "full" width, by `norm(size)`.
+        scale, softcap: as in `attention`.
 
     >>> [name for name, _ in SelfAttention(32, heads=4, kv_heads=2, head_dim=8).named_parameters()]
     ['q.weight', 'k.weight', 'v.weight', 'out.weight']
@@ -24,20 +32,35 @@ class SelfAttention(nn.Module):
         kv_heads: int,
         head_dim: int,
         window: int | None = None,
-        bias: bool = False,
+        bias: bool | Literal["qkv"] = False,
+        qk_norm: Literal["head", "full"] | None = None,
+        norm: Callable[[int], nn.Module] = RMSNorm,
+        scale: float | None = None,
+        softcap: float | None = None,
         std: float = 0.02,
     ) -> None:
         super().__init__()
-        self.head_dim, self.window = head_dim, window
-        self.q = Linear(dim, heads * head_dim, bias=bias, std=std)
-        self.k = Linear(dim, kv_heads * head_dim, bias=bias, std=std)
-        self.v = Linear(dim, kv_heads * head_dim, bias=bias, std=std)
-        self.out = Linear(heads * head_dim, dim, bias=bias, std=std)
+        if bias not in (False, True, "qkv"):
+            raise ValueError(f'bias must be False, True or "qkv", got {bias!r}.')
+        if qk_norm not in (None, "head", "full"):
+            raise ValueError(f'qk_norm must be None, "head" or "full", got {qk_norm!r}.')
+        self.head_dim, self.window, self.qk_norm, self.scale, self.softcap = head_dim, window, qk_norm, scale, softcap
+        self.q = Linear(dim, heads * head_dim, bias=bool(bias), std=std)
+        self.k = Linear(dim, kv_heads * head_dim, bias=bool(bias), std=std)
+        self.v = Linear(dim, kv_heads * head_dim, bias=bool(bias), std=std)
+        self.out = Linear(heads * head_dim, dim, bias=bias not in (False, "qkv"), std=std)
+        if qk_norm:
+            self.q_norm, self.k_norm = (norm(head_dim * (n if qk_norm == "full" else 1)) for n in (heads, kv_heads))
 
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """`angles` is `Rope.angles(context.positions, head_dim)`, computed once for all layers."""
         q, k, v = (rearrange(f(x), "... (h d) -> ... h d", d=self.head_dim) for f in (self.q, self.k, self.v))
+        if self.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        elif self.qk_norm == "full":
+            q, k = self.q_norm(q.flatten(-2)).reshape(q.shape), self.k_norm(k.flatten(-2)).reshape(k.shape)
         if angles is not None:
             q, k = Rope.rotate(q, *angles), Rope.rotate(k, *angles)
-        out = context.attend(q, k, v, None if self.window is None else sliding_window(self.window))
+        mask = None if self.window is None else sliding_window(self.window)
+        out = context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap)
         return self.out(rearrange(out, "... h d -> ... (h d)"))

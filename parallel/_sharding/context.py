@@ -60,10 +60,10 @@ def map_with_context(
     mask, dtype, remat = context.mask, context.dtype, context.remat
 
     def with_context(placement: Placement, shared: Any, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
-        positions, segments, depth, *rest = blocks
-        return local(shared, ShardedContext(positions, segments, mask, dtype, remat, depth, placement), rest)
+        positions, segments, lengths, depth, *rest = blocks
+        return local(shared, ShardedContext(positions, segments, lengths, mask, dtype, remat, depth, placement), rest)
 
-    own = [(context.positions, 0), (context.segments, -1), (context._depth, 0)]
+    own = [(context.positions, 0), (context.segments, -1), (context.lengths, 0), (context._depth, 0)]
     return map_tokens(
         with_context, mesh, node_of(mask), tuple(context.positions.shape[:-1]), [*own, *per_token], shared, **how
     )

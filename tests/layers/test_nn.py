@@ -179,7 +179,10 @@ def test_llama3_scaling_keeps_fast_waves_and_stretches_slow_ones():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: layers.Rope(scaling="yarn"), "must be None"),
+        (lambda: layers.Rope(scaling="cubic"), "must be None"),
+        (lambda: layers.Rope(scaling="linear", beta_fast=8.0), "beta_fast=8.0 needs a scaling.*yarn"),
+        (lambda: layers.Rope(fraction=1.5), "fraction <= 1"),
+        (lambda: layers.Rope(scaling="dynamic").angles(torch.arange(2), 8), "lengths=context.lengths"),
         (lambda: layers.Rope(factor=2.0), "needs a scaling"),
         (lambda: layers.Rope(theta=0.0), "theta > 0"),
         (lambda: layers.Rope().angles(torch.arange(2), 7), "must be even"),
