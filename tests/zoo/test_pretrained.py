@@ -19,9 +19,7 @@ from zoo._models.config import Config
 from zoo._models.model import Model
 from zoo._pretrained import save as saving
 from zoo._pretrained import tensors
-from zoo._pretrained.families import FAMILIES
 from zoo._pretrained.families.llama import LLAMA
-from zoo._pretrained.family import Link
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
 
@@ -51,7 +49,8 @@ def write(folder, config=None, shard="1GB", **options):
     config = config or transformers.LlamaConfig(**SIZES, **options)
     oracle = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, p in oracle.named_parameters():
-        torch.nn.init.normal_(p, 1.0 if "norm" in name else 0.0, 0.2)
+        is_gain = re.search(r"(norm|ln_.)\.weight", name) and "gemma" not in config.model_type  # Gemma adds the 1
+        torch.nn.init.normal_(p, 1.0 if is_gain else 0.0, 0.2)
     oracle.save_pretrained(folder, max_shard_size=shard)
     return oracle
 
@@ -139,32 +138,6 @@ def test_rope_in_both_styles_warns_and_follows_transformers(folder, keys):
         agree(read(folder), *load(folder))
 
 
-def test_a_family_with_fused_weights_needs_only_a_table(tmp_path, monkeypatch):
-    def weights(config):
-        yield from (link for link in LLAMA.weights(config) if not re.search(r"\.(gate|up|q|k|v)\.", link.params[0]))
-        for n in range(config.layers):
-            for ours, theirs, parts in [("mlp", "mlp.gate_up", ("gate", "up")), ("attention", "self_attn.qkv", "qkv")]:
-                yield Link(
-                    tuple(f"blocks.{n}.{ours}.{part}.weight" for part in parts),
-                    (f"model.layers.{n}.{theirs}_proj.weight",),
-                    read=lambda fused, parts=parts: fused.chunk(len(parts)),
-                    write=lambda *parts: [torch.cat(parts)],
-                )
-
-    def read_config(settings):
-        settings.take(["embd_pdrop", "resid_pdrop", "original_max_position_embeddings"])
-        return LLAMA.read_config(settings)
-
-    family = dataclasses.replace(LLAMA, architecture="Phi3ForCausalLM", weights=weights, read_config=read_config)
-    monkeypatch.setitem(FAMILIES, "phi3", family)
-    oracle = write(tmp_path / "in", transformers.Phi3Config(**SIZES, pad_token_id=0, eos_token_id=0))
-    model, params = load(tmp_path / "in")
-    agree(oracle, model, params)
-    assert len({p.untyped_storage().data_ptr() for p in params.values()}) == len(params)
-    save(model, params, tmp_path / "out")
-    agree(read(tmp_path / "out"), model, params)
-
-
 def test_a_tied_embedding_is_one_parameter_and_stays_tied(folder):
     model, params = load(folder)
     untied = Model(dataclasses.replace(model.config, tie_embeddings=False))
@@ -241,15 +214,15 @@ def test_keys_that_warn(original, folder, keys, message):
         ({"model_type": None}, "model_type"),
         ({"funczoo_format": 2}, "funczoo_format 2.*Upgrade"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"sliding_window": 4}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "axial", "factor": 2.0}}, "axial"),
         ({"rope_parameters": {"rope_type": "linear"}}, 'lacks "factor"'),
         ({"rope_parameters": LLAMA3 | {"low_freq_factor": 2.0}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "layer type"),

@@ -1,15 +1,28 @@
 """The options of the decoder."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
+from layers._nn.basic import Activation
 from layers._nn.rope import Rope
 from zoo._errors import InputError
+
+Norm = Literal["rms", "offset_rms", "layer"]
+NormPlacement = Literal["before", "after", "both"]
+
+_CHOICES = {
+    "norm": get_args(Norm),
+    "norm_placement": get_args(NormPlacement),
+    "qk_norm": (None, "head", "full"),
+    "attention_bias": (False, True, "qkv"),
+    "activation": get_args(Activation),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The shape of a decoder. Change one with `dataclasses.replace`.
+    """The shape of a decoder, by default a Llama. Change one with `dataclasses.replace`.
 
     >>> Config(vocab_size=257, dim=64, layers=2, heads=4, kv_heads=2, head_dim=16, mlp_dim=128).layers
     2
@@ -22,14 +35,25 @@ class Config:
     kv_heads: int
     head_dim: int
     mlp_dim: int
-    rope: Rope = field(default_factory=Rope)
+    rope: Rope | tuple[Rope | None, ...] | None = field(default_factory=Rope)  # for all layers, or a repeating pattern
+    learned_positions: bool = False  # add a learned vector for each of `max_length` positions to the embeddings
+    norm: Norm = "rms"  # "offset_rms" has the gain 1 + weight
+    norm_placement: NormPlacement = "before"  # on the input of attention and the MLP, on their output, or on both
     norm_eps: float = 1e-5
+    qk_norm: Literal["head", "full"] | None = None  # normalise queries and keys, by head or over their full width
     tie_embeddings: bool = True
-    attention_bias: bool = False
+    scale_embeddings: bool = False  # by sqrt(dim), at the input only
+    attention_bias: bool | Literal["qkv"] = False  # "qkv" leaves the output projection without one
+    attention_scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    activation: Activation = "silu"
+    mlp_gated: bool = True
     mlp_bias: bool = False
+    parallel_residual: bool = False  # the MLP reads the block's input, not what attention made of it
     windows: tuple[int | None, ...] = (None,)  # a sliding window or None for each layer; the pattern repeats
     init_std: float = 0.02
-    max_length: int = 8192  # the context that the weights were trained for; longer rows still run
+    max_length: int = 8192  # the context that the weights were trained for; only `learned_positions` makes it a limit
     family: str = "llama"  # the `model_type` that `zoo.save` writes
     # What a checkpoint recorded beside the maths, such as its special token ids. `zoo.save` writes it back.
     extras: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -39,13 +63,35 @@ class Config:
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
                 raise InputError(f"{name} must be a positive whole number, got {value!r}.")
+        for name in ("attention_scale", "attention_softcap", "logit_softcap"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"{name} must be a positive number or None, got {value!r}.")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, got {getattr(self, name)!r}.")
         if self.heads % self.kv_heads:
             raise InputError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads}).")
-        if self.head_dim % 2:
-            raise InputError(f"RoPE rotates pairs, so head_dim must be even, got {self.head_dim}.")
         object.__setattr__(self, "windows", tuple(self.windows))
         if not self.windows or any(w is not None and w < 1 for w in self.windows):
             raise InputError(f"windows needs one or more entries, each positive or None, got {self.windows}.")
+        self._check_rope()
+
+    def _check_rope(self) -> None:
+        ropes = tuple(self.rope) if isinstance(self.rope, tuple | list) else (self.rope,)
+        if not ropes or not all(isinstance(rope, Rope | None) for rope in ropes):
+            raise InputError(f"rope must be a layers.Rope, None, or a tuple of one or more of them, got {self.rope!r}.")
+        object.__setattr__(self, "rope", ropes if len(ropes) > 1 else ropes[0])
+        try:
+            for rope in filter(None, ropes):
+                rope._width(self.head_dim)
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]
+
+    def _ropes(self) -> list[Rope | None]:
+        """One for each layer."""
+        pattern = self.rope if isinstance(self.rope, tuple) else (self.rope,)
+        return [pattern[layer % len(pattern)] for layer in range(self.layers)]

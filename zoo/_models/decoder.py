@@ -1,10 +1,19 @@
 """The decoder that every family is an option of."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
 from layers import MLP, Context, Embedding, Linear, Logits, RMSNorm, SelfAttention
+from layers._nn.basic import LayerNorm
 from zoo._models.config import Config
+
+
+def _norm(config: Config, dim: int) -> nn.Module:
+    if config.norm == "layer":
+        return LayerNorm(dim, eps=config.norm_eps)
+    return RMSNorm(dim, eps=config.norm_eps, offset=config.norm == "offset_rms")
 
 
 class Block(nn.Module):
@@ -12,7 +21,10 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, window: int | None) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(config.dim, eps=config.norm_eps)
+        norm = functools.partial(_norm, config)
+        before, after = config.norm_placement != "after", config.norm_placement != "before"
+        self.parallel_residual = config.parallel_residual
+        self.attention_norm = norm(config.dim) if before else None
         self.attention = SelfAttention(
             config.dim,
             heads=config.heads,
@@ -20,14 +32,31 @@ class Block(nn.Module):
             head_dim=config.head_dim,
             window=window,
             bias=config.attention_bias,
+            qk_norm=config.qk_norm,
+            norm=norm,
+            scale=config.attention_scale,
+            softcap=config.attention_softcap,
             std=config.init_std,
         )
-        self.mlp_norm = RMSNorm(config.dim, eps=config.norm_eps)
-        self.mlp = MLP(config.dim, config.mlp_dim, bias=config.mlp_bias, std=config.init_std)
+        self.attention_out_norm = norm(config.dim) if after else None
+        self.mlp_norm = norm(config.dim) if before else None
+        self.mlp = MLP(
+            config.dim,
+            config.mlp_dim,
+            activation=config.activation,
+            gated=config.mlp_gated,
+            bias=config.mlp_bias,
+            std=config.init_std,
+        )
+        self.mlp_out_norm = norm(config.dim) if after else None
 
-    def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor]) -> Tensor:
-        x = x + self.attention(self.attention_norm(x, context.dtype), context, angles)
-        return x + self.mlp(self.mlp_norm(x, context.dtype))
+    def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
+        def branch(x: Tensor, before: nn.Module | None, f: nn.Module, after: nn.Module | None, *args: object) -> Tensor:
+            out = f(x.to(context.dtype) if before is None else before(x, context.dtype), *args)
+            return out if after is None else after(out, x.dtype)
+
+        y = x + branch(x, self.attention_norm, self.attention, self.attention_out_norm, context, angles)
+        return y + branch(x if self.parallel_residual else y, self.mlp_norm, self.mlp, self.mlp_out_norm)
 
 
 class Decoder(nn.Module):
@@ -35,16 +64,38 @@ class Decoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config = config
-        self.embed = Embedding(config.vocab_size, config.dim, std=config.init_std)
+        self.config, dim, std = config, config.dim, config.init_std
+        self.embed = Embedding(config.vocab_size, dim, std=std)
+        self.position_embed = Embedding(config.max_length, dim, std=std) if config.learned_positions else None
         self.blocks = nn.ModuleList(Block(config, config.window(i)) for i in range(config.layers))
-        self.norm = RMSNorm(config.dim, eps=config.norm_eps)
-        self.head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, std=config.init_std)
+        self.norm = _norm(config, dim)
+        self.head = None if config.tie_embeddings else Linear(dim, config.vocab_size, std=std)
+        # Blocks are handed their angles, so those that differ only in their RoPE are of one kind.
+        self.ropes = tuple(dict.fromkeys(config._ropes()))
+        self.rope_of_block = tuple(self.ropes.index(rope) for rope in config._ropes())
 
     def forward(self, tokens: Tensor, context: Context) -> Logits:
+        config, x = self.config, self._embed(tokens, context)
+        angles = [
+            None if rope is None else rope.angles(context.positions, config.head_dim, x.dtype, lengths=context.lengths)
+            for rope in self.ropes
+        ]
+        for block, which in zip(self.blocks, self.rope_of_block, strict=True):
+            x = context.block(block, x, context, angles[which])
+        head = self.embed if self.head is None else self.head
+        return Logits(self.norm(x, context.dtype), head.weight, config.logit_softcap)
+
+    def _embed(self, tokens: Tensor, context: Context) -> Tensor:
         x = self.embed(tokens)
         x = x.to(torch.promote_types(x.dtype, context.dtype))
-        angles = self.config.rope.angles(context.positions, self.config.head_dim, x.dtype)
-        for block in self.blocks:
-            x = context.block(block, x, context, angles)
-        return Logits(self.norm(x, context.dtype), (self.embed if self.head is None else self.head).weight)
+        if self.config.scale_embeddings:
+            x = x * self.config.dim**0.5
+        if self.position_embed is None:
+            return x
+        try:
+            return x + self.position_embed(context.positions)
+        except IndexError:
+            raise IndexError(
+                f"This model has learned positions 0 to {self.config.max_length - 1} and no others. "
+                f"Cut documents to {self.config.max_length} tokens."
+            ) from None

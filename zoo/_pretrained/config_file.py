@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from layers._nn.rope import Rope
 from zoo._errors import InputError
 from zoo._models.config import Config
 from zoo._pretrained.families import find_family
+from zoo._pretrained.rope import simplest
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.source import Source
 
@@ -19,8 +19,9 @@ GENERATION = "generation_config.json"
 FORMAT = 1
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
-_KEPT = (*_TOKEN_IDS, "sep_token_id", "unk_token_id", "attention_dropout", "use_cache")
+_KEPT = (*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache")
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
 _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
@@ -47,8 +48,8 @@ _FIXED: dict[str, tuple] = {
 
 def read_config(source: Source) -> Config:
     config = _parse(source.read_json(CONFIG), f"{CONFIG} of {source.name}")
-    if dropout := config.extras.get("attention_dropout"):
-        warnings.warn(f"{source.name} sets attention_dropout={dropout}, but funczoo has no dropout.", stacklevel=3)
+    if dropout := [f"{key}={config.extras[key]}" for key in _DROPOUT if config.extras.get(key)]:
+        warnings.warn(f"{source.name} sets {', '.join(dropout)}, but funczoo has no dropout.", stacklevel=3)
     if GENERATION in source.files:
         config.extras["generation_config"] = source.read_json(GENERATION)
     return config
@@ -97,10 +98,11 @@ def _parse(values: dict[str, Any], origin: str) -> Config:
             raise InputError(f'{origin} has a "{key}": the weights are quantised. Load the unquantised model.')
     name = settings.get("model_type", str)
     family = find_family(name, origin)
+    settings.assume(family.defaults)
     fields = family.read_config(settings)
     for key, implemented in _FIXED.items():
         settings.only(key, *implemented)
-    extras = {**family.token_ids, **settings.take(_KEPT)}
+    extras = settings.take(_KEPT)
     settings.take(_BOILERPLATE.split())
     try:
         config = Config(**fields, family=name, extras=extras)
@@ -114,7 +116,6 @@ def _effective(config: Config) -> dict[str, Any]:
     """The fields, with one spelling for those that have several."""
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
     fields["windows"] = [config.window(n) for n in range(config.layers)]
-    if config.rope.scaling in (None, "linear"):
-        unused = {name: getattr(Rope, name) for name in ("original_length", "low_freq_factor", "high_freq_factor")}
-        fields["rope"] = dataclasses.replace(config.rope, **unused)
+    fields["rope"] = [rope and simplest(rope) for rope in config._ropes()]
+    fields["attention_scale"] = f"{config.attention_scale or config.head_dim**-0.5:.12g}"  # stored as 1 / its square
     return fields

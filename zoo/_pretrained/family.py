@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from zoo._errors import InputError
@@ -39,9 +40,10 @@ class Family:
     read_config: Callable[[Settings], dict[str, Any]]  # config.json -> fields of Config
     write_config: Callable[[Config], dict[str, Any]]
     weights: Callable[[Config], Iterable[Link]]  # may list parameters that a model lacks, such as biases
-    token_ids: Mapping[str, int]  # what transformers assumes where config.json is silent
-    prefix: str  # checkpoints saved without a head leave it out of their names
-    buffers: str  # a regular expression for the whole names of stored tensors that are not weights
+    defaults: Mapping[str, Any]  # what transformers assumes for keys that config.json leaves out
+    prefix: str = "model."  # checkpoints saved without a head leave it out of their names
+    # A regular expression for the whole names of stored tensors that are not weights.
+    buffers: str = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 
     def links(self, config: Config, shapes: Mapping[str, torch.Size]) -> list[Link]:
         """The links that cover the parameters `shapes`."""
@@ -58,6 +60,26 @@ def rename(modules: Mapping[str, str], ours: str = "", theirs: str = "") -> list
         for module, stored in modules.items()
         for kind in ("weight", "bias")
     ]
+
+
+def fuse(params: Sequence[str], stored: str, rows: Sequence[int]) -> Link:
+    """A link for parameters of so many rows each, stored one below the other."""
+    return Link(tuple(params), (stored,), lambda x: x.split(list(rows)), lambda *parts: [torch.cat(parts)])
+
+
+def transposed(params: Sequence[str], stored: str) -> Link:
+    """A link for parameters of one shape, stored as [in, out] side by side."""
+    return Link(tuple(params), (stored,), lambda x: x.t().chunk(len(params)), lambda *parts: [torch.cat(parts).t()])
+
+
+def interleaved(params: Sequence[str], stored: str, heads: int) -> Link:
+    """A link for parameters of one shape, stored one head of each at a time."""
+    return Link(
+        tuple(params),
+        (stored,),
+        lambda x: rearrange(x, "(h part d) ... -> part (h d) ...", h=heads, part=len(params)).unbind(),
+        lambda *parts: [rearrange(list(parts), "part (h d) ... -> (h part d) ...", h=heads)],
+    )
 
 
 def some(names: Sequence[str]) -> str:

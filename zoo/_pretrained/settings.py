@@ -3,12 +3,19 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from zoo._errors import InputError
 
-_KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string", dict: "an object"}
+_KINDS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    dict: "an object",
+    list: "a list",
+}
 
 
 class Settings:
@@ -37,12 +44,23 @@ class Settings:
             raise InputError(f'"{key}" in {self.origin} must be positive, got {value}.')
         return value
 
-    def fields(self, table: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
-        """Read a table of `field: (key, default)`. The default gives the type; whole numbers are sizes."""
-        return {
-            field: (self.positive if type(default) is int else self.get)(key, type(default), default)
-            for field, (key, default) in table.items()
-        }
+    def assume(self, defaults: Mapping[str, Any]) -> None:
+        """Fill in the keys that are absent. A null stays, since it often means "off" where the default is not."""
+        self.values = {**defaults, **self.values}
+
+    def fields(self, table: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
+        """Read a table of `field: (key, type)`. Whole numbers are sizes."""
+        return {field: (self.positive if kind is int else self.get)(key, kind) for field, (key, kind) in table.items()}
+
+    def each(self, key: str, count: int, choices: Sequence[Any], default: list[Any]) -> list[Any]:
+        """A list with one of `choices` for each of `count` layers."""
+        values = self.get(key, list, default)
+        if len(values) != count or any(value not in choices for value in values):
+            raise InputError(
+                f'"{key}" in {self.origin} must hold {" or ".join(map(json.dumps, choices))} for each of the '
+                f"{count} layers, got {json.dumps(values)}."
+            )
+        return values
 
     def only(self, key: str, *implemented: Any) -> None:
         """Refuse any value of `key` but null and those given, because it would change the maths."""

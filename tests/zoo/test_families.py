@@ -1,0 +1,298 @@
+"""One battery over every family and RoPE scaling, on tiny checkpoints that transformers writes and judges."""
+
+import copy
+import dataclasses
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch.func import grad, vmap
+from torch.testing import assert_close
+
+import parallel
+import zoo
+from layers import Rope
+from parallel._jit import regions
+from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
+from zoo._errors import InputError
+from zoo._pretrained.config_file import _parse
+from zoo._pretrained.families import FAMILIES
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+ORIGINAL = "original_max_position_embeddings"
+GROUPED = dict(SIZES, num_key_value_heads=2)
+GEMMA = dict(GROUPED, head_dim=12, query_pre_attn_scalar=5, sliding_window=4)
+GPT2 = dict(vocab_size=50, n_embd=32, n_layer=2, n_head=4, n_positions=24, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64}
+LONG = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 2.5, 4.0, 8.0]}
+# The family, then its config.json as transformers 4 writes it. Dynamic scaling and LongRoPE start above 8 tokens.
+CASES = {
+    "llama-yarn": dict(GROUPED, rope_theta=50.0, rope_scaling=YARN, hidden_act="gelu"),
+    "llama-dynamic": dict(GROUPED, max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 3.0}),
+    "mistral": dict(GROUPED, sliding_window=4, head_dim=6),
+    "qwen2": dict(GROUPED, use_sliding_window=True, sliding_window=4, max_window_layers=1),
+    "qwen3": dict(GROUPED, head_dim=12, attention_bias=True, sliding_window=4, max_window_layers=0),
+    "smollm3": dict(GROUPED, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=4, mlp_bias=True),
+    "phi3": dict(GROUPED, sliding_window=6, partial_rotary_factor=0.5),
+    "phi3-longrope": GROUPED | {"max_position_embeddings": 32, ORIGINAL: 8, "rope_scaling": {"type": "su", **LONG}},
+    "olmo2": dict(GROUPED, attention_bias=True),
+    "gemma2": dict(GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma3_text": dict(
+        GEMMA,
+        sliding_window_pattern=2,
+        rope_theta=300.0,
+        rope_local_base_freq=20.0,
+        rope_scaling={"rope_type": "linear", "factor": 4.0},
+    ),
+    "gpt2": GPT2,
+    "gpt_neox": dict(SIZES, rotary_pct=0.5, rotary_emb_base=100),
+}
+# These change only the translation or the angles, so transformers alone judges them.
+VARIANTS = {
+    "llama-yarn-options": dict(
+        GROUPED, rope_theta=50.0, rope_scaling=dict(YARN, beta_fast=4.0, beta_slow=0.5, truncate=False)
+    ),
+    "llama-longrope": dict(GROUPED, rope_scaling={"rope_type": "longrope", "factor": 3.0, ORIGINAL: 24, **LONG}),
+    "mistral-no-window": dict(GROUPED, sliding_window=None, rope_scaling=dict(YARN, mscale=2.0, mscale_all_dim=0.5)),
+    "qwen2-yarn": dict(GROUPED, tie_word_embeddings=True, rope_scaling=dict(YARN, attention_factor=0.8)),
+    "gemma2-no-caps": dict(
+        GEMMA, attn_logit_softcapping=None, final_logit_softcapping=None, layer_types=["full_attention"] * 2
+    ),
+    "gemma3_text-scaled-windows": dict(
+        GEMMA,
+        layer_types=["full_attention", "sliding_attention"],
+        rope_parameters={"full_attention": {"rope_type": "default"}, "sliding_attention": YARN},
+    ),
+    "gpt2-unscaled": dict(GPT2, n_inner=40, scale_attn_weights=False, tie_word_embeddings=False),
+    "gpt_neox-serial": dict(
+        SIZES,
+        use_parallel_residual=False,
+        attention_bias=False,
+        tie_word_embeddings=True,
+        rotary_pct=0.75,
+        max_position_embeddings=8,
+        rope_scaling={"type": "dynamic", "factor": 2.0},
+    ),
+}
+BATCH = packed_batch([9, 3, 8, -2], [13, 9])  # documents on both sides of 8 tokens, and of 8 exactly
+battery = pytest.mark.parametrize("name", CASES)
+with_variants = pytest.mark.parametrize("name", CASES | VARIANTS)
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    made = {}
+
+    def case(name):
+        if name not in made:
+            keys = (CASES | VARIANTS)[name] | dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+            keys["model_type"], folder = name.partition("-")[0], tmp_path_factory.mktemp(name)
+            oracle = write(folder, transformers.AutoConfig.for_model(**copy.deepcopy(keys)))
+            model, params = zoo.load(folder)
+            wide = {key: x.double() for key, x in params.items()}
+            made[name] = SimpleNamespace(keys=keys, folder=folder, oracle=oracle, model=model, params=params, wide=wide)
+        return made[name]
+
+    return case
+
+
+@pytest.fixture
+def case(cases, name):
+    return cases(name)
+
+
+def test_every_family_is_in_the_battery():
+    assert {name.partition("-")[0] for name in CASES} == FAMILIES.keys()
+
+
+@with_variants
+def test_logits_and_gradients_equal_transformers(case):
+    model, params, oracle = case.model, case.params, case.oracle
+    with torch.no_grad():  # the short rows first: transformers keeps the frequencies of the longest so far
+        for length in (5, 8, 9, 24):
+            assert_close(model(params, TOKENS[:, :length]), oracle(TOKENS[:, :length]).logits, rtol=0, atol=1e-4)
+    oracle(TOKENS, labels=TOKENS).loss.backward()
+    grads = grad(lambda params: zoo.loss(model, params, zoo.Batch.from_tokens(TOKENS)))(params)
+    links = FAMILIES[model.config.family].links(model.config, model.shapes)
+    stored = {key.replace("embed_out", "lm_head"): g for link in links for key, g in link.store(grads).items()}
+    expected = {key.replace("embed_out", "lm_head"): p.grad for key, p in oracle.named_parameters()}
+    assert_close(stored, expected, rtol=1e-4, atol=1e-6)
+
+
+@with_variants
+def test_transformers_loads_what_is_saved(case, tmp_path):
+    zoo.save(case.model, case.params, tmp_path)
+    agree(read(tmp_path), case.model, case.params)
+    model, params = zoo.load(tmp_path)
+    assert (model.config, model.config.extras) == (case.model.config, case.model.config.extras)
+    assert_close(params, case.params, **EXACT)
+    assert len({p.untyped_storage().data_ptr() for p in params.values()}) == len(params)
+
+
+@with_variants
+def test_keys_of_transformers_4_mean_the_same(case):
+    assert _parse(case.keys, "the old keys") == case.model.config
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_omitted_keys_have_the_defaults_of_transformers(family):
+    spelled = _parse(json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)), "all keys")
+    bare = _parse({"model_type": family}, "no keys")
+    assert bare == spelled
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        assert bare.extras.get(key) == spelled.extras.get(key)
+
+
+@battery
+def test_packed_equals_separate(case):
+    packed = case.model(case.wide, BATCH.tokens, BATCH.segments)
+    for row, segments in enumerate(BATCH.segments):
+        for document in segments[segments >= 0].unique():
+            own = segments == document
+            assert_close(packed[row, own], case.model(case.wide, BATCH.tokens[row, own]))
+
+
+@battery
+def test_a_ring_equals_one_device(case):
+    def gradient_and_losses(mesh):
+        def f(params):
+            each = zoo.token_losses(case.model, params, BATCH, mesh)
+            return each.sin().sum(), each
+
+        return grad(f, has_aux=True)(case.wide)
+
+    assert_close(gradient_and_losses(parallel.Mesh.simulated(seq=3)), gradient_and_losses(None))
+
+
+@battery
+def test_per_example_gradients_equal_a_loop(case):
+    gradient = grad(lambda params, row: zoo.loss(case.model, params, row))
+    each = vmap(gradient, (None, 0))(case.wide, BATCH)
+    for i in range(2):
+        assert_close({key: x[i] for key, x in each.items()}, gradient(case.wide, zoo.Batch(*(x[i] for x in BATCH))))
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("phi3-longrope", 1), ("gemma3_text", 2), ("smollm3", 2), ("gpt2", 1)])
+def test_a_traced_step_is_right_and_has_one_region_for_each_kind_of_block(case, kinds, monkeypatch):
+    traced, trace = [], regions.trace
+    monkeypatch.setattr(regions, "trace", lambda *args: traced.append(None) or trace(*args))
+    model = zoo.Model(dataclasses.replace(case.model.config, layers=2 * kinds, init_std=0.2))
+    params = model.init(dtype=torch.float64)
+    assert_close(raw_gradient(model, params, BATCH)[0], grad(lambda p: zoo.loss(model, p, BATCH))(params))
+    assert len(traced) == 1 + kinds  # and the step itself
+
+
+@battery
+def test_bfloat16_products(case):
+    hidden = case.model.with_options(precision="bfloat16").hidden(case.params, TOKENS)
+    exact = case.model.hidden(case.params, TOKENS)
+    assert hidden.dtype == torch.bfloat16
+    assert (hidden - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("name", ["llama-dynamic", "phi3-longrope"])
+def test_given_positions_decide_the_length(case):
+    positions = torch.arange(40, 45)[None]
+    expected = read(case.folder)(TOKENS[:1, :5], position_ids=positions).logits
+    for segments in (None, torch.zeros(5, dtype=torch.int64)):
+        assert_close(
+            case.model(case.params, TOKENS[:1, :5], segments, positions=positions), expected, rtol=0, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("name", ["gpt2"])
+def test_learned_positions_limit_documents_and_not_rows(case):
+    tokens = TOKENS.flatten()
+    assert_close(case.model(case.wide, tokens, torch.arange(48) // 24), case.model(case.wide, TOKENS).flatten(0, 1))
+    with pytest.raises(IndexError, match="Cut documents to 24 tokens"):
+        case.model(case.params, tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "attention"),
+    [("gpt2", "transformer.", "h.0.attn"), ("gpt_neox", "", "gpt_neox.layers.0.attention")],
+)
+def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention, tmp_path):
+    folder = shutil.copytree(case.folder, tmp_path / "old")
+    stale = {f"{attention}.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool), f"{attention}.masked_bias": torch.ones(())}
+    edit_tensors(folder, lambda stored: {key.removeprefix(prefix): x for key, x in stored.items()} | stale)
+    assert_close(zoo.load(folder)[1], case.params, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen2", {"use_sliding_window": False}, "no window.*use_sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types.*linear_attention"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers.*2 layers"),
+        (
+            "phi3",
+            {"rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.5, **LONG}},
+            "2 rotated pairs",
+        ),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_mscale": 1.2, **LONG}}, "long_mscale"),
+        ("phi3", {"rope_parameters": LONG | {"rope_type": "longrope", "long_factor": ["1"]}}, "long_factor.*numbers"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "each layer type"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function.*mish"),
+        ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "fraction.*must be even"),
+    ],
+)
+def test_refused_settings(case, keys, message, tmp_path):
+    shutil.copy(case.folder / "config.json", tmp_path)
+    edit(tmp_path / "config.json", **keys)
+    with pytest.raises(InputError, match=message):
+        zoo.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("llama-yarn", {"qk_norm": "head", "logit_softcap": 5.0}, "cannot express qk_norm='head', logit_softcap"),
+        ("llama-yarn", {"rope": (Rope(), None)}, "cannot express rope"),
+        ("llama-yarn", {"rope": Rope(fraction=0.5)}, "cannot express rope"),
+        ("llama-dynamic", {"max_length": 64}, "max_length to 8"),
+        ("mistral", {"windows": (4, None)}, "cannot express windows"),
+        ("qwen2", {"windows": (4, 5)}, "cannot express windows"),
+        ("qwen3", {"attention_bias": "qkv"}, "cannot express attention_bias"),
+        ("phi3", {"rope": Rope(scaling="yarn", factor=2.0)}, 'Use "longrope"'),
+        ("gemma2", {"attention_scale": 0.3}, "cannot express attention_scale"),
+        ("gemma3_text", {"attention_softcap": 5.0}, "cannot express attention_softcap"),
+        ("gpt2", {"kv_heads": 2}, "cannot express kv_heads"),
+    ],
+)
+def test_refused_saves(case, fields, message, tmp_path):
+    model = zoo.Model(dataclasses.replace(case.model.config, **fields))
+    with pytest.raises(InputError, match=message):
+        zoo.save(model, model.init(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"norm": "batch"}, {"qk_norm": True}, {"activation": "relu"}, {"logit_softcap": 0}, {"rope": ()}],
+    ids=str,
+)
+def test_bad_options_are_named(fields):
+    with pytest.raises(InputError, match=f"{next(iter(fields))} must be"):
+        small_model(**fields)
+
+
+@pytest.mark.parametrize("hub_name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_real_checkpoints(hub_name):
+    text = "def mean(values):\n    return sum(values) / len(values)\n\nThe capital of France is Paris."
+    ids = zoo.load_tokenizer(hub_name).encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained(hub_name).encode(text)
+    with pytest.warns(UserWarning, match="attn_pdrop=0.1.*no dropout"):
+        (model, params), tokens = zoo.load(hub_name), torch.tensor([ids])
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
+    with torch.no_grad():
+        assert_close(model(params, tokens), oracle(tokens).logits, rtol=0, atol=1e-3)
