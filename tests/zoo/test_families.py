@@ -286,13 +286,22 @@ def test_bad_options_are_named(fields):
         small_model(**fields)
 
 
-@pytest.mark.parametrize("hub_name", ["openai-community/gpt2", "distilbert/distilgpt2"])
-def test_real_checkpoints(hub_name):
+def check_real_checkpoint(hub_name, dtype, atol):
     text = "def mean(values):\n    return sum(values) / len(values)\n\nThe capital of France is Paris."
     ids = zoo.load_tokenizer(hub_name).encode(text)
     assert ids == transformers.AutoTokenizer.from_pretrained(hub_name).encode(text)
-    with pytest.warns(UserWarning, match="attn_pdrop=0.1.*no dropout"):
-        (model, params), tokens = zoo.load(hub_name), torch.tensor([ids])
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
+    (model, params), tokens = zoo.load(hub_name, dtype=dtype), torch.tensor([ids])
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=dtype)
     with torch.no_grad():
-        assert_close(model(params, tokens), oracle(tokens).logits, rtol=0, atol=1e-3)
+        assert_close(model(params, tokens), oracle(tokens).logits, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("hub_name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_real_gpt2(hub_name):
+    with pytest.warns(UserWarning, match="attn_pdrop=0.1.*no dropout"):
+        check_real_checkpoint(hub_name, torch.float32, atol=1e-3)
+
+
+def test_real_pythia():
+    # Its logits are near 1,000, and in float32 transformers itself is 1e-2 from its float64 result.
+    check_real_checkpoint("EleutherAI/pythia-70m", torch.float64, atol=1e-4)
