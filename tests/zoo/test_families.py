@@ -188,6 +188,13 @@ def test_a_traced_step_is_right_and_has_one_region_for_each_kind_of_block(case, 
 
 
 @battery
+def test_cached_decoding_equals_that_of_transformers(case):
+    prompt = TOKENS[:, :10]
+    expected = read(case.folder).generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8)
+    assert_close(zoo.generate(case.model, case.params, prompt, 8, compile=False), expected)
+
+
+@battery
 def test_bfloat16_products(case):
     hidden = case.model.with_options(precision="bfloat16").hidden(case.params, TOKENS)
     exact = case.model.hidden(case.params, TOKENS)

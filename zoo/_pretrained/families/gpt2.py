@@ -11,7 +11,7 @@ from zoo._pretrained.settings import Settings
 _KEYS = {"dim": "n_embd", "layers": "n_layer", "heads": "n_head", "max_length": "n_positions"}
 _FIELDS = {field: (_KEYS.get(field, key), kind) for field, (key, kind) in common.SIZES.items() if field != "mlp_dim"}
 _FIELDS["norm_eps"] = ("layer_norm_epsilon", float)
-_DEFAULTS = {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
+_DEFAULTS: dict[str, Any] = {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
 _DEFAULTS |= {"layer_norm_epsilon": 1e-5, "activation_function": "gelu_new", "tie_word_embeddings": True}
 _UNUSED = "n_ctx _num_labels summary_activation summary_first_dropout summary_proj_to_labels summary_type"
 _LINEAR = {"attn.c_attn": "attention.q attention.k attention.v", "attn.c_proj": "attention.out"}

@@ -18,7 +18,8 @@ _BLOCK |= {"mlp_norm": "post_attention_layernorm", "mlp.down": "mlp.dense_4h_to_
 
 
 def _read_config(settings: Settings) -> dict[str, Any]:
-    fields = settings.fields(_FIELDS) | {"activation": common.read_activation(settings, "hidden_act")}
+    fields = settings.fields(_FIELDS)
+    fields["activation"] = common.read_activation(settings, "hidden_act")
     settings.take(["classifier_dropout"])
     theta, fraction = settings.positive("rotary_emb_base", float, 1e4), settings.positive("rotary_pct", float, 0.25)
     settings.only("rope_theta", theta)  # transformers 4 writes these two as copies, and 5 does not read them
