@@ -31,7 +31,8 @@ def partition(select: Selector, chosen: Optimizer, others: Optimizer) -> Optimiz
     def update(grads: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
         check_state("partition", state, set(optimizers))
         check_alike(params, grads=grads)
-        updates, states = {}, {}
+        updates: Params = {}
+        states = {}
         for side, optimizer in optimizers.items():
             own, states[side] = optimizer.update(part(grads, params, side), state[side], part(params, params, side))
             updates |= own
