@@ -1,16 +1,16 @@
 """Run a test's function on real gloo processes, with a time limit."""
 
+import importlib
 import inspect
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def run_ranks(fn, world, *args, timeout=180):
@@ -50,7 +50,8 @@ if __name__ == "__main__":
         "gloo", f"file://{store}", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
     )
     torch.manual_seed(0)
-    runpy.run_path(path)[name](*json.loads(arguments))
+    module = importlib.import_module(".".join(Path(path).resolve().relative_to(ROOT).with_suffix("").parts))
+    getattr(module, name)(*json.loads(arguments))
     dist.barrier()
     sys.stdout.flush()
     os._exit(0)  # gloo's threads can abort the interpreter as it shuts down

@@ -4,6 +4,7 @@ import itertools
 import random
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.func import grad, jacrev, jvp, vmap
 from torch.utils._pytree import tree_leaves
 
@@ -65,6 +66,7 @@ MODES = ("eager", "jit", "compile")
 def in_mode(f, mode):
     if mode == "eager":
         return f
+    FakeTensorMode.cache_clear()  # torch shares this cache between compilations, and an entry can break jvp(jvp)
     if mode.startswith("jit"):
         return parallel.jit(f, inductor=mode == "jit+inductor")
     torch.compiler.reset()
