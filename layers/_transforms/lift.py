@@ -260,6 +260,8 @@ def _is_users(obj: types.FunctionType | type) -> bool:
 
 @functools.cache
 def _is_users_module(name: str) -> bool:
+    if name == "__main__":  # also where an installed program runs the user's code under that name
+        return True
     if name.partition(".")[0] in {"layers", "parallel", "zoo", "torch", *sys.stdlib_module_names}:
         return False
     return not (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_INSTALLED)
