@@ -56,7 +56,9 @@ def write(folder, config=None, shard="1GB", **options):
 
 
 def read(folder):
-    oracle, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    oracle, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
     assert not any(report.values())
     return oracle
 
