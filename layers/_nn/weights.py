@@ -4,7 +4,7 @@ import functools
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -113,12 +113,13 @@ def _copy(module: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
 def _refuse_buffers(module: nn.Module) -> None:
     if names := [name for name, _ in module.named_buffers()]:
         raise ValueError(
-            f"{type(module).__name__} has buffers ({_some(names)}), but a stateless module holds nothing beside its "
+            f"{type(module).__name__} has buffers ({some(names)}), but a stateless module holds nothing beside its "
             "weights. Compute them in forward, or make them parameters."
         )
 
 
-def _some(names: list[str]) -> str:
+def some(names: Sequence[str]) -> str:
+    """A list that is short enough for a message."""
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
@@ -140,7 +141,7 @@ def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
         ],
     }
     if any(problems.values()):
-        found = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
+        found = "; ".join(f"{kind}: {some(names)}" for kind, names in problems.items() if names)
         raise ValueError(f"params do not fit {type(module).__name__}: {found}.")
 
 

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers._head.ops import NO_TARGET
 from layers._masks.segments import check_integers, positions_in_documents
-
-NO_TARGET = -100
 
 
 class Batch(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from layers._nn.weights import some
 from zoo._errors import InputError
 from zoo._models.config import Config
 from zoo._pretrained.settings import Settings
@@ -80,8 +81,3 @@ def interleaved(params: Sequence[str], stored: str, heads: int) -> Link:
         lambda x: rearrange(x, "(h part d) ... -> part (h d) ...", h=heads, part=len(params)).unbind(),
         lambda *parts: [rearrange(list(parts), "part (h d) ... -> (h part d) ...", h=heads)],
     )
-
-
-def some(names: Sequence[str]) -> str:
-    """A list that is short enough for a message."""
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers._nn.weights import some
 from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.families import find_family
-from zoo._pretrained.family import Family, Link, some
+from zoo._pretrained.family import Family, Link
 from zoo._pretrained.progress import progress
 from zoo._pretrained.source import find
 from zoo._pretrained.tensors import DTYPES, Stored, find_tensors

@@ -14,12 +14,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from layers._nn.weights import some
 from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._models.model import Model
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
 from zoo._pretrained.families import find_family
-from zoo._pretrained.family import Link, some
+from zoo._pretrained.family import Link
 from zoo._pretrained.progress import progress
 from zoo._pretrained.source import read_json
 from zoo._pretrained.staging import staged

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from layers._nn.weights import some
 from zoo._errors import InputError
-from zoo._pretrained.family import some
 from zoo._pretrained.source import Source
 
 SINGLE = "model.safetensors"

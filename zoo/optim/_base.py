@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from layers._dtypes import at_least_float32
+from layers._nn.weights import Params
 from zoo._errors import InputError
 from zoo.optim._torch import differentiating
 
-Params = dict[str, Tensor]
 Selector = Callable[[str, Tensor], bool]
 
 
