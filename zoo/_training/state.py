@@ -9,6 +9,8 @@ from torch import Tensor
 import parallel
 from layers._nn.weights import Params
 from layers._torch.trees import AttributeKey, register_pytree_node
+from zoo._errors import InputError
+from zoo._patterns import Patterns, matching
 from zoo.optim import Optimizer
 
 _FIELDS = "params", "opt_state", "step", "seed"
@@ -26,31 +28,48 @@ class TrainState:
     opt_state: Any
     step: Tensor
     seed: Tensor
+    frozen: tuple[str, ...]  # the names of the parameters that a step leaves alone; static
 
-    def __init__(self, params: Params, opt_state: Any, step: Tensor, seed: Tensor) -> None:
-        self.__dict__.update(params=params, opt_state=opt_state, step=step, seed=seed)
+    def __init__(
+        self, params: Params, opt_state: Any, step: Tensor, seed: Tensor, frozen: tuple[str, ...] = ()
+    ) -> None:
+        self.__dict__.update(params=params, opt_state=opt_state, step=step, seed=seed, frozen=tuple(sorted(frozen)))
 
     @classmethod
     def create(
-        cls, params: Mapping[str, Tensor], optimizer: Optimizer, *, seed: int = 0, mesh: Any = None
+        cls,
+        params: Mapping[str, Tensor],
+        optimizer: Optimizer,
+        *,
+        seed: int = 0,
+        mesh: Any = None,
+        freeze: Patterns = (),
     ) -> "TrainState":
-        """The state before the first step. It shares memory with `params`, unless `mesh` shards them."""
+        """The state before the first step. It shares memory with `params`, unless `mesh` shards them.
+
+        Parameters whose names fit a pattern in `freeze`, such as "embed.*", get no gradient and no optimizer state.
+        """
         if not isinstance(params, Mapping) or not params:
             raise TypeError(f"params must be a dict of one or more tensors, got {type(params).__name__}.")
         own = {name: value.detach() for name, value in params.items()}
         own = own if mesh is None else parallel.shard(own, mesh)
         device = next(iter(own.values())).device
-        return cls(own, optimizer.init(own), *(torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed)))
+        frozen = matching(freeze, own, "parameter")
+        if len(frozen) == len(own):
+            raise InputError(f"Freezing {freeze!r} leaves no parameter to train.")
+        step, seed_tensor = (torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed))
+        trained = {name: value for name, value in own.items() if name not in frozen}
+        return cls(own, optimizer.init(trained), step, seed_tensor, tuple(frozen))
 
     def replace(self, **fields: Any) -> "TrainState":
         """A state with some fields changed."""
-        return TrainState(**{name: getattr(self, name) for name in _FIELDS} | fields)
+        return TrainState(**{name: getattr(self, name) for name in (*_FIELDS, "frozen")} | fields)
 
     def _give_up(self) -> None:
         self.__dict__.clear()
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FIELDS:
+        if name in (*_FIELDS, "frozen"):
             raise RuntimeError(
                 "This TrainState was donated to a step, which overwrote it. Use the state that the step returned, "
                 "or make the step with donate=False."
@@ -68,7 +87,7 @@ class TrainState:
 
 register_pytree_node(
     TrainState,
-    lambda state: ([getattr(state, name) for name in _FIELDS], None),
-    lambda values, _: TrainState(*values),
-    flatten_with_keys_fn=lambda state: ([(AttributeKey(name), getattr(state, name)) for name in _FIELDS], None),
+    lambda state: ([getattr(state, name) for name in _FIELDS], state.frozen),
+    lambda values, frozen: TrainState(**dict(zip(_FIELDS, values, strict=True)), frozen=frozen),
+    flatten_with_keys_fn=lambda state: ([(AttributeKey(name), getattr(state, name)) for name in _FIELDS], state.frozen),
 )

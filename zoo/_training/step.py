@@ -130,10 +130,12 @@ def _beside(state: TrainState, batch: Any) -> Any:
 
 
 def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-    params, optimizer, parts = state.params, recipe.optimizer, recipe.parts
+    optimizer, parts = recipe.optimizer, recipe.parts
+    params = {name: x for name, x in state.params.items() if name not in state.frozen}
+    frozen = parallel.gather({name: state.params[name] for name in state.frozen})
 
     def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:
-        sums = recipe.sums(whole, part, seed)
+        sums = recipe.sums(whole | frozen, part, seed)
         # With one part, dividing here spares a pass over every gradient.
         return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
 
@@ -153,7 +155,7 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     metrics = {name: x / _or_one(count) for name, x in sums.items()} | {"grad_norm": global_norm(grads), "count": count}
 
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    new = state.replace(params=apply_updates(params, updates), opt_state=opt_state, step=state.step + 1)
+    new = state.replace(params=state.params | apply_updates(params, updates), opt_state=opt_state, step=state.step + 1)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
         new = _match(placed_like, new, state)
     return new, parallel.gather(metrics)
