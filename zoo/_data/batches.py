@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -75,7 +75,15 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         return self._from(0)
 
-    def _from(self, step: int) -> Iterator[Batch]:
+    def _place(self, step: int) -> Any:
+        """The JSON value that a checkpoint stores after `step` steps, for `_from`. None if `step` alone is enough.
+
+        A stream knows its place only for the last 64 steps that it gave, and for the step that it began from.
+        """
+        return None
+
+    def _from(self, step: int, place: Any = None) -> Iterator[Batch]:
+        """The batches from `step` on. With `place`, from `_place(step)`, a stream need not be read from its start."""
         return map(self.__getitem__, itertools.count(step) if self._epochs is None else range(step, len(self)))
 
     def __getitem__(self, step: int) -> Batch:
