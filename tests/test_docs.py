@@ -36,7 +36,7 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 
 
 def test_every_export_has_an_example():
-    exports = [getattr(package, name) for package in (*PACKAGES, zoo.optim) for name in package.__all__]
+    exports = [getattr(package, name) for package in (*PACKAGES, zoo.optim, zoo.lora) for name in package.__all__]
     assert [x.__name__ for x in exports if callable(x) and ">>>" not in (x.__doc__ or "")] == []
 
 

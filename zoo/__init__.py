@@ -1,6 +1,6 @@
 """Models, checkpoints, data and training."""
 
-from zoo import optim
+from zoo import lora, optim
 from zoo._data.batch import Batch
 from zoo._data.batches import batches
 from zoo._data.tokenizer import Tokenizer
@@ -25,6 +25,7 @@ __all__ = [
     "generate",
     "load",
     "load_tokenizer",
+    "lora",
     "loss",
     "optim",
     "preset",

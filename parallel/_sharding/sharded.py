@@ -27,17 +27,26 @@ def shard(tree: Tree, mesh: Any) -> Tree:
     mesh = as_mesh(mesh)
     if mesh._groups is None:
         return tree
-    from torch.distributed.tensor import Shard
-
     flat = mesh._groups.flat
 
     def one(x: Tensor) -> Tensor:
-        if is_dtensor(x) or x.dim() == 0:
-            return x.to(mesh.device)
-        placed = Placed(flat, (Shard(0),), x.shape, torch.empty(x.shape, device="meta").stride())
-        return from_local([_own_rows(x.detach(), mesh.size, mesh.rank, "").to(mesh.device)], [placed])[0]
+        return x.to(mesh.device) if is_dtensor(x) or x.dim() == 0 else _by_rows(x, flat, mesh.device)
 
     return tree_map_only(Tensor, one, tree)
+
+
+def beside(x: Tensor, other: Any) -> Tensor:
+    """A whole x on the device of `other`, and sharded if that is as `shard` leaves it. Their shapes may differ."""
+    if is_dtensor(other) and _rows_group(other) is not None:
+        return _by_rows(x, other.device_mesh, other.device)
+    return x.to(other.device)
+
+
+def _by_rows(x: Tensor, flat: Any, device: torch.device) -> Tensor:
+    from torch.distributed.tensor import Shard
+
+    placed = Placed(flat, (Shard(0),), x.shape, torch.empty(x.shape, device="meta").stride())
+    return from_local([_own_rows(x.detach(), flat.size(), flat.get_local_rank(), "").to(device)], [placed])[0]
 
 
 def gather(tree: Tree) -> Tree:

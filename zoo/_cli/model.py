@@ -8,15 +8,21 @@ from typing import Any
 
 import zoo
 from layers._nn.weights import Params
+from zoo._cli.flags import flag
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
+from zoo._patterns import matching
 from zoo._pretrained.save import check_savable
+from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
+from zoo.lora._peft import places_of_adapters
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str = "tiny"
     """A preset (tiny, small, 135m, 1b), a checkpoint's folder, or its name on the Hugging Face Hub."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub."""
     tokenizer: str | None = None
     """A checkpoint whose tokenizer to use. By default the model's own, or bytes for a preset."""
 
@@ -24,7 +30,13 @@ class ModelSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainingModelSettings(ModelSettings):
     freeze: tuple[str, ...] = ()
-    """Parameters that stay as they are, by patterns such as 'embed.*'."""
+    """Parameters that stay as they are, by patterns such as 'embed.*'. One that starts with ! takes names out again."""
+    lora_rank: int | None = None
+    """Train only low-rank adapters of this rank. They are saved in adapter/, and merged into final/."""
+    lora_alpha: float | None = None
+    """An adapter counts alpha / rank times. By default twice the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """The linear layers to adapt, by patterns such as '*.attention.[qv]'. By default all those in the blocks."""
 
 
 @dataclass(frozen=True)
@@ -32,33 +44,83 @@ class Chosen:
     model: zoo.Model
     tokenizer: zoo.Tokenizer
     params: Callable[[], Params]  # the first weights, made when they are needed
-    freeze: tuple[str, ...]  # for `TrainState.create`
     default_lr: float
     identity: dict[str, Any]  # JSON values, by a name fit for a message, that settle what is trained
+    freeze: tuple[str, ...] = ()  # for `TrainState.create`
+    base: str | None = None  # the checkpoint that the model's adapters were added to, if it has any
 
     def check_export(self, out: Path) -> None:
         check_savable(self.model, out / "final", self.tokenizer)
 
     def export(self, params: Params, out: Path) -> str:
         """Write the trained model, from whole tensors, and say where."""
-        zoo.save(self.model, params, out / "final", tokenizer=self.tokenizer)
-        return f"the model in {out / 'final'}"
+        model, also = self.model, ""
+        if self.base is not None:
+            zoo.lora.save(model, params, out / "adapter", base=self.base)
+            (model, params), also = zoo.lora.merge(model, params), f", its adapters in {out / 'adapter'}"
+        zoo.save(model, params, out / "final", tokenizer=self.tokenizer)
+        return f"the model in {out / 'final'}{also}"
 
 
 def choose_model(settings: ModelSettings, seed: int, **where: Any) -> Chosen:
     """`where` is `mesh=` or `device=`."""
+    if isinstance(settings, TrainingModelSettings):
+        _check_adapter_flags(settings)
+    chosen = (_preset if settings.model.lower() in PRESETS else _checkpoint)(settings, seed, where)
+    if not isinstance(settings, TrainingModelSettings):
+        return chosen
+    chosen = dataclasses.replace(chosen, freeze=settings.freeze)
+    if settings.lora_rank is not None:
+        chosen = _with_adapters(chosen, settings, seed)
+    matching(chosen.freeze, chosen.model.shapes, "parameter")
+    trained = {flag(name): getattr(settings, name) for name in ("freeze", "lora_rank", "lora_alpha", "lora_targets")}
+    identity = chosen.identity | {name: list(x) if isinstance(x, tuple) else x for name, x in trained.items()}
+    return dataclasses.replace(chosen, identity=identity)
+
+
+def _preset(settings: ModelSettings, seed: int, where: dict[str, Any]) -> Chosen:
+    if settings.revision is not None:
+        raise InputError(f"{settings.model} is a preset, which has no revisions. Leave out --revision.")
+    tokenizer = zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else zoo.Tokenizer.bytes()
+    config = zoo.preset(settings.model)
+    model = zoo.Model(dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
+    identity = {"the model": repr(model.config)}
+    return Chosen(model, tokenizer, lambda: model.init(seed, **where), 0.4 / config.dim, identity)
+
+
+def _checkpoint(settings: ModelSettings, _seed: int, where: dict[str, Any]) -> Chosen:
     name = settings.model
-    freeze = settings.freeze if isinstance(settings, TrainingModelSettings) else ()
-    if name.lower() in PRESETS:
-        tokenizer = zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else zoo.Tokenizer.bytes()
-        config = zoo.preset(name)
-        model = zoo.Model(dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
-        make, lr = lambda: model.init(seed, **where), 0.4 / config.dim
-    else:
-        try:
-            model, params = zoo.load(name, **where)
-        except InputError as error:
-            hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
-            raise InputError(f"{error}{hint}") from None
-        tokenizer, make, lr = zoo.load_tokenizer(settings.tokenizer or name), lambda: params, 5e-5
-    return Chosen(model, tokenizer, make, freeze, lr, {"the model": repr(model.config), "--freeze": list(freeze)})
+    try:
+        model, params = zoo.load(name, revision=settings.revision, **where)
+    except InputError as error:
+        hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
+        raise InputError(f"{error}{hint}") from None
+    tokenizer = zoo.load_tokenizer(
+        settings.tokenizer or name, revision=None if settings.tokenizer else settings.revision
+    )
+    return Chosen(model, tokenizer, lambda: params, 5e-5, {"the model": repr(model.config)})
+
+
+def _check_adapter_flags(settings: TrainingModelSettings) -> None:
+    if settings.lora_rank is None:
+        if settings.lora_alpha is not None or settings.lora_targets:
+            raise InputError("--lora-alpha and --lora-targets need --lora-rank, such as 8.")
+    elif settings.model.lower() in PRESETS:
+        raise InputError("--lora-rank adapts a trained checkpoint, but a preset's weights are random. Name a --model.")
+    elif settings.freeze:
+        raise InputError("--lora-rank freezes all but the adapters. Leave out --freeze; --lora-targets chooses layers.")
+
+
+def _with_adapters(chosen: Chosen, settings: TrainingModelSettings, seed: int) -> Chosen:
+    assert settings.lora_rank is not None
+    model = with_adapters(chosen.model, settings.lora_rank, settings.lora_alpha, settings.lora_targets or "blocks.*")
+    places_of_adapters(model)  # now, not after the training
+    folder = Path(settings.model).expanduser()
+    return dataclasses.replace(
+        chosen,
+        model=model,
+        params=lambda: with_first_values(model, chosen.params(), seed),
+        default_lr=2e-4,
+        freeze=ALL_BUT_ADAPTERS,
+        base=str(folder.resolve()) if folder.is_dir() else settings.model,
+    )

@@ -1,0 +1,117 @@
+"""Adding adapters to a model, and merging them into its weights."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+import layers
+import parallel
+from layers._dtypes import at_least_float32
+from layers._nn.weights import Params, check_params, some
+from parallel._sharding.sharded import beside, placed_like
+from zoo._errors import InputError
+from zoo._models.model import Model, as_model
+from zoo._patterns import Patterns, matching
+from zoo._skeleton import exchanged
+from zoo.lora._layer import Adapted, adapters, merged
+
+ALL_BUT_ADAPTERS = "*", "!*.lora_?"
+
+
+def add(
+    model: Model | nn.Module,
+    params: Mapping[str, Tensor],
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    targets: Patterns = "blocks.*",
+    seed: int = 0,
+) -> tuple[Model, Params]:
+    """The model and `params`, with an adapter on each linear layer whose name fits `targets`. They compute the same.
+
+    A layer's weight becomes `weight + alpha / rank * lora_b @ lora_a`, with the new parameters `lora_a` [rank, inputs]
+    and `lora_b` [outputs, rank]. `alpha` is `2 * rank` by default. To train only those, create the `TrainState` with
+    `freeze=["*", "!*.lora_?"]`.
+
+    >>> model = Model(preset("tiny", layers=1))
+    >>> model, params = add(model, model.init(), rank=4, targets="*.attention.q")
+    >>> {name: tuple(x.shape) for name, x in params.items() if "lora" in name}
+    {'blocks.0.attention.q.lora_a': (4, 128), 'blocks.0.attention.q.lora_b': (128, 4)}
+    """
+    model = as_model(model)
+    check_params(model._module, params)
+    model = with_adapters(model, rank, alpha, targets)
+    return model, with_first_values(model, params, seed)
+
+
+def with_adapters(model: Model, rank: int, alpha: float | None, targets: Patterns) -> Model:
+    if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
+        raise InputError(f"An adapter's rank must be a positive whole number, got {rank!r}.")
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise InputError(f"An adapter's alpha must be positive, got {alpha!r}.")
+    names = matching(targets, linear_layers(model), "linear layer")
+    if not names:
+        raise InputError(f"The targets {targets!r} leave no layer to adapt.")
+    return adapted(model, dict.fromkeys(names, (rank, alpha or 2 * rank)))
+
+
+def linear_layers(model: Model) -> list[str]:
+    if adapters(model._module):
+        raise InputError("This model has adapters already. Merge them first, with zoo.lora.merge(model, params).")
+    return [name for name, each in model._module.named_modules() if type(each) in (layers.Linear, nn.Linear)]
+
+
+def adapted(model: Model, sizes: Mapping[str, tuple[int, float]]) -> Model:
+    """`sizes` has the rank and alpha for each layer."""
+    module = model._module
+    owners = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
+    if tied := [name for name in sizes if owners[id(module.get_parameter(f"{name}.weight"))] > 1]:
+        raise InputError(f"The weight of {some(tied)} is tied to another, so an adapter could not be merged into it.")
+    return exchanged(model, {name: Adapted(module.get_submodule(name), *size) for name, size in sizes.items()})
+
+
+def with_first_values(model: Model, params: Mapping[str, Tensor], seed: int) -> Params:
+    new = {}
+    for name, layer in adapters(model._module).items():
+        alone = nn.ModuleDict({name.replace(".", "/"): nn.ParameterDict({"lora_a": layer.lora_a})})
+        (new[f"{name}.lora_a"],) = layers.init(alone, seed).values()
+        new[f"{name}.lora_b"] = new[f"{name}.lora_a"].new_zeros(layer.lora_b.shape)
+    return joined(model, params, new)
+
+
+def joined(model: Model, params: Mapping[str, Tensor], new: Params) -> Params:
+    """`params` and the adapters' values, each placed as its layer's weight is, in at least float32."""
+
+    def placed(name: str) -> Tensor:
+        weight = params[f"{name.rpartition('.')[0]}.weight"]
+        return beside(new[name].to(at_least_float32(weight.dtype)).contiguous(), weight)
+
+    return {name: placed(name) if name in new else params[name] for name in model.shapes}
+
+
+def merge(model: Model, params: Mapping[str, Tensor]) -> tuple[Model, Params]:
+    """The plain model, and weights that include the adapters. `zoo.save` takes the pair.
+
+    >>> plain = Model(preset("tiny", layers=1))
+    >>> model, params = merge(*add(plain, plain.init()))
+    >>> params.keys() == plain.shapes.keys()
+    True
+    """
+    found, params = adapters_of(model, params), dict(params)
+    plain = {}
+    for name, layer in found.items():
+        old = params[f"{name}.weight"]
+        whole = parallel.gather([old, params.pop(f"{name}.lora_a"), params.pop(f"{name}.lora_b")])
+        params[f"{name}.weight"] = placed_like(merged(whole[0], whole[1], whole[2], layer.alpha), old)
+        plain[name] = layers.Linear(old.shape[1], old.shape[0], bias=f"{name}.bias" in params)
+        plain[name]._parameters.update({key: layer._parameters[key] for key in plain[name]._parameters})
+    return exchanged(model, plain), params
+
+
+def adapters_of(model: Model, params: Mapping[str, Tensor]) -> dict[str, Adapted]:
+    if not isinstance(model, Model) or not (found := adapters(model._module)):
+        raise InputError("This model has no adapters. Pass the one that zoo.lora.add or zoo.lora.load returned.")
+    check_params(model._module, params)
+    return found

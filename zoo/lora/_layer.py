@@ -1,0 +1,48 @@
+"""A linear layer with a low-rank addition."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import layers
+from layers._dtypes import at_least_float32
+
+
+class Adapted(nn.Module):
+    """`x @ (weight + alpha / rank * lora_b @ lora_a).T + bias`, without forming that sum or its gradient."""
+
+    def __init__(self, base: nn.Module, rank: int, alpha: float) -> None:
+        super().__init__()
+        outputs, inputs = base.get_parameter("weight").shape
+        self.rank, self.alpha = rank, alpha
+        for name, old in base._parameters.items():
+            self._parameters[name] = old if old is None or old.is_meta else layers.weight(*old.shape, std=0.02)
+        self._parameters.setdefault("bias", None)
+        self.lora_a = layers.weight(rank, inputs, std=(3 * inputs) ** -0.5)  # as wide as torch draws a Linear's
+        self.lora_b = layers.weight(outputs, rank)
+
+    @property
+    def weight(self) -> Tensor:
+        """With the addition, for a module that reads this layer's weight and never calls it, as a head does."""
+        own = self._own_weight()
+        return own if own.is_meta else merged(own, self.lora_a, self.lora_b, self.alpha)
+
+    def _own_weight(self) -> Tensor:
+        return self._parameters["weight"]  # type: ignore[return-value]
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = self._parameters["bias"]
+        out = F.linear(x, self._own_weight().to(x.dtype), None if bias is None else bias.to(x.dtype))
+        return out + F.linear(F.linear(x, self.lora_a.to(x.dtype)) * (self.alpha / self.rank), self.lora_b.to(x.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.lora_a.shape[1]}, {self.lora_b.shape[0]}, rank={self.rank}, alpha={self.alpha}"
+
+
+def merged(weight: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """weight [outputs, inputs], a [rank, inputs], b [outputs, rank]. It is rounded once, to weight's dtype."""
+    wide = at_least_float32(weight.dtype)
+    return (weight + alpha / len(a) * (b.to(wide) @ a.to(wide))).to(weight.dtype)
+
+
+def adapters(module: nn.Module) -> dict[str, Adapted]:
+    return {name: each for name, each in module.named_modules() if isinstance(each, Adapted)}

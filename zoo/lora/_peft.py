@@ -1,0 +1,177 @@
+"""Adapters on disk, in the format of peft."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from layers._nn.weights import Params, check_params, some
+from parallel._torch.dtensor import is_dtensor
+from zoo._errors import InputError
+from zoo._models.model import Model
+from zoo._pretrained.families import find_family
+from zoo._pretrained.family import Link
+from zoo._pretrained.source import find
+from zoo._pretrained.staging import staged
+from zoo._pretrained.tensors import _read_header
+from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers
+from zoo.lora._layer import adapters
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_FORMAT = "1"
+_PREFIX = "base_model.model."
+
+# Settings that the tensors' names and shapes repeat, or that matter only to training. Any other must be off.
+_HARMLESS = {
+    "auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern",
+    "layers_to_transform", "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "r", "rank_pattern",
+    "revision", "target_modules", "task_type", "eva_config",
+}  # fmt: skip
+_READ = {"peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"}
+_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # other ways to start also change the base's weights
+
+
+class _Place(NamedTuple):
+    """One of transformers' linear layers, which may be several of ours side by side."""
+
+    link: Link
+    layers: list[str]  # ours
+    transposed: bool  # stored as [inputs, outputs]
+
+    def fused(self, parts: list[Tensor]) -> Tensor:
+        """Our layers' [outputs, n] as theirs."""
+        (x,) = self.link.write(*parts)
+        return x.T if self.transposed else x
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        return list(self.link.read(x.T if self.transposed else x))
+
+
+def _places(model: Model, names: list[str]) -> dict[str, _Place]:
+    """By transformers' name, the places that hold any of our layers `names`."""
+    shapes = {name: shape for name, shape in model.shapes.items() if not re.search(r"\.lora_[ab]$", name)}
+    places = {}
+    for link in find_family(model.config.family, "The config").links(model.config, shapes):
+        ours = [name.removesuffix(".weight") for name in link.params]
+        if set(ours) & set(names) and len(link.stored) == 1 and all(len(shapes[n]) == 2 for n in link.params):
+            blanks = [torch.empty(shapes[name][0], 1, device="meta") for name in link.params]
+            places[link.stored[0].removesuffix(".weight")] = _Place(link, ours, link.write(*blanks)[0].shape[1] > 1)
+    return places
+
+
+def places_of_adapters(model: Model) -> dict[str, _Place]:
+    found = list(adapters(model._module))
+    places = _places(model, found)
+    if homeless := sorted({*found} - {name for place in places.values() for name in place.layers}):
+        raise InputError(f"peft has no layer for the adapters of {some(homeless)}. Leave them out, or merge and save.")
+    return places
+
+
+def save(
+    model: Model, params: Mapping[str, Tensor], folder: str | os.PathLike[str], *, base: str | None = None
+) -> None:
+    """Write only the adapters, for `zoo.lora.load` and peft. `base` names the checkpoint that they were added to.
+
+    >>> model = Model(preset("tiny", layers=1))
+    >>> save(*zoo.lora.add(model, model.init()), "adapter")
+    >>> sorted(os.listdir("adapter"))
+    ['adapter_config.json', 'adapter_model.safetensors']
+    """
+    found, places = adapters_of(model, params), places_of_adapters(model)
+    if any(is_dtensor(params[f"{name}.lora_a"]) for name in found):
+        raise InputError("The adapters are DTensors. Gather the whole tensors on every rank, then save on one.")
+    tensors, sizes = {}, {}
+    for theirs, place in places.items():
+        # The adapters of layers that are stored as one become one adapter, whose rank is the sum of theirs.
+        own = [name for name in place.layers if name in found]
+        a = torch.cat([params[f"{name}.lora_a"] for name in own])
+        scale = found[own[0]].alpha / found[own[0]].rank
+        blocks = [
+            params[f"{name}.lora_b"] * (found[name].alpha / found[name].rank / scale)
+            if name in found
+            else a.new_zeros(model.shapes[f"{name}.weight"][0], 0)
+            for name in place.layers
+        ]
+        b = place.fused(list(torch.block_diag(*blocks).split([len(block) for block in blocks])))
+        sizes[theirs] = len(a), scale * len(a)
+        for key, x in (("A", a), ("B", b)):
+            tensors[f"{_PREFIX}{theirs}.lora_{key}.weight"] = x.detach().cpu().contiguous()
+    rank, alpha = min(sizes.values())
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": None if base is None else str(base),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: size[0] for name, size in sizes.items() if size[0] != rank},
+        "alpha_pattern": {name: size[1] for name, size in sizes.items() if size[1] != alpha},
+        "target_modules": list(places),
+        "fan_in_fan_out": any(place.transposed for place in places.values()),
+    }
+    try:
+        with staged(Path(folder).expanduser(), (), marker=CONFIG) as new:
+            (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            save_file(tensors, new / WEIGHTS, metadata={"format": "pt", "funczoo_format": _FORMAT})
+            shutil.copymode(new / CONFIG, new / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
+
+
+def load(
+    model: Model, params: Mapping[str, Tensor], name: str | os.PathLike[str], *, revision: str | None = None
+) -> tuple[Model, Params]:
+    """As `add`, with the adapters that `save` or peft wrote to a folder or to the Hugging Face Hub.
+
+    >>> model = Model(preset("tiny", layers=1))
+    >>> save(*zoo.lora.add(model, model.init(), rank=2), "adapter")
+    >>> load(model, model.init(), "adapter")[1]["blocks.0.mlp.up.lora_a"].shape
+    torch.Size([2, 128])
+    """
+    check_params(model._module, params)
+    source = find(name, revision, CONFIG)
+    config = source.read_json(CONFIG)
+    _check_config(config, source.name)
+    stored = _read_header(source.fetch(WEIGHTS))
+    sizes, new = {}, {}
+    for theirs, place in _places(model, linear_layers(model)).items():
+        keys = [f"{_PREFIX}{theirs}.lora_{key}.weight" for key in "AB"]
+        if not all(key in stored for key in keys):
+            continue
+        a, b = (stored.pop(key).read(torch.float64, torch.device("cpu")) for key in keys)
+        shapes = [model.shapes[name] for name in place.link.params]
+        if a.shape[1:] != shapes[0][1:] or b.shape != (sum(shape[0] for shape in shapes), len(a)):
+            raise InputError(
+                f"The adapter of {theirs} in {source.name} is {list(b.shape)} by {list(a.shape)}, which does not fit "
+                f"this model. It was made for {config.get('base_model_name_or_path') or 'another'}."
+            )
+        patterns = (config.get("alpha_pattern") or {}).items()
+        fitting = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", theirs))
+        alpha = next(fitting, config.get("lora_alpha", 8)) * (len(a) ** 0.5 if config.get("use_rslora") else 1)
+        for ours, part in zip(place.layers, place.split(b), strict=True):
+            sizes[ours], new[f"{ours}.lora_a"], new[f"{ours}.lora_b"] = (len(a), alpha), a.clone(), part
+    if stored or not sizes:
+        raise InputError(
+            f"{source.name} holds tensors that are not adapters of this model's linear layers: "
+            f"{some(sorted(stored)) or 'it is empty'}. Merge it in peft, and load the result with zoo.load."
+        )
+    model = adapted(model, sizes)
+    return model, joined(model, params, new)
+
+
+def _check_config(config: dict[str, Any], origin: str) -> None:
+    odd = [key for key, value in config.items() if key not in _HARMLESS | _READ and value and value != "none"]
+    odd += ["peft_type"] * (config.get("peft_type") != "LORA")
+    odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEP_THE_BASE)
+    if odd:
+        raise InputError(
+            f"{origin} sets {odd[0]} to {config.get(odd[0])!r}, and only plain LoRA is implemented. "
+            "Merge it in peft, and load the result with zoo.load."
+        )
