@@ -1,5 +1,6 @@
 """All that a layer knows of the sequence beyond its own tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._attention.api import attention
-from layers._masks.mask import Mask, causal, node_of
+from layers._masks.mask import Mask, Node, causal, node_of
 from layers._masks.segments import check_integers, last_in_documents, positions_in_documents
 from layers._masks.structure import documents_or_dense
+from layers._recurrent.recurrence import Recurrence, Step, Summarize, each_token, zero_where
 from layers._transforms.regions import Remat
 from layers._transforms.remat import check_remat, run_region
 
@@ -34,6 +36,7 @@ class Context:
     dtype: torch.dtype  # of matrix products
     remat: Remat
     _depth: Tensor  # [..., T], how many tokens of its own document come before each token
+    _packed: bool  # whether `mask` ends in the documents of `segments`
 
     @staticmethod
     def create(
@@ -58,7 +61,7 @@ class Context:
             mask, depth = mask & documents_or_dense(segments), positions_in_documents(segments)
         positions = depth if positions is None else _per_token(positions, "positions", tokens)
         last = last_in_documents(positions, segments) if packed else positions[..., -1:].expand(tokens.shape)
-        return Context(positions, segments, last + 1, mask, dtype, remat, depth)
+        return Context(positions, segments, last + 1, mask, dtype, remat, depth, packed)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         """`layers.attention` over the whole sequence, under this context's mask and, if given, `mask` too."""
@@ -68,22 +71,89 @@ class Context:
         """For each token, x [..., T, *features] of the token `by` places earlier in its document, or zeros."""
         if not isinstance(by, int) or by < 0:
             raise ValueError(f"shift looks back, so `by` must be a whole number of at least 0, got {by!r}.")
-        dims = self.positions.dim()
-        if x.shape[:dims] != self.positions.shape:
-            raise ValueError(
-                f"x must begin with the tokens' shape {tuple(self.positions.shape)}, got {tuple(x.shape)}."
-            )
-        inside = (self._depth >= by).reshape(*self.positions.shape, *[1] * (x.dim() - dims))
-        return torch.where(inside, self._earlier(x, by), torch.zeros((), dtype=x.dtype, device=x.device)) if by else x
+        self._check_per_token(x, "x")
+        return self._shifts(x, (by,))[0] if by else x
 
-    def _earlier(self, x: Tensor, by: int) -> Tensor:
-        """`shift`, with any values where there is no such token."""
-        dim = self.positions.dim() - 1
-        return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (by, 0)).narrow(dim, 0, x.shape[dim])
+    def _shifts(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
+        """`shift` by several positive distances, for the price of the longest."""
+        return [zero_where(self._depth < n, y) for n, y in zip(by, self._earlier(x, by), strict=True)]
+
+    def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
+        """`_shifts`, with any values where there is no such token."""
+        dim, reach = self.positions.dim() - 1, max(by)
+        padded = F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (reach, 0))
+        return [padded.narrow(dim, reach - n, x.shape[dim]) for n in by]
+
+    def recur(
+        self,
+        *inputs: Tensor,
+        matrix: bool = False,
+        summarize: Summarize | None = None,
+        chunk_size: int = 1,
+        step: Step | None = None,
+    ) -> Tensor:
+        """A linear recurrence along each document: `state = transition * state + update`, from zeros.
+
+        `recur(transition, update)`, both [..., T, *state], gives the state after each token, in at least float32. The
+        transition may have 1 for any of the state's dimensions. With `summarize`, there is one state for each chunk
+        of tokens instead, the inputs [..., T, *features] are yours to choose, and the result is your outputs.
+
+        Args:
+            matrix: the transition is [..., K, K], and multiplies a state [..., K, V] from the left.
+            summarize: `(starts, *inputs) -> (transition, update, read)` for N chunks of C consecutive tokens, where
+                C is at most `chunk_size`. Inputs are [N, C, *features]. starts [N, C] is true where the state must be
+                dropped before the token. The transition and update [N, *state] are those of the whole chunk, and
+                `read(state before the chunk)` gives its outputs [N, C, ...].
+            step: `(state, *inputs) -> (state, output)` for one token of each row, where that is cheaper than a chunk
+                of one. Decoding uses it.
+
+        >>> context = Context.create(torch.tensor([5, 6, 7, 8]), segments=torch.tensor([0, 0, 0, 1]))
+        >>> context.recur(torch.full((4,), 0.5), torch.ones(4))
+        tensor([1.0000, 1.5000, 1.7500, 1.0000])
+        """
+        self._check_causal()
+        if not isinstance(chunk_size, int) or chunk_size < 1:
+            raise ValueError(f"chunk_size must be a whole number of at least 1, got {chunk_size!r}.")
+        for x in inputs:
+            self._check_per_token(x, "Each input of recur")
+        if summarize is None:
+            if len(inputs) != 2 or chunk_size != 1 or step is not None:
+                raise ValueError("Without `summarize`, recur takes a transition and an update, and only `matrix`.")
+            summarize, inputs = each_token(matrix), (inputs[0], zero_where(self.segments < 0, inputs[1]))
+        shape = self.positions.shape
+        starts, *rows = (x.reshape(shape[:-1].numel(), *x.shape[len(shape) - 1 :]) for x in (self._depth == 0, *inputs))
+        y = self._recur(Recurrence(summarize, chunk_size, matrix, step), starts, rows)
+        return y.reshape(*shape, *y.shape[2:])
+
+    def _recur(self, recurrence: Recurrence, starts: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """All are [B, T, ...]."""
+        return recurrence.over(starts, inputs)[0]
+
+    def _check_causal(self) -> None:
+        kind, _, _, parts = node = node_of(self.mask)
+        given = parts[0] if self._packed and kind == "&" and parts[1][0] == "documents" else node
+        if not _is_causal(given):
+            raise ValueError(
+                f"A recurrence sees all the earlier tokens of a document and no others, so it cannot honour the mask "
+                f"{Mask(given)!r}. Leave `mask` out, and mark documents and padding with `segments`."
+            )
+
+    def _check_per_token(self, x: Tensor, name: str) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}.")
+        if x.shape[: self.positions.dim()] != self.positions.shape:
+            raise ValueError(
+                f"{name} must begin with the tokens' shape {tuple(self.positions.shape)}, got {tuple(x.shape)}."
+            )
 
     def block(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """module(*args, **kwargs), recomputed as `remat` says. Under `jit`, blocks of one kind compile once."""
         return run_region(module, args, kwargs, self.remat)
+
+
+def _is_causal(node: Node) -> bool:
+    kind, _, _, parts = node
+    return all(_is_causal(part) for part in parts) if parts else kind == "causal"
 
 
 def _per_token(x: Tensor, name: str, tokens: Tensor) -> Tensor:

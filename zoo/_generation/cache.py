@@ -5,7 +5,7 @@ and ALiBi need no special case. Each step returns a new cache and changes nothin
 """
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import Context, Mask
+from layers._recurrent.recurrence import Recurrence
 from layers._transforms.flat import setting
 from layers._transforms.remat import run_region
 
-Cache = list[Any]  # in the order of use: `_Keys` for an attend, a tensor for a shift, and a `Cache` for a block
+Cache = list[Any]  # in the order of use: `_Keys` for an attend, a tensor for a shift or recur, a `Cache` for a block
 
 
 class _Keys(NamedTuple):
@@ -59,12 +60,19 @@ class CachedContext(Context):
         tape.new.append(_Keys(k, v))
         return super().attend(q, k, v, mask, **scores)
 
-    def _earlier(self, x: Tensor, by: int) -> Tensor:
+    def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
+        tape, reach = _TAPE.get(), max(by)
+        past = tape.next()
+        joined = torch.cat([x.new_zeros(len(x), reach, *x.shape[2:]) if past is None else past, x], 1)
+        tape.new.append(joined[:, -reach:].clone(memory_format=torch.contiguous_format))  # a view would keep it all
+        return [joined.narrow(1, reach - n, x.shape[1]) for n in by]
+
+    def _recur(self, recurrence: Recurrence, starts: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         tape = _TAPE.get()
         past = tape.next()
-        joined = torch.cat([x.new_zeros(len(x), by, *x.shape[2:]) if past is None else past, x], 1)
-        tape.new.append(joined[:, -by:].contiguous())
-        return joined[:, :-by]
+        y, state = recurrence.over(starts, inputs) if past is None else recurrence.resume(starts, inputs, past)
+        tape.new.append(state)
+        return y
 
     def block(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         tape = _TAPE.get()

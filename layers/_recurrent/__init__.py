@@ -1,0 +1,1 @@
+"""Linear recurrences along the sequence, and the mixers made of them."""

@@ -1,0 +1,127 @@
+"""Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024): a decaying table in which each token overwrites its key."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from layers._dtypes import at_least_float32
+from layers._nn.basic import Activation, Linear, RMSNorm
+from layers._nn.context import Context
+from layers._recurrent.conv import ShortConv, check_sizes
+from layers._recurrent.decay import Decays, check_dt_range, draw_rates
+from layers._recurrent.recurrence import Summary, zero_where
+
+
+class GatedDeltaNet(nn.Module):
+    """[..., T, dim] -> [..., T, dim], and zeros at padding. Weights are named and shaped as in Qwen3-Next.
+
+    Each head has a state [key_dim, head_dim]: `S = exp(-dt·A)·S`, then `S = S + β·k (v − Sᵀk)ᵀ`, read as `Sᵀq`.
+
+    Args:
+        heads, head_dim: of the values.
+        key_heads, key_dim: of the queries and keys; by default the same. Each serves consecutive value heads.
+        conv_width, activation: of the causal convolution over q, k and v.
+        dt_range: the time steps that `init` starts from.
+        chunk_size: tokens in each matrix product. It changes speed and memory, not the result.
+
+    >>> mixer = GatedDeltaNet(16, heads=4, head_dim=8, key_heads=2)
+    >>> apply(mixer, init(mixer), torch.ones(2, 5, 16), Context.create(torch.zeros(2, 5, dtype=torch.int64))).shape
+    torch.Size([2, 5, 16])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        heads: int,
+        head_dim: int = 128,
+        key_heads: int | None = None,
+        key_dim: int | None = None,
+        conv_width: int = 4,
+        activation: Activation = "silu",
+        dt_range: tuple[float, float] = (0.001, 0.1),
+        eps: float = 1e-6,
+        chunk_size: int = 64,
+        std: float = 0.02,
+    ) -> None:
+        super().__init__()
+        key_heads, key_dim = heads if key_heads is None else key_heads, head_dim if key_dim is None else key_dim
+        check_sizes(dim=dim, heads=heads, head_dim=head_dim, key_heads=key_heads, key_dim=key_dim)
+        check_sizes(conv_width=conv_width, chunk_size=chunk_size)
+        check_dt_range(dt_range)
+        if heads % key_heads:
+            raise ValueError(f"heads must be a multiple of key_heads, got {heads} and {key_heads}.")
+        self.heads, self.key_heads, self.chunk_size = heads, key_heads, chunk_size
+        self.dt_range = dt_range[0], dt_range[1]
+        self.key_width, self.value_width = keys, values = key_heads * key_dim, heads * head_dim
+        # The rows of these two are ordered by key head first.
+        self.in_proj_qkvz = Linear(dim, 2 * keys + 2 * values, std=std)
+        self.in_proj_ba = Linear(dim, 2 * heads, std=std)
+        self.conv1d = ShortConv(2 * keys + values, conv_width, bias=False, activation=activation)
+        self.A_log, self.dt_bias = (nn.Parameter(torch.empty(heads, device="meta")) for _ in range(2))
+        self.norm = RMSNorm(head_dim, eps=eps)
+        self.out_proj = Linear(values, dim, std=std)
+
+    def reset_parameters(self) -> None:
+        draw_rates(self.A_log, self.dt_bias, self.dt_range)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        context._check_per_token(x, "x")
+        dtype, wide, padding = x.dtype, at_least_float32(x.dtype), context.segments < 0
+        x, keys, values = zero_where(padding, x), self.key_width, self.value_width
+        *qkv, gate = self._parts(self.in_proj_qkvz(x), keys, keys, values, values)
+        beta, dt = (y.flatten(-2) for y in self._parts(self.in_proj_ba(x).to(wide), self.heads, self.heads))
+        q, k, v = self.conv1d(torch.cat([y.flatten(-2) for y in qkv], -1), context).split([keys, keys, values], -1)
+        q, k = (_unit_length(y.unflatten(-1, (self.key_heads, -1)).to(wide)) for y in (q, k))
+        q, k, v = (q * q.shape[-1] ** -0.5).to(dtype), k.to(dtype), v.unflatten(-1, (self.heads, -1))
+        log_decay = -F.softplus(dt + self.dt_bias.to(wide)) * self.A_log.to(wide).exp()
+        y = context.recur(
+            q, k, v, beta.sigmoid(), log_decay,
+            summarize=_summarize, chunk_size=self.chunk_size, matrix=True, step=_step,
+        )  # fmt: skip
+        y = self.norm(y, wide) * F.silu(gate.to(wide)).reshape(y.shape)
+        return zero_where(padding, self.out_proj(y.flatten(-2).to(dtype)))
+
+    def _parts(self, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+        """Each is [..., key_heads, width / key_heads]."""
+        return x.unflatten(-1, (self.key_heads, -1)).split([width // self.key_heads for width in widths], -1)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def _summarize(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Summary:
+    """q and k are [N, C, G, K], v is [N, C, H, V], beta is [N, C, H], and the state is [N, H, K, V].
+
+    Given the state S before the chunk, its tokens write the rows of `fresh − erased @ S` under their keys.
+    """
+    dtype, size, groups = v.dtype, v.shape[1], k.shape[2]
+    sees, *decays = Decays.of(starts, log_decay)
+    # From here on, heads are [N, G, H / G].
+    between, from_start, to_end, beta, v = (x.unflatten(1, (groups, -1)) for x in (*decays, beta.mT, v.transpose(1, 2)))
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+
+    # What a token writes depends on what earlier ones wrote, which is a triangular system. The decays factor out of it.
+    overlaps = ((k @ k.mT) * sees.tril(-1)[:, None])[:, :, None] * beta[..., None]
+    identity = torch.eye(size, dtype=beta.dtype, device=beta.device).expand(overlaps.shape)
+    mixing = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta[..., None, :]
+    fresh = (mixing * between).to(dtype) @ v
+    erased = ((mixing * from_start[..., None]).to(dtype).flatten(2, 3) @ k).unflatten(2, (-1, size))
+    surviving = (k[:, :, None] * to_end[..., None]).to(dtype).mT
+    kept = from_start[..., -1, None, None] * torch.eye(k.shape[-1], dtype=beta.dtype, device=beta.device)
+
+    def read(state: Tensor) -> Tensor:
+        state = state.to(dtype).unflatten(1, (groups, -1))
+        scores = ((q @ k.mT)[:, :, None] * between).to(dtype)
+        y = (q[:, :, None] * from_start[..., None]).to(dtype) @ state + scores @ (fresh - erased @ state)
+        return y.flatten(1, 2).transpose(1, 2)
+
+    return (kept - surviving @ erased).flatten(1, 2), (surviving @ fresh).flatten(1, 2), read
+
+
+def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = (x.to(state.dtype).repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
+    state = state * log_decay.exp()[..., None, None]
+    state = state.addcmul(k, (beta[..., None] * (v - (state * k).sum(-2)))[..., None, :])
+    return state, (state * q).sum(-2).to(v.dtype)

@@ -1,0 +1,110 @@
+"""A linear recurrence over rows of consecutive tokens: cut them into chunks, pass the state, and read it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from layers._recurrent.state import advance, pass_state
+
+# What a chunk does to the state, as a transition and an update, and its outputs given the state before it.
+Summary = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
+Summarize = Callable[..., Summary]
+Step = Callable[..., tuple[Tensor, Tensor]]
+
+# (transitions, updates), both [B, chunks, ...] -> the state [B, ...] before the first chunk
+Enter = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The options of `Context.recur`."""
+
+    summarize: Summarize
+    chunk_size: int
+    matrix: bool
+    step: Step | None
+
+    def over(self, starts: Tensor, inputs: Sequence[Tensor], enter: Enter | None = None) -> tuple[Tensor, Tensor]:
+        """starts [B, T] and inputs [B, T, ...] -> outputs [B, T, ...], and the state [B, ...] after the last token."""
+        rows, length = starts.shape
+        # What is left over is a shorter chunk. Filling it up would need inputs that leave any state as it is.
+        whole = length - length % self.chunk_size
+        parts = [(a, b, min(b - a, self.chunk_size)) for a, b in ((0, whole), (whole, length)) if b > a]
+        counts = [(b - a) // size for a, b, size in parts]
+        summaries = [
+            self._summary([x[:, a:b].reshape(rows * count, size, *x.shape[2:]) for x in (starts, *inputs)])
+            for (a, b, size), count in zip(parts, counts, strict=True)
+        ]
+        transitions, updates = (
+            _join([summary[i].unflatten(0, (rows, count)) for summary, count in zip(summaries, counts, strict=True)])
+            for i in (0, 1)
+        )
+        initial = updates.new_zeros(()).expand(updates[:, 0].shape) if enter is None else enter(transitions, updates)
+        states, final = pass_state(transitions, updates, initial, self.matrix)
+        outputs = []
+        for (_, _, read), (a, b, size), before in zip(
+            summaries, parts, states.split(counts, 1) if len(parts) > 1 else [states], strict=True
+        ):
+            y = read(before.flatten(0, 1))
+            if y.shape[:2] != (expected := (rows * before.shape[1], size)):
+                raise ValueError(f"`read` must give [chunks, tokens, ...] = {expected}, got {tuple(y.shape)}.")
+            outputs.append(y.reshape(rows, b - a, *y.shape[2:]))
+        return _join(outputs), final
+
+    def resume(self, starts: Tensor, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        """`over`, from the state that earlier tokens left."""
+        if self.step is None or starts.shape[1] > 1:
+            return self.over(starts, inputs, lambda *_: state)
+        after, y = self.step(zero_where(starts[:, 0], state), *(x[:, 0] for x in inputs))
+        if after.shape != state.shape:
+            raise ValueError(f"`step` must give the state first, {tuple(state.shape)}, got {tuple(after.shape)}.")
+        return y[:, None], after.to(state.dtype).contiguous()
+
+    def _summary(self, chunks: Sequence[Tensor]) -> Summary:
+        transition, update, read = self.summarize(*chunks)
+        _check_step(transition, update, self.matrix, len(chunks[0]))
+        dtype = torch.promote_types(torch.promote_types(transition.dtype, update.dtype), torch.float32)
+        return transition.to(dtype), update.to(dtype), read
+
+
+def each_token(matrix: bool) -> Summarize:
+    """For chunks of one token, whose inputs are its transition and update, and whose output is the state after it."""
+    return functools.partial(_one_token, matrix)
+
+
+def _one_token(matrix: bool, starts: Tensor, transition: Tensor, update: Tensor) -> Summary:
+    transition, update = zero_where(starts, transition)[:, 0], update[:, 0]
+
+    def read(state: Tensor) -> Tensor:
+        return (advance(transition.to(state.dtype), state, matrix) + update)[:, None]
+
+    return transition, update, read
+
+
+def zero_where(flags: Tensor, x: Tensor) -> Tensor:
+    """`flags` has the leading dimensions of x."""
+    return x.masked_fill(flags.reshape(*flags.shape, *[1] * (x.dim() - flags.dim())), 0)
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
+
+
+def _check_step(transition: Tensor, update: Tensor, matrix: bool, chunks: int) -> None:
+    a, b = tuple(transition.shape), tuple(update.shape)
+    if a[:1] != (chunks,) or b[:1] != (chunks,):
+        raise ValueError(f"`summarize` must give a transition and an update for each of {chunks} chunks: {a}, {b}.")
+    free = len(b) - 2 * matrix
+    if (
+        len(a) != len(b)
+        or free < 1
+        or any(m != 1 and m != n for m, n in zip(a[:free], b[:free], strict=True))
+        or (matrix and a[-2:] != (b[-2], b[-2]))
+    ):
+        rule = "[..., K, K] for a state [..., K, V]" if matrix else "of the state's shape"
+        raise ValueError(
+            f"A transition is {rule}, with 1 where it broadcasts, but is {a[1:]} for an update of {b[1:]}."
+        )

@@ -1,0 +1,38 @@
+"""Decoding a user's module of recurrent mixers."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import layers
+import zoo
+from tests.layers.test_recurrent import DIM, Operations, context_of, delta_net, mamba2, weights
+from tests.parallel.test_recurrent_sharded import Hybrid
+from zoo._generation.cache import CachedContext, with_cache
+from zoo._generation.sampling import Sampling
+
+
+@pytest.mark.parametrize("compile", [False, "trace"])
+def test_decoding_equals_the_full_forward(compile, monkeypatch):
+    seen, choose = [], Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda self, logits, rng: seen.append(logits) or choose(self, logits, rng))
+    model, prompts = zoo.Model(Hybrid()), [[3, 1, 4, 1, 5, 8, 2, 6, 5], [7], [2, 6]]
+    params = model.init(dtype=torch.float64)
+    rows = zoo.generate(model, params, prompts, 6, temperature=3.0, compile=compile)
+    for row, logits in zip(rows, torch.stack(seen, 1), strict=True):
+        assert_close(logits, model(params, row)[-7:-1])
+
+
+@pytest.mark.parametrize("make", [mamba2, delta_net])
+def test_the_cache_has_one_size_and_a_step_is_cheap(make):
+    mixer, docs = make(), torch.tensor([[-1] + [0] * 16 + [1] * 2])
+    p, x = weights(mixer), torch.randn(1, 19, DIM, dtype=torch.float64)
+    whole, cache, start = layers.apply(mixer, p, x, context_of(docs)), None, 0
+    for end in (9, 10, 16, 17, 18, 19):  # several tokens may follow at once, and a new document may start
+        context = CachedContext.of_last(end - start, context_of(docs[:, :end]))
+        with Operations() as log:
+            y, cache = with_cache(layers.apply, (mixer, p, x[:, start:end], context), {}, cache)
+        assert_close(y, whole[:, start:end])
+        assert [entry.untyped_storage().nbytes() // 8 for entry in cache] == [3 * 32, 4 * 3 * 5]
+        assert any(name == "bmm" for name, *_ in log.seen) == (end - start > 1)
+        start = end
