@@ -1,6 +1,7 @@
 """Models, checkpoints, data and training."""
 
 from zoo import lora, optim
+from zoo._activations import activations, patch
 from zoo._data.batch import Batch
 from zoo._data.batches import batches
 from zoo._data.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ __all__ = [
     "Model",
     "Tokenizer",
     "TrainState",
+    "activations",
     "batches",
     "generate",
     "load",
@@ -28,6 +30,7 @@ __all__ = [
     "lora",
     "loss",
     "optim",
+    "patch",
     "preset",
     "save",
     "token_losses",

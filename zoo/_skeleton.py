@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from layers._nn.weights import _copy
+from zoo._errors import InputError
 from zoo._models.model import Model
 
 
@@ -17,6 +18,8 @@ def copied(model: Model) -> Model:
 
 
 def exchanged(model: Model, modules: Mapping[str, nn.Module]) -> Model:
+    if hasattr(model._module, "_needed"):
+        raise InputError("This model is patched, and would lose patches. Start from the plain one, and patch it last.")
     new = copied(model)
     others = {id(new._module.get_submodule(name)): module for name, module in modules.items()}
     for parent in list(new._module.modules()):  # a shared module has several parents

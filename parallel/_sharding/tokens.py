@@ -12,6 +12,7 @@ from torch import Tensor
 from layers._masks.mask import Node
 from layers._masks.resolve import Grid
 from layers._torch.dynamo import at_trace_time
+from layers._torch.trees import tree_map
 from parallel._sharding.collectives import axes_in_scope, psum
 from parallel._sharding.exchange import Axis
 from parallel._sharding.layouts import make_layout
@@ -37,7 +38,7 @@ def map_tokens(
 ) -> list[Tensor]:
     """`local(placement, shared, blocks)` on each rank, for (tensor [*batch, T, ...], what pads it) pairs.
 
-    Blocks are [B, t, ...], and so are the results, which come back as [*batch, T, ...]; or they are `summed`.
+    Blocks are [B, t, ...], and so are the tensors in the results, which come back as [*batch, T, ...], or `summed`.
     """
     check_strategy(strategy)
     if unused := [name for name, size in mesh.shape.items() if name not in AXES and size > 1]:
@@ -72,10 +73,12 @@ def map_tokens(
     spec = P(*(tuple(name for name in names if name in mesh.shape) for names in (AXES[:1], AXES[1:])))
     mapped = shard_map(one_rank, mesh, (P(), P(), *[spec] * len(per_token)), P() if summed else spec)
     results = mapped(shared, placed.table, *(dealt(x, fill) for x, fill in per_token))
-    if summed:
-        return results
-    results = [permuted(y, inverse, order) if shuffled else y for y in results]
-    return [y[:rows, :length].reshape(*batch, length, *y.shape[2:]) for y in results]
+
+    def in_order(y: Tensor) -> Tensor:
+        y = permuted(y, inverse, order) if shuffled else y
+        return y[:rows, :length].reshape(*batch, length, *y.shape[2:])
+
+    return results if summed else tree_map(in_order, results)
 
 
 @at_trace_time

@@ -1,0 +1,188 @@
+"""Reading and patching what a model's modules compute, by name. Each gives a new pure function."""
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from layers import Context, Mask
+from layers._transforms.flat import AMBIENT, setting
+from zoo._errors import InputError
+from zoo._models.model import Model, as_model
+from zoo._patterns import Patterns, matching
+from zoo._skeleton import copied
+
+Patch = Callable[[Tensor, Context], Tensor]
+_INPUT = ":input"
+
+
+def activations(
+    model: Model | nn.Module,
+    params: Mapping[str, Tensor],
+    tokens: Tensor,
+    segments: Tensor | None = None,
+    mesh: Any = None,
+    *,
+    names: Patterns,
+    mask: Mask | None = None,
+    positions: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """The result [..., T, *features] of each module whose name fits `names`, such as "blocks.*.mlp".
+
+    "blocks.3" is the residual stream after that block. A name that ends in ":input" is the module's first argument.
+
+    >>> model = Model(preset("tiny"))
+    >>> found = activations(model, model.init(), torch.arange(5), names=["embed", "blocks.0.mlp.down:input"])
+    >>> {name: tuple(x.shape) for name, x in found.items()}
+    {'embed': (5, 128), 'blocks.0.mlp.down:input': (5, 384)}
+    """
+    names = [names] if isinstance(names, str) else list(names)
+    tapped = _tapped(as_model(model), [(names, None)])
+    return tapped._run(lambda found: found, params, tokens, segments, mesh, mask, positions)
+
+
+def patch(model: Model | nn.Module, patches: Mapping[str, Patch]) -> Model:
+    """The model in which each named activation x is replaced by `f(x, context)`. It takes the same `params`.
+
+    Names are as for `activations`. Find a token by `context.positions`, not by its index in x: on a mesh and in
+    decoding, x holds only some of the tokens. Tensors that `f` closes over get gradients.
+
+    >>> model = Model(preset("tiny"))
+    >>> ablated = patch(model, {"blocks.1.mlp": lambda x, context: x * 0})
+    >>> ablated(model.init(), torch.arange(5)).shape
+    torch.Size([5, 257])
+    """
+    if not isinstance(patches, Mapping) or not patches or not all(map(callable, patches.values())):
+        raise InputError('patch takes a dict from names to functions, as in {"blocks.0": lambda x, context: x * 0}.')
+    tapped = _tapped(as_model(model), [([pattern], f) for pattern, f in patches.items()])
+    tapped.__class__ = Patched
+    return tapped
+
+
+@dataclasses.dataclass(init=False, eq=False, repr=False)
+class Patched(Model):
+    """As a dataclass it is searched for tensors, which its patches may hold. `jit` takes a plain model as static."""
+
+    def with_options(self, **options: Any) -> Model:
+        model = super().with_options(**options)
+        model.__class__ = Patched
+        return model
+
+
+def _tapped(model: Model, wishes: list[tuple[list[str], Patch | None]]) -> Model:
+    """Each wish is patterns and their patch, or None to read."""
+    model = copied(model)
+    root = model._module
+    modules = {name: module for name, module in root.named_modules() if name}
+    needed = list(getattr(root, "_needed", ()))
+    for patterns, f in wishes:
+        chosen = []
+        for suffix in ("", _INPUT):
+            own = [pattern for pattern in patterns if pattern.endswith(_INPUT) == bool(suffix)]
+            chosen += matching(own, [name + suffix for name in modules], "module")
+            needed += [(p, tuple(matching(p, [n + suffix for n in modules], "module"))) for p in own if p[:1] != "!"]
+        for name in chosen:
+            module = _with_mixin(modules[name.removesuffix(_INPUT)], _Tap)
+            module._taps = (*module._taps, (name, f))
+    root = _with_mixin(root, _Root)
+    root._needed, root._reads = tuple(needed), wishes[-1][1] is None
+    return model
+
+
+def _with_mixin(obj: Any, mixin: type) -> Any:
+    if not isinstance(obj, mixin):
+        object.__setattr__(obj, "__class__", _mixed(mixin, type(obj)))
+    return obj
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": __name__})
+
+
+class _Tape(NamedTuple):
+    context: Context
+    found: dict[str, Tensor | None]  # None where a patch ran
+
+
+_TAPE: contextvars.ContextVar[_Tape | None] = contextvars.ContextVar("activations", default=None)
+
+
+def _context() -> Context:
+    return (AMBIENT.get() or {})["context"]
+
+
+def _collecting(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
+    with setting(_TAPE, tape := _Tape(_context(), {})):
+        return f(*args, **kwargs), tape.found
+
+
+def _note(name: str, x: Tensor | None) -> None:
+    tape = _TAPE.get()
+    if x is None:
+        if tape is not None:  # a backward pass may run a patch again, after the tape has ended
+            tape.found.setdefault(name, None)
+        return
+    # A recomputed or compiled function has its own copy of the context, and its tensors must not leave it.
+    if tape is None or tape.context is not _context():
+        raise InputError(f"{name} runs inside layers.remat or scan, and cannot be read there. Use context.block.")
+    if x.shape[: tape.context.positions.dim()] != tape.context.positions.shape:
+        raise InputError(f"{name} has shape {tuple(x.shape)}, which is not [..., T, *features]. Name another module.")
+    if tape.found.get(name) is not None:
+        raise InputError(f"{name} runs more than once in a forward pass, so it has no single activation.")
+    tape.found[name] = x
+
+
+class _Root:
+    _needed: tuple[tuple[str, tuple[str, ...]], ...]  # each pattern, and the names that fit it
+    _reads: bool
+
+    def forward(self, tokens: Tensor, context: Context) -> Any:
+        context = _with_mixin(dataclasses.replace(context), _Collecting)
+        # As an ambient value, the context enters every region without being passed to each module.
+        with setting(AMBIENT, {**(AMBIENT.get() or {}), "context": context}):
+            output, found = _collecting(super().forward, tokens, context)  # type: ignore[misc]
+        for pattern, names in self._needed:
+            if not any(name in found for name in names):
+                raise InputError(f"No module named like {pattern!r} is called in the forward pass. Name one that is.")
+        return {name: x for name, x in found.items() if x is not None} if self._reads else output
+
+
+class _Collecting:
+    def block(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        result, found = super().block(_collecting, module, *args, **kwargs)  # type: ignore[misc]
+        for name, x in found.items():
+            _note(name, x)
+        return result
+
+
+class _Tap:
+    _taps: tuple[tuple[str, Patch | None], ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for name, f in self._taps:
+            if name.endswith(_INPUT):
+                args = _through(name, f, args)
+        result = super().forward(*args, **kwargs)  # type: ignore[misc]
+        for name, f in self._taps:
+            if not name.endswith(_INPUT):
+                result = _through(name, f, result)
+        return result
+
+
+def _through(name: str, f: Patch | None, x: Any) -> Any:
+    """Of a tuple, the activation is the first item."""
+    if isinstance(x, tuple) and x:
+        items = _through(name, f, x[0]), *x[1:]
+        return x._make(items) if hasattr(x, "_make") else items
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} is no tensor, but {type(x).__name__}.")
+    _note(name, x if f is None else None)
+    new = x if f is None else f(x, _context())
+    if not isinstance(new, Tensor) or new.shape != x.shape:
+        got = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__
+        raise InputError(f"The patch of {name} must return a tensor of its input's shape {tuple(x.shape)}, got {got}.")
+    return new.to(x.dtype)
