@@ -116,17 +116,22 @@ class MLP(nn.Module):
         std: float = 0.02,
     ) -> None:
         super().__init__()
-        if activation not in get_args(Activation):
-            raise ValueError(f"activation must be {' or '.join(map(repr, get_args(Activation)))}, got {activation!r}.")
+        check_activation(activation)
         self.activation = activation
         self.gate = Linear(dim, hidden, bias=bias, std=std) if gated else None
         self.up = Linear(dim, hidden, bias=bias, std=std)
         self.down = Linear(hidden, dim, bias=bias, std=std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self._activate(self.up(x)) if self.gate is None else self._activate(self.gate(x)) * self.up(x))
+        if self.gate is None:
+            return self.down(activate(self.up(x), self.activation))
+        return self.down(activate(self.gate(x), self.activation) * self.up(x))
 
-    def _activate(self, x: Tensor) -> Tensor:
-        if self.activation == "silu":
-            return F.silu(x)
-        return F.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+
+def check_activation(name: str) -> None:
+    if name not in get_args(Activation):
+        raise ValueError(f"activation must be {' or '.join(map(repr, get_args(Activation)))}, got {name!r}.")
+
+
+def activate(x: Tensor, name: Activation) -> Tensor:
+    return F.silu(x) if name == "silu" else F.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")

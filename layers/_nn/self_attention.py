@@ -10,6 +10,7 @@ from layers._masks.mask import sliding_window
 from layers._nn.basic import Linear, RMSNorm
 from layers._nn.context import Context
 from layers._nn.rope import Rope
+from layers._nn.weights import weight
 
 
 class SelfAttention(nn.Module):
@@ -19,6 +20,8 @@ class SelfAttention(nn.Module):
         bias: on all four linear layers, or with "qkv" on all but `out`.
         qk_norm: normalise queries and keys before RoPE, each "head" alone or their "full" width, by `norm(size)`.
         scale, softcap: as in `attention`.
+        sinks: learn a sink for each head.
+        gated: multiply what the heads found by `sigmoid(gate(x))`, before `out`.
 
     >>> [name for name, _ in SelfAttention(32, heads=4, kv_heads=2, head_dim=8).named_parameters()]
     ['q.weight', 'k.weight', 'v.weight', 'out.weight']
@@ -37,6 +40,8 @@ class SelfAttention(nn.Module):
         norm: Callable[[int], nn.Module] = RMSNorm,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: bool = False,
+        gated: bool = False,
         std: float = 0.02,
     ) -> None:
         super().__init__()
@@ -49,6 +54,8 @@ class SelfAttention(nn.Module):
         self.k = Linear(dim, kv_heads * head_dim, bias=bool(bias), std=std)
         self.v = Linear(dim, kv_heads * head_dim, bias=bool(bias), std=std)
         self.out = Linear(heads * head_dim, dim, bias=bias not in (False, "qkv"), std=std)
+        self.sinks = weight(heads, std=std) if sinks else None
+        self.gate = Linear(dim, heads * head_dim, bias=bool(bias), std=std) if gated else None
         if qk_norm:
             self.q_norm, self.k_norm = (norm(head_dim * (n if qk_norm == "full" else 1)) for n in (heads, kv_heads))
 
@@ -62,5 +69,6 @@ class SelfAttention(nn.Module):
         if angles is not None:
             q, k = Rope.rotate(q, *angles), Rope.rotate(k, *angles)
         mask = None if self.window is None else sliding_window(self.window)
-        out = context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap)
-        return self.out(rearrange(out, "... h d -> ... (h d)"))
+        out = context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap, sinks=self.sinks)
+        out = rearrange(out, "... h d -> ... (h d)")
+        return self.out(out if self.gate is None else out * self.gate(x).sigmoid())

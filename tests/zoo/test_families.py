@@ -19,6 +19,8 @@ from parallel._jit import regions
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
+from zoo._generation.sampling import Sampling
+from zoo._models.losses import balancing_loss
 from zoo._pretrained.config_file import _parse
 from zoo._pretrained.families import FAMILIES
 
@@ -26,8 +28,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 ORIGINAL = "original_max_position_embeddings"
 GROUPED = dict(SIZES, num_key_value_heads=2)
+ROUTED = dict(GROUPED, num_experts_per_tok=2, router_aux_loss_coef=0.3)
 GEMMA = dict(GROUPED, head_dim=12, query_pre_attn_scalar=5, sliding_window=4)
 GPT2 = dict(vocab_size=50, n_embd=32, n_layer=2, n_head=4, n_positions=24, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+WINDOW = dict(use_sliding_window=True, sliding_window=4)
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64}
 LONG = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 2.5, 4.0, 8.0]}
 # The family, then its config.json as transformers 4 writes it. Dynamic scaling and LongRoPE start above 8 tokens.
@@ -51,6 +55,9 @@ CASES = {
     ),
     "gpt2": GPT2,
     "gpt_neox": dict(SIZES, rotary_pct=0.5, rotary_emb_base=100),
+    "mixtral": dict(ROUTED, num_local_experts=4, sliding_window=6),
+    "qwen3_moe": dict(ROUTED, num_experts=5, moe_intermediate_size=12, num_hidden_layers=3, mlp_only_layers=[1]),
+    "gpt_oss": dict(ROUTED, num_local_experts=4, head_dim=12, sliding_window=4, swiglu_limit=1.5),
 }
 # These change only the translation or the angles, so transformers alone judges them.
 VARIANTS = {
@@ -67,6 +74,12 @@ VARIANTS = {
         GEMMA,
         layer_types=["full_attention", "sliding_attention"],
         rope_parameters={"full_attention": {"rope_type": "default"}, "sliding_attention": YARN},
+    ),
+    "qwen3_moe-sparse": dict(
+        ROUTED, num_experts=3, moe_intermediate_size=8, decoder_sparse_step=2, norm_topk_prob=True, **WINDOW
+    ),
+    "gpt_oss-unscaled": dict(
+        ROUTED, num_local_experts=3, rope_scaling={"rope_type": "default"}, layer_types=["full_attention"] * 2
     ),
     "gpt2-unscaled": dict(GPT2, n_inner=40, scale_attn_weights=False, tie_word_embeddings=False),
     "gpt_neox-serial": dict(
@@ -92,7 +105,11 @@ def cases(tmp_path_factory):
         if name not in made:
             keys = (CASES | VARIANTS)[name] | dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
             keys["model_type"], folder = name.partition("-")[0], tmp_path_factory.mktemp(name)
-            oracle = write(folder, transformers.AutoConfig.for_model(**copy.deepcopy(keys)))
+            oracle = write(
+                folder,
+                transformers.AutoConfig.for_model(**copy.deepcopy(keys)),
+                shard="40KB" if "num_experts_per_tok" in keys else "1GB",
+            )
             model, params = zoo.load(folder)
             wide = {key: x.double() for key, x in params.items()}
             made[name] = SimpleNamespace(keys=keys, folder=folder, oracle=oracle, model=model, params=params, wide=wide)
@@ -106,22 +123,43 @@ def case(cases, name):
     return cases(name)
 
 
+def gradient_of(oracle, loss, folder):
+    """Under our names. It goes through a checkpoint, since transformers has other names and shapes in memory."""
+    oracle = copy.deepcopy(oracle)
+    loss(oracle).backward()
+    for p in oracle.parameters():
+        p.data = p.grad
+    oracle.save_pretrained(folder)
+    return zoo.load(folder)[1]
+
+
 def test_every_family_is_in_the_battery():
     assert {name.partition("-")[0] for name in CASES} == FAMILIES.keys()
 
 
 @with_variants
-def test_logits_and_gradients_equal_transformers(case):
+def test_logits_and_gradients_equal_transformers(case, tmp_path):
     model, params, oracle = case.model, case.params, case.oracle
     with torch.no_grad():  # the short rows first: transformers keeps the frequencies of the longest so far
         for length in (5, 8, 9, 24):
             assert_close(model(params, TOKENS[:, :length]), oracle(TOKENS[:, :length]).logits, rtol=0, atol=1e-4)
-    oracle(TOKENS, labels=TOKENS).loss.backward()
+    expected = gradient_of(oracle, lambda oracle: oracle(TOKENS, labels=TOKENS).loss, tmp_path)
     grads = grad(lambda params: zoo.loss(model, params, zoo.Batch.from_tokens(TOKENS)))(params)
-    links = FAMILIES[model.config.family].links(model.config, model.shapes)
-    stored = {key.replace("embed_out", "lm_head"): g for link in links for key, g in link.store(grads).items()}
-    expected = {key.replace("embed_out", "lm_head"): p.grad for key, p in oracle.named_parameters()}
-    assert_close(stored, expected, rtol=1e-4, atol=1e-6)
+    assert_close(grads, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_the_training_loss_is_that_of_transformers_with_its_balancing_loss(case, tmp_path):
+    real = torch.arange(24) < torch.tensor([[24], [15]])
+    batch = zoo.Batch.from_tokens(TOKENS, real.long() - 1)
+    inputs = dict(attention_mask=real.long(), labels=TOKENS.where(real, -100), output_router_logits=True)
+    expected = case.oracle(TOKENS, **inputs)
+    gradient, metrics = raw_gradient(case.model, case.params, batch, compile=False)
+    assert_close((metrics["loss"], metrics["balancing_loss"]), (expected.loss, expected.aux_loss))
+    assert_close(metrics["cross_entropy"], zoo.loss(case.model, case.params, batch))
+    assert_close(balancing_loss(case.model, case.params, batch), expected.aux_loss)
+    expected = gradient_of(case.oracle, lambda oracle: oracle(TOKENS, **inputs).loss, tmp_path)
+    assert_close(gradient, expected, rtol=1e-4, atol=1e-6)
 
 
 @with_variants
@@ -195,6 +233,20 @@ def test_cached_decoding_equals_that_of_transformers(case):
 
 
 @battery
+def test_cached_logits_equal_the_full_forward(case, monkeypatch):
+    """Where angles depend on the length, cached keys keep their old ones, here and in transformers."""
+    seen, choose = [], Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda self, x, *rest: seen.append(x) or choose(self, x, *rest))
+    tokens = zoo.generate(case.model, case.params, TOKENS[:, :5], 7, compile=False)[:, :-1]
+    expected = case.model(case.params, tokens)[:, 4:]
+    if getattr(case.model.config.rope, "scaling", None) in ("dynamic", "longrope"):
+        oracle, cache = read(case.folder), transformers.DynamicCache()
+        parts = tokens.split([5] + [1] * 6, 1)
+        expected = torch.stack([oracle(part, cache=cache).logits[:, -1] for part in parts], 1)
+    assert_close(torch.stack(seen, 1), expected, rtol=0, atol=1e-4)
+
+
+@battery
 def test_bfloat16_products(case):
     hidden = case.model.with_options(precision="bfloat16").hidden(case.params, TOKENS)
     exact = case.model.hidden(case.params, TOKENS)
@@ -249,6 +301,11 @@ def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "each layer type"),
+        ("mixtral", {"num_experts": 3}, "num_experts.*differ"),
+        ("mixtral", {"num_experts_per_tok": 5}, "active_experts must be from 1 to experts"),
+        ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "activation_function.*mish"),
         ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "fraction.*must be even"),
@@ -274,6 +331,10 @@ def test_refused_settings(case, keys, message, tmp_path):
         ("phi3", {"rope": Rope(scaling="yarn", factor=2.0)}, 'Use "longrope"'),
         ("gemma2", {"attention_scale": 0.3}, "cannot express attention_scale"),
         ("gemma3_text", {"attention_softcap": 5.0}, "cannot express attention_softcap"),
+        ("mistral", {"experts": 4}, "cannot express experts=4"),
+        ("mistral", {"family": "mixtral"}, "must have experts"),
+        ("mixtral", {"expert_dim": 8, "expert_layers": (True, False)}, "cannot express expert_dim=8, expert_layers"),
+        ("gpt_oss", {"swiglu_limit": None}, "cannot express swiglu_limit"),
         ("gpt2", {"kv_heads": 2}, "cannot express kv_heads"),
     ],
 )
@@ -285,7 +346,18 @@ def test_refused_saves(case, fields, message, tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"norm": "batch"}, {"qk_norm": True}, {"activation": "relu"}, {"logit_softcap": 0}, {"rope": ()}],
+    [
+        {"norm": "batch"},
+        {"qk_norm": True},
+        {"activation": "relu"},
+        {"logit_softcap": 0},
+        {"rope": ()},
+        {"experts": -1},
+        {"expert_dim": 8},
+        {"expert_layers": (0, 1), "experts": 2},
+        {"balancing": -1, "experts": 2},
+        {"mlp_gated": False, "experts": 2},
+    ],
     ids=str,
 )
 def test_bad_options_are_named(fields):

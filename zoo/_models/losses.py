@@ -1,4 +1,4 @@
-"""The next-token loss."""
+"""The next-token loss, and the balancing loss of experts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from layers import Logits
 from layers._dtypes import at_least_float32
+from layers._experts.layer import Experts, RoutedLogits
 from zoo._data.batch import NO_TARGET, Batch
+from zoo._errors import InputError
 from zoo._models.model import Finish, Model, as_model
 
 
@@ -19,8 +21,7 @@ def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, m
     >>> round(loss(model, model.init(), Batch.from_tokens(torch.arange(64))).item())
     6
     """
-    total, count, _ = next_token_loss(model, params, batch, mesh=mesh)
-    return total / count.clamp(min=1)
+    return _run(_total, model, params, batch, mesh) / _count(batch).clamp(min=1)
 
 
 def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
@@ -33,14 +34,39 @@ def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: 
     return _run(_each, model, params, batch, mesh)
 
 
+def balancing_loss(model: Model, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+    """How unevenly the experts are loaded, over all layers and all tokens but padding: `active_experts` if evenly.
+
+    It runs the model once, without the head. `train_step`'s default loss has it already, times `config.balancing`.
+
+    >>> model = Model(preset("tiny", experts=4, active_experts=2))
+    >>> round(balancing_loss(model, model.init(), Batch.from_tokens(torch.arange(64))).item())
+    2
+    """
+    return Experts.balancing_loss(_run(_load, model, params, batch, mesh))
+
+
 def next_token_loss(
     model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, *, mesh: Any = None, seed: Any = None
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """`loss` as `train_step` takes it: a sum, a count and metrics. It draws nothing, so it needs no seed."""
-    return _run(_total, model, params, batch, mesh), (batch.targets != NO_TARGET).sum(), {}
+    """`loss` as `train_step` takes it: a sum, a count and metrics. It draws nothing, so it needs no seed.
+
+    With experts it adds `config.balancing` times the balancing loss, and the metrics are the two parts.
+    """
+    total, *loads = _run(_total_and_load, model, params, batch, mesh)
+    count = _count(batch)
+    if not loads:
+        return total, count, {}
+    balance = Experts.balancing_loss(loads[0]) * count  # the step divides by the count
+    metrics = {"cross_entropy": total, "balancing_loss": balance}
+    return total + as_model(model).config.balancing * balance, count, metrics
 
 
-def _run(finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any) -> Tensor:
+def _count(batch: Batch) -> Tensor:
+    return (batch.targets != NO_TARGET).sum()
+
+
+def _run(finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any) -> Any:
     if not isinstance(batch, Batch):
         raise TypeError(
             f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}."
@@ -48,7 +74,7 @@ def _run(finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor],
     tokens, targets, segments, positions = batch
     if targets.shape != tokens.shape:
         raise ValueError(f"targets {tuple(targets.shape)} and tokens {tuple(tokens.shape)} must have one shape.")
-    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, finish is _total)
+    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, finish is not _each)
 
 
 def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
@@ -61,3 +87,13 @@ def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
 
 def _total(output: Logits | Tensor, targets: Tensor) -> Tensor:
     return output.total_loss(targets) if isinstance(output, Logits) else _each(output, targets).sum()
+
+
+def _load(output: Logits | Tensor, targets: Tensor) -> Tensor:
+    if not isinstance(output, RoutedLogits):
+        raise InputError("The balancing loss needs the zoo's decoder with experts, as from preset(..., experts=8).")
+    return output.load
+
+
+def _total_and_load(output: Logits | Tensor, targets: Tensor) -> list[Tensor]:
+    return [_total(output, targets), *([output.load] if isinstance(output, RoutedLogits) else [])]

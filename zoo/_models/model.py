@@ -22,8 +22,8 @@ from zoo._models.decoder import Decoder
 
 Precision = Literal["float32", "bfloat16"]
 
-# (what the module returned, this rank's targets) -> a tensor for each token, or their sum
-Finish = Callable[..., Tensor]
+# (what the module returned, this rank's targets) -> a tensor for each token, or a pytree of sums over the tokens
+Finish = Callable[..., Any]
 
 
 class Model:
@@ -123,7 +123,7 @@ class Model:
         positions: Tensor | None,
         targets: Tensor | None = None,
         summed: bool = False,
-    ) -> Tensor:
+    ) -> Any:
         module, options = self._module, self._options
         check_params(module, params)
         params = dict(params) if torch.compiler.is_dynamo_compiling() else parallel.gather(dict(params))

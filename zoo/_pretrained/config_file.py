@@ -19,9 +19,9 @@ GENERATION = "generation_config.json"
 FORMAT = 1
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop")
+_DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
-_KEPT = (*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache")
+_KEPT = (*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits")
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
 _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
@@ -116,6 +116,8 @@ def _effective(config: Config) -> dict[str, Any]:
     """The fields, with one spelling for those that have several."""
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
     fields["windows"] = [config.window(n) for n in range(config.layers)]
+    fields["expert_layers"] = [config._has_experts(n) for n in range(config.layers)]
+    fields["expert_dim"] = config.experts and (config.expert_dim or config.mlp_dim)
     fields["rope"] = [rope and simplest(rope) for rope in config._ropes()]
     fields["attention_scale"] = f"{config.attention_scale or config.head_dim**-0.5:.12g}"  # stored as 1 / its square
     return fields

@@ -30,6 +30,7 @@ class Link:
     stored: tuple[str, ...]
     read: Callable[..., Sequence[Tensor]] = _unchanged
     write: Callable[..., Sequence[Tensor]] = _unchanged
+    stacked: bool = False  # each stored tensor is a row of the one parameter, and is read straight into it
 
     def store(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.stored, self.write(*(params[name] for name in self.params)), strict=True))
@@ -66,6 +67,11 @@ def rename(modules: Mapping[str, str], ours: str = "", theirs: str = "") -> list
 def fuse(params: Sequence[str], stored: str, rows: Sequence[int]) -> Link:
     """A link for parameters of so many rows each, stored one below the other."""
     return Link(tuple(params), (stored,), lambda x: x.split(list(rows)), lambda *parts: [torch.cat(parts)])
+
+
+def stacked(param: str, stored: Iterable[str]) -> Link:
+    """A link for a parameter whose rows are stored apart, as those of experts are."""
+    return Link((param,), tuple(stored), write=torch.unbind, stacked=True)
 
 
 def transposed(params: Sequence[str], stored: str) -> Link:

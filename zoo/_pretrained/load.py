@@ -2,17 +2,20 @@
 
 import os
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layers import Rope
 from layers._nn.weights import some
 from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
+from zoo._pretrained.extend import extended
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Family, Link
 from zoo._pretrained.progress import progress
@@ -27,10 +30,14 @@ def load(
     device: str | torch.device | None = None,
     revision: str | None = None,
     mesh: Any = None,
+    max_length: int | None = None,
+    rope_scaling: str | Rope | None = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     """The model and the parameters in a folder, or on the Hugging Face Hub at the branch, tag or commit `revision`.
 
     They go to `device`, by default the CPU. With `mesh`, each rank keeps only its share, on the mesh's device.
+    `max_length` extends the context, by the `rope_scaling` "linear", "dynamic", "yarn", "llama3" or "longrope", or with
+    a `layers.Rope` of your own. No weight changes, and `save` records it.
 
     >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
     >>> params["embed.weight"].shape
@@ -46,13 +53,14 @@ def load(
 
     first_stop = first_stop if mesh is None else torch.device("cpu")
     source = find(name, revision, CONFIG)
-    model = Model(read_config(source))
+    model = Model(extended(read_config(source), max_length, rope_scaling))
     plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
     params: dict[str, Tensor] = {}
     with progress(f"Loading {source.name}", sum(each.size for _, stored in plan for each in stored)) as advance:
         for link, stored in plan:
-            tensors = link.read(*(each.read(dtype, first_stop) for each in stored))
+            tensors = _read(link, stored, dtype, first_stop)
             params |= {key: place(_dense(x), device, mesh) for key, x in zip(link.params, tensors, strict=True)}
+            del tensors  # or what was only copied from would outlive the next read
             advance(sum(each.size for each in stored))
     return model, {key: params[key] for key in model.shapes}
 
@@ -68,6 +76,15 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
         if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
             source.fetch(file)
     return Tokenizer.from_folder(source.folder)
+
+
+def _read(link: Link, stored: list[Stored], dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:
+    if not link.stacked:
+        return link.read(*(each.read(dtype, device) for each in stored))
+    whole = torch.empty(len(stored), *stored[0].shape, dtype=dtype, device=device)
+    for row, each in zip(whole, stored, strict=True):
+        each.read_into(row)
+    return [whole]
 
 
 def _dense(tensor: Tensor) -> Tensor:

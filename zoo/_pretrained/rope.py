@@ -13,7 +13,7 @@ from zoo._pretrained.settings import Settings
 
 ORIGINAL = "original_max_position_embeddings"
 _FRACTION = "partial_rotary_factor"
-_SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
+SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def read_rope(
@@ -47,10 +47,10 @@ def read_rope(
 
     kind = group.get("rope_type", str, group.get("type", str, "default"))
     kind = (aliases or {}).get(kind, kind)
-    if kind not in ("default", *_SCALINGS):
+    if kind not in ("default", *SCALINGS):
         raise InputError(
             f'{settings.origin} asks for the RoPE scaling "{kind}", which is not implemented. '
-            f"Use a checkpoint with one of {', '.join(_SCALINGS)}, or with none."
+            f"Use a checkpoint with one of {', '.join(SCALINGS)}, or with none."
         )
     if any(isinstance(value, dict) for value in group.values.values()):
         raise InputError(f'{settings.origin} nests "rope_parameters" by layer type. Give one set for all layers.')

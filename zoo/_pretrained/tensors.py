@@ -51,8 +51,10 @@ class Stored:
                 yield piece
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=dtype, device=device)
-        may_overflow = dtype == torch.float16 and self.dtype != "F16" and not tensor.is_meta
+        return self.read_into(torch.empty(self.shape, dtype=dtype, device=device))
+
+    def read_into(self, tensor: Tensor) -> Tensor:
+        may_overflow = tensor.dtype == torch.float16 and self.dtype != "F16" and not tensor.is_meta
         for target, piece in zip(tensor.view(-1).split(_PIECE), self.pieces(), strict=True):
             target.copy_(piece)
             if may_overflow and any(bound.isinf() for bound in target.aminmax()):

@@ -1,7 +1,21 @@
 """The families, by the `model_type` in config.json."""
 
 from zoo._errors import InputError
-from zoo._pretrained.families import gemma2, gemma3, gpt2, gpt_neox, llama, mistral, olmo2, phi3, qwen, smollm3
+from zoo._pretrained.families import (
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen,
+    qwen3_moe,
+    smollm3,
+)
 from zoo._pretrained.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -9,17 +23,25 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3.GEMMA3,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
+    "mixtral": mixtral.MIXTRAL,
     "olmo2": olmo2.OLMO2,
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen3_moe.QWEN3_MOE,
     "smollm3": smollm3.SMOLLM3,
 }
+ADDED: dict[str, Family] = {}  # by `add_family`
 
 
 def find_family(name: str, origin: str) -> Family:
-    if name not in FAMILIES:
-        raise InputError(f'{origin} names the unknown family "{name}". Use one of: {", ".join(sorted(FAMILIES))}.')
-    return FAMILIES[name]
+    known = FAMILIES | ADDED
+    if name not in known:
+        raise InputError(
+            f'{origin} names the unknown family "{name}". Use one of {", ".join(sorted(known))}, or describe it with '
+            "zoo.add_family."
+        )
+    return known[name]

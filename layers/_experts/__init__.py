@@ -1,0 +1,1 @@
+"""A mixture of experts, and the grouped products that it runs on."""

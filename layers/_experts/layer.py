@@ -1,0 +1,138 @@
+"""The layer: route each token, sort the tokens by expert, multiply in groups, and put them back."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from layers._dtypes import at_least_float32
+from layers._experts.rules import grouped_product
+from layers._head.logits import Logits
+from layers._nn.basic import MLP, Activation, Linear, activate, check_activation
+from layers._nn.weights import weight
+from layers._transforms.permute import permuted
+
+SWIGLU_ALPHA = 1.702  # with it, x * sigmoid(alpha * x) is close to GELU
+
+
+class Experts(nn.Module):
+    """x [..., dim] -> (y [..., dim], load [2, experts]): gated MLPs, of which a router picks `active` for each token.
+
+    No token is dropped, and no shape depends on the routing. `load` has two sums over the tokens for each expert: how
+    many chose it, and the probability that they gave it. Add the loads of all layers for `balancing_loss`.
+
+    Args:
+        hidden: the width of one expert.
+        normalize: weigh the chosen experts by probabilities that sum to 1 among them, not among all.
+        limit: clamp gate from above and up from both sides, and use `gate * sigmoid(1.702 * gate) * (up + 1)`.
+        shared: the width of one more MLP, which takes every token and has a sigmoid gate.
+
+    >>> experts = Experts(8, 16, experts=4, active=2)
+    >>> y, load = apply(experts, init(experts), torch.randn(5, 8))
+    >>> y.shape, load[0].sum(), Experts.balancing_loss(load).round()
+    (torch.Size([5, 8]), tensor(10.), tensor(2.))
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        *,
+        experts: int,
+        active: int,
+        normalize: bool = True,
+        activation: Activation = "silu",
+        limit: float | None = None,
+        bias: bool = False,
+        shared: int | None = None,
+        std: float = 0.02,
+    ) -> None:
+        super().__init__()
+        if not 1 <= active <= experts:
+            raise ValueError(f"active must be from 1 to the number of experts ({experts}), got {active}.")
+        check_activation(activation)
+        if limit is not None and (limit <= 0 or activation != "silu"):
+            raise ValueError(f'limit must be positive and needs activation="silu", got {limit} and {activation!r}.')
+        self.active, self.normalize = active, normalize
+        self.router = Linear(dim, experts, bias=bias, std=std)
+        self.experts = _GroupedMLP(experts, dim, hidden, activation, limit, bias, std)
+        self.shared = MLP(dim, shared, activation=activation, bias=bias, std=std) if shared else None
+        if shared:
+            self.shared_gate = Linear(dim, 1, std=std)
+
+    def forward(self, x: Tensor, counted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`counted` [...] is false for the tokens that `load` leaves out, such as padding."""
+        if counted is not None and (counted.shape != x.shape[:-1] or counted.dtype != torch.bool):
+            raise ValueError(
+                f"counted must be a boolean for each token, {tuple(x.shape[:-1])}, such as context.segments >= 0; "
+                f"got {counted.dtype} {tuple(counted.shape)}."
+            )
+        # In bfloat16, scores would often tie.
+        probabilities = self.router(x.to(at_least_float32(x.dtype))).softmax(-1).reshape(x.shape[:-1].numel(), -1)
+        weights, chosen = probabilities.topk(self.active)
+        weights = weights / weights.sum(-1, keepdim=True) if self.normalize else weights
+        picked = torch.zeros_like(probabilities, dtype=torch.int64).scatter(1, chosen, 1)
+
+        groups, order = chosen.flatten().sort(stable=True)
+        inverse = order.argsort()
+        copies = x.reshape(-1, 1, x.shape[-1]).expand(-1, self.active, -1).flatten(0, 1)
+        results = self.experts(permuted(copies[None], order, inverse)[0], groups, picked.sum(0).cumsum(0))
+        results = permuted(results[None], inverse, order)[0].unflatten(0, (-1, self.active))
+        y = (results * weights[..., None]).sum(1).to(x.dtype).reshape(x.shape)
+        if self.shared is not None:
+            y = y + self.shared(x) * self.shared_gate(x).sigmoid()
+
+        each = torch.stack([picked.to(probabilities.dtype), probabilities])
+        return y, (each if counted is None else torch.where(counted.reshape(-1, 1), each, 0)).sum(1)
+
+    @staticmethod
+    def balancing_loss(load: Tensor) -> Tensor:
+        """experts × the sum over them of (the share of tokens that chose it × its mean probability).
+
+        It is `active` when the load is even, and 0 if no token was counted.
+        """
+        tokens = load[1].detach().sum().clamp(min=0.5)  # each token's probabilities sum to 1
+        return load.shape[1] * (load[0] / tokens * load[1] / tokens).sum()
+
+
+@dataclass(frozen=True, eq=False)
+class RoutedLogits(Logits):
+    """What a model with experts returns."""
+
+    load: Tensor = field(kw_only=True)  # [2, experts], summed over the layers
+
+
+class _GroupedMLP(nn.Module):
+    """Rows [N, dim] that are sorted by their `groups` [N], which end at `ends` [G] -> [N, dim]."""
+
+    def __init__(
+        self, count: int, dim: int, hidden: int, activation: Activation, limit: float | None, bias: bool, std: float
+    ) -> None:
+        super().__init__()
+        self.activation, self.limit = activation, limit
+        self.gate, self.up = (_GroupedLinear(count, dim, hidden, bias, std) for _ in range(2))
+        self.down = _GroupedLinear(count, hidden, dim, bias, std)
+
+    def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
+        gate, up = self.gate(x, groups, ends), self.up(x, groups, ends)
+        if self.limit is None:
+            return self.down(activate(gate, self.activation) * up, groups, ends)
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return self.down(gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1), groups, ends)
+
+
+class _GroupedLinear(nn.Module):
+    """A `Linear` for each of `count` groups: `weight` is [count, outputs, inputs]."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, bias: bool, std: float) -> None:
+        super().__init__()
+        self.weight = weight(count, outputs, inputs, std=std)
+        self.bias = weight(count, outputs) if bias else None
+
+    def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
+        y = grouped_product(x, self.weight, ends)
+        if self.bias is None:
+            return y
+        # Unlike indexing, an embedding adds up its gradient in a fixed order.
+        return (y + F.embedding(groups, self.bias.to(at_least_float32(y.dtype)))).to(y.dtype)

@@ -1,0 +1,81 @@
+"""The two opaque operators of grouped products.
+
+Rows are sorted by group, and `ends` [..., G] holds the row after each group's last. Leading dimensions broadcast.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers._transforms.flat import autocast_as
+
+
+def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """The rows of each group that has any."""
+    bounds = itertools.pairwise([0, *ends.tolist()])
+    return ((group, slice(start, end)) for group, (start, end) in enumerate(bounds) if end > start)
+
+
+def _has_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether torch multiplies x by all the matrices [G, O, I] in one launch."""
+    if x.device.type == "cpu":
+        return False
+    fits = x.dtype == torch.bfloat16 and shape[0] < 1024 and shape[1] % 8 == shape[2] % 8 == 0
+    if fits and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10):
+        return True
+    warnings.warn(
+        "Experts run one after another here, and each product waits for the device. One kernel serves them all on a "
+        "Hopper or Blackwell data-centre GPU, with bfloat16 products, widths that are multiples of 8 and fewer than "
+        "1,024 experts.",
+        stacklevel=1,
+    )
+    return False
+
+
+def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """x [N, I] and weight [G, O, I] -> [N, O], in x's dtype."""
+    if _has_kernel(x, weight.shape):
+        return F.grouped_mm(x.contiguous(), weight.to(x.dtype).mT, offs=ends.int())
+    out = x.new_empty(len(x), weight.shape[1])
+    for group, rows in _groups(ends):  # an idle expert is not even cast
+        torch.mm(x[rows], weight[group].to(x.dtype).T, out=out[rows])
+    return out
+
+
+def _outer(y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """y [N, O] and x [N, I] -> each group's sum of outer products, [G, O, I]."""
+    shape = len(ends), y.shape[1], x.shape[1]
+    if _has_kernel(x, shape):
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return F.grouped_mm(y.contiguous().T, x.contiguous(), offs=ends.int()).masked_fill_(idle[:, None, None], 0)
+    out = x.new_zeros(shape)
+    for group, rows in _groups(ends):
+        torch.mm(y[rows].T, x[rows], out=out[group])
+    return out
+
+
+def _define(name: str, one: Callable[..., Tensor], own_shape: Callable[..., tuple[int, ...]]) -> None:
+    def fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        dims = ends.dim() - 1
+        return a.new_empty(*torch.broadcast_shapes(*(x.shape[:dims] for x in (a, b, ends))), *own_shape(a, b, ends))
+
+    @autocast_as(())
+    def run(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        if ends.dim() == 1:
+            return one(a, b, ends).contiguous()
+        out = fake(a, b, ends)
+        for i in range(len(out)):
+            out[i] = run(*(x[i % len(x)] for x in (a, b, ends)))
+        return out
+
+    torch.library.define(f"funczoo::{name}", "(Tensor a, Tensor b, Tensor ends) -> Tensor")
+    torch.library.impl(f"funczoo::{name}", "default", run)
+    torch.library.register_fake(f"funczoo::{name}", fake)
+
+
+_define("grouped_product", _product, lambda x, weight, ends: (x.shape[-2], weight.shape[-2]))
+_define("grouped_outer", _outer, lambda y, x, ends: (ends.shape[-1], y.shape[-1], x.shape[-1]))
