@@ -40,6 +40,14 @@ def show_unary_operators_to_modes() -> bool:
     return _mend_unary_operators()
 
 
+@at_trace_time
+def backend_name() -> str:
+    """Under Dynamo only: the back end that will get the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return str(getattr(InstructionTranslator.current_tx().output.compiler_fn, "_compiler_name", ""))
+
+
 def is_symbolic(x: float) -> bool:
     """Whether Dynamo has made this number a variable of its graph, as it does with one that changes between calls."""
     return torch.compiler.is_dynamo_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(x)

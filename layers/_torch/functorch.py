@@ -98,6 +98,11 @@ def wrap(x: Tensor, levels: Sequence[int]) -> Tensor:
     return x
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Numbers that grow when a tensor, or a view of it, is changed in place."""
+    return [0 if x.is_inference() else x._version for x in tensors]
+
+
 def outside_transforms() -> contextlib.AbstractContextManager[object]:
     return temporarily_clear_interpreter_stack()
 

@@ -12,8 +12,8 @@ from layers._torch.functorch import outside_transforms
 
 _KEYS = torch._C._TorchDispatchModeKey
 _DREW = (
-    "A function under remat drew from torch's global random generator, so the backward pass would see other numbers. "
-    "Draw them outside and pass them in."
+    "A function under remat or scan drew from torch's global random generator, so the backward pass would see other "
+    "numbers. Draw them outside and pass them in."
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from layers._transforms.lift import Build, lift
 
 T = TypeVar("T")
 Tensors = Sequence[Tensor]
+Choice = tuple[bool, ...]
 
 # What a function can read without being passed it, such as the axes of an enclosing `shard_map`. Its tensors are
 # lifted with the function's own, because a backward pass runs after the block that set it has ended.
@@ -76,11 +78,17 @@ def replace(values: Sequence[Any], which: Sequence[bool], others: Sequence[Any])
     return [next(rest) if chosen else value for value, chosen in zip(values, which, strict=True)]
 
 
+def cut(values: Sequence[T], *sizes: int) -> list[list[T]]:
+    """Consecutive parts of these sizes, and the rest."""
+    ends = list(itertools.accumulate(sizes))
+    return [list(values[start:end]) for start, end in zip([0, *ends], [*ends, None], strict=True)]
+
+
 def is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _again(flat: Flat, inputs: Tensors, which: tuple[bool, ...]) -> Callable[..., Tensors]:
+def _again(flat: Flat, inputs: Tensors, which: Choice) -> Callable[..., Tensors]:
     """The floating outputs as a function of the chosen inputs. They must be what the first run gave."""
 
     def fn(*chosen: Tensor) -> Tensors:
@@ -95,18 +103,18 @@ def _vjp(f: Callable[..., Tensors], primals: Tensors, cotangents: Tensors, keep_
     return pull(tuple(cotangents), retain_graph=keep_graph, create_graph=keep_graph)
 
 
-def pullback(flat: Flat, wanted: tuple[bool, ...]) -> Flat:
-    """(inputs, a cotangent for each floating output) -> the gradients of the wanted inputs."""
+def pullback(flat: Flat, wanted: Choice, live: Choice) -> Flat:
+    """(inputs, a cotangent for each live one of the floating outputs) -> the gradients of the wanted inputs."""
 
     def fn(*tensors: Tensor) -> Tensors:
         inputs, cotangents = tensors[: len(wanted)], tensors[len(wanted) :]
-        keep_graph = needs_gradient(*tensors)
-        return _vjp(_again(flat, inputs, wanted), select(inputs, wanted), cotangents, keep_graph)
+        again, keep_graph = _again(flat, inputs, wanted), needs_gradient(*tensors)
+        return _vjp(lambda *xs: tuple(select(again(*xs), live)), select(inputs, wanted), cotangents, keep_graph)
 
-    return Flat(("pullback", flat.key, wanted), fn)
+    return Flat(("pullback", flat.key, wanted, live), fn)
 
 
-def pushforward(flat: Flat, moving: tuple[bool, ...]) -> Flat:
+def pushforward(flat: Flat, moving: Choice) -> Flat:
     """(inputs, a tangent for each moving input) -> the tangents of the floating outputs.
 
     The pullback is linear in its cotangents, so its own pullback is the jvp. torch.func.jvp cannot be traced here.

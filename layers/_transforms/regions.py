@@ -2,21 +2,33 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from layers._torch.functorch import outside_transforms, unwrap
-from layers._transforms.flat import Flat, Tensors
+from layers._transforms.flat import Choice, Flat, Tensors
 from layers._transforms.lift import Build
 
 # What the backward pass recomputes. "none": only cheap elementwise work; "keep_attention": all but attention's
 # output and log-sum-exp; "full": everything.
 Remat = Literal["none", "keep_attention", "full"]
 
-# cotangents -> gradients, from what the forward pass kept; None if it cannot serve these cotangents.
-Shortcut = Callable[[Tensors], Tensors | None]
+# (cotangents, which floating outputs they are for) -> gradients, from what the forward pass kept; None if it cannot
+# serve these cotangents.
+Shortcut = Callable[[Tensors, Choice], Tensors | None]
+
+
+class Loop(NamedTuple):
+    """A function (*carry, *xs, *constants) -> (*carry, *ys), in which xs and ys hold a row for each step."""
+
+    step: Flat  # the same, for one row
+    carries: int
+    xs: int
+    length: int  # at least 1
+    reverse: bool
+    backend: str | None = None  # of the enclosing torch.compile
 
 
 class RegionCompiler(Protocol):
@@ -27,6 +39,12 @@ class RegionCompiler(Protocol):
         self, flat: Flat, tensors: Tensors, wanted: tuple[bool, ...], remat: Remat
     ) -> tuple[Tensors, Shortcut]:
         """The same, keeping what `remat` allows for the gradients of the wanted tensors."""
+
+    def loop(self, loop: Loop, tensors: Tensors) -> Tensors:
+        """The loop as one opaque call, with no derivatives."""
+
+    def loop_for_backward(self, loop: Loop, tensors: Tensors, wanted: Choice) -> tuple[Tensors, Shortcut]:
+        """The same, keeping what the gradients of the wanted tensors need of each step."""
 
     def result_builder(self, flat: Flat, tensors: Tensors, built: list[Build]) -> Build:
         """How to rebuild the result. A function that was found in the cache has not run, so `built` is empty."""

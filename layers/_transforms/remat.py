@@ -16,15 +16,25 @@ from layers._torch.functorch import (
     needs_gradient,
     without_dead_wrappers,
 )
-from layers._transforms.flat import Flat, Tensors, flatten_call, is_inexact, pullback, pushforward, replace, select
+from layers._transforms.flat import (
+    Choice,
+    Flat,
+    Tensors,
+    flatten_call,
+    is_inexact,
+    pullback,
+    pushforward,
+    replace,
+    select,
+)
 from layers._transforms.regions import COMPILER, Remat, Shortcut
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _ESCAPED = (
-    "A function under remat reads a tensor that is being differentiated, but that is neither an argument nor found "
-    "in its closure, so that tensor's gradient would be lost. Pass it as an argument."
+    "A function under remat or scan reads a tensor that is being differentiated, but that is neither an argument "
+    "nor found in its closure, so that tensor's gradient would be lost. Pass it as an argument."
 )
 
 
@@ -93,21 +103,28 @@ def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: T
         outputs, backward = compiler.call_for_backward(flat, detached, wanted, policy)
     else:
         outputs = compiler.call(flat, detached)
+    rules = Rules(functools.partial(pullback, flat), functools.partial(pushforward, flat), wanted, backward)
+    return attach(rules, tensors, outputs)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The derivatives of one call. The first two are `pullback` and `pushforward` for its function."""
+
+    pullback: Callable[[Choice, Choice], Flat]
+    pushforward: Callable[[Choice], Flat]
+    wanted: Choice  # for each input, whether any enclosing transform wants its gradient
+    backward: Shortcut | None
+
+
+def attach(rules: Rules, inputs: Tensors, outputs: Tensors) -> Tensors:
+    """The outputs, which came from detached inputs, as differentiable functions of the inputs."""
     floating = tuple(map(is_inexact, outputs))
     if not any(floating):
         return outputs
     # torch's generated vmap rule would count the cotangent of an unmapped output once for each example.
-    attached = _Attach.apply(
-        _Rules(flat, wanted, backward), *tensors, *mapped_like(select(outputs, floating), detached)
-    )
+    attached = _Attach.apply(rules, *inputs, *mapped_like(select(outputs, floating), inputs))
     return replace(outputs, floating, attached)
-
-
-@dataclass(frozen=True)
-class _Rules:
-    flat: Flat
-    wanted: tuple[bool, ...]  # for each input, whether any enclosing transform wants its gradient
-    backward: Shortcut | None
 
 
 class _Attach(torch.autograd.Function):
@@ -120,13 +137,12 @@ class _Attach(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rules: _Rules, *tensors: Tensor) -> Tensors:
+    def forward(rules: Rules, *tensors: Tensor) -> Tensors:
         return tuple(y.detach() for y in tensors[len(rules.wanted) :])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.rules, *tensors = inputs
-        ctx.outputs = [(y.shape, y.dtype, y.device) for y in output]
         ctx.save_for_backward(*tensors[: len(ctx.rules.wanted)])
         ctx.save_for_forward(*tensors[: len(ctx.rules.wanted)])
         ctx.set_materialize_grads(False)
@@ -134,12 +150,13 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         rules = ctx.rules
-        cotangents = [
-            torch.zeros(shape, dtype=dtype, device=device) if g is None else g
-            for g, (shape, dtype, device) in zip(given, ctx.outputs, strict=True)
-        ]
-        known = rules.backward([g.detach() for g in cotangents]) if rules.backward else None
-        gradients = recomputed(pullback(rules.flat, rules.wanted), [*ctx.saved_tensors, *cotangents], shortcut=known)
+        # An unused output is left out. Zeros in its place would meet any infinite derivative, and make NaN.
+        live = tuple(g is not None for g in given)
+        if not any(live):
+            return (None,) * (1 + len(rules.wanted) + len(given))
+        inputs, cotangents = ctx.saved_tensors, [g for g in given if g is not None]
+        known = rules.backward([g.detach() for g in cotangents], live) if rules.backward else None
+        gradients = recomputed(rules.pullback(rules.wanted, live), [*inputs, *cotangents], shortcut=known)
         return None, *replace([None] * len(rules.wanted), rules.wanted, gradients), *[None] * len(given)
 
     @staticmethod
@@ -150,4 +167,4 @@ class _Attach(torch.autograd.Function):
         moving = tuple(t is not None for t in tangents[:count])
         with inside_jvp_rule(*ctx.saved_tensors) as inputs:
             given = [t for t in tangents if t is not None]
-            return tuple(recomputed(pushforward(ctx.rules.flat, moving), [*inputs, *given]))
+            return tuple(recomputed(ctx.rules.pushforward(moving), [*inputs, *given]))

@@ -8,14 +8,16 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from layers._torch.tracing import Layout, inductor
 from layers._transforms.flat import Tensors
 from parallel._jit import graphs
+from parallel._jit.calls import REGION
 from parallel._jit.graphs import Copier
+from parallel._jit.loops import LoopCall
 from parallel._jit.pieces import Piece, extract, pieces
-from parallel._jit.regions import REGION
 from parallel._jit.schedule import schedule
 from parallel._torch.collectives import ALL_GATHER, all_gather
-from parallel._torch.tracing import Layout, has_cpp_compiler, inductor
+from parallel._torch.tracing import has_cpp_compiler
 
 Executable = Callable[..., Tensors]
 
@@ -35,8 +37,8 @@ def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | No
     work = [node for node in graph.nodes if node.op == "call_function"]
     for piece in pieces(graph) if use_inductor else [Piece(work, compiled=False)]:
         if piece.compiled:
-            part, reads, given = extract(piece.nodes)
-            result = outer.graph.call_function(_compiled(part), tuple(map(outer.copy, reads)))
+            fused, reads, given = extract(piece.nodes)
+            result = outer.graph.call_function(_compiled(fused), tuple(map(outer.copy, reads)))
             for i, node in enumerate(given):
                 outer.copies[node] = outer.graph.call_function(operator.getitem, (result, i))
             continue
@@ -47,7 +49,9 @@ def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | No
             elif node.target is REGION:
                 region = node.meta["region"]
                 if region.number not in built:
-                    built[region.number] = _named(build(region.graph, use_inductor, built), "region")
+                    part = functools.partial(build, use_inductor=use_inductor, built=built)
+                    run = region.link(part) if isinstance(region, LoopCall) else part(region.graph)
+                    built[region.number] = _named(run, "region")
                 copied.target, copied.args = built[region.number], tuple(copied.args[0])  # type: ignore[arg-type]
     return graphs.as_module(outer.finish(graphs.outputs(graph))).forward
 

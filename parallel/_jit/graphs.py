@@ -1,16 +1,17 @@
 """Small operations on fx graphs."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from layers._torch.tracing import Layout, is_in_place
 from layers._torch.trees import tree_leaves
 from layers._transforms.regions import KEEP
-from parallel._torch.tracing import Layout, is_in_place, is_view, namespace, returns_nothing, run_on_fakes
+from parallel._torch.tracing import is_view, namespace, returns_nothing, run_on_fakes
 
 aten = torch.ops.aten
 
@@ -101,6 +102,17 @@ def dense_copy(graph: fx.Graph, node: Node) -> Node:
     return append(graph, aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
+def own_results(graph: fx.Graph, count: int) -> None:
+    """Make the first `count` results contiguous, and share no memory with an input or each other."""
+    results, taken = outputs(graph), set(placeholders(graph))
+    for i, node in enumerate(results[:count]):
+        if base(node) in taken or not node.meta["val"].is_contiguous():
+            results[i] = dense_copy(graph, node)
+        taken.add(base(results[i]))
+    graph.output_node().args = (tuple(results),)
+    drop_dead(graph)
+
+
 class Copier:
     """Builds a new graph from nodes of an old one. A node is copied when something first needs it."""
 
@@ -111,13 +123,20 @@ class Copier:
         self.copies: dict[Node, Node] = {}
         self._first = self.graph.call_function(operator.truth, (None,))  # placeholders go before this mark
         for node in inputs:
-            self._placeholder(node)
+            self.placeholder(node)
 
-    def _placeholder(self, node: Node) -> None:
+    def placeholder(self, node: Node) -> None:
         with self.graph.inserting_before(self._first):
-            self.copies[node] = self.graph.placeholder(f"x{len(self.inputs)}")
+            self.copies[node] = self.graph.placeholder(f"x{len(self.graph.nodes)}")
         self.copies[node].meta["val"] = node.meta["val"]
         self.inputs.append(node)
+
+    def add_input(self, like: Layout) -> Node:
+        """A placeholder that stands for no old node."""
+        with self.graph.inserting_before(self._first):
+            node = self.graph.placeholder(f"x{len(self.graph.nodes)}")
+        node.meta["val"] = run_on_fakes(like.empty, (), {})
+        return node
 
     def copy(self, wanted: Node) -> Node:
         pending = [wanted]  # not recursion: a chain of nodes can be longer than Python's stack
@@ -126,7 +145,7 @@ class Copier:
             if node in self.copies:
                 pending.pop()
             elif self.is_input(node):
-                self._placeholder(node)
+                self.placeholder(node)
             elif missing := [x for x in node.all_input_nodes if x not in self.copies]:
                 pending += reversed(missing)
             else:
@@ -140,6 +159,38 @@ class Copier:
         self.graph.erase_node(self._first)
         self.graph.output(copied)
         return self.graph
+
+
+def needed(
+    nodes: Sequence[Node], results: Iterable[Node], given: Container[Node] = (), checks: bool = True
+) -> list[Node]:
+    """Those of `nodes` that the results or a check depend on, in their order, short of the given ones."""
+    found = set(results)
+    for node in reversed(nodes):
+        if (node in found or (checks and is_check(node))) and node not in given:
+            found |= {node, *node.all_input_nodes}
+    return [node for node in nodes if node in found and node not in given]
+
+
+def operations(graph: fx.Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def depending_on(graph: fx.Graph, roots: Iterable[Node], opaque: Callable[[Node], bool] = lambda _: False) -> set[Node]:
+    """The roots and all that follows from them, other than through an opaque node."""
+    found = set(roots)
+    for node in operations(graph):
+        if not found.isdisjoint(node.all_input_nodes) and not opaque(node):
+            found.add(node)
+    return found
+
+
+def rewired(graph: fx.Graph, inputs: Sequence[Node], results: Sequence[Node], checks: bool = True) -> fx.Graph:
+    """A copy with these inputs and results."""
+    copier = Copier(lambda _: False, inputs)
+    for node in needed(operations(graph), results, set(inputs), checks):
+        copier.copy(node)
+    return copier.finish(results)
 
 
 def detach_constants(module: fx.GraphModule) -> fx.Graph:

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from layers._torch.functorch import forward_mode_active, needs_gradient, transforms_active
+from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, is_fake
 from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_state, setting
 from layers._transforms.lift import Build, lift
 from layers._transforms.regions import COMPILER
 from parallel._jit import graphs
+from parallel._jit.calls import traced
 from parallel._jit.donation import check_unshared, donate
 from parallel._jit.executable import Executable, build
-from parallel._jit.regions import Compiler, traced
+from parallel._jit.regions import Compiler
 from parallel._torch.dtensor import Placed, from_local, to_local
-from parallel._torch.tracing import DependsOnValues, ForeignTensor, Layout, is_fake
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,12 +1,13 @@
 """Cut a graph of forward and backward into two, deciding what is saved between them and what is recomputed."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, get_args
 
 import torch
 from torch import fx
 from torch.fx import Node
 
+from layers._transforms.flat import select
 from layers._transforms.regions import KEEP, Remat
 from parallel._jit import graphs
 from parallel._jit.graphs import Copier, aten
@@ -24,12 +25,13 @@ _CHEAP = {
 
 class Halves(NamedTuple):
     forward: fx.Graph  # inputs -> (*outputs, *saved)
-    backward: fx.Graph  # the `reads` of (*inputs, *cotangents, *outputs, *saved) -> gradients
+    backward: fx.Graph  # the `reads` of (*inputs, *cotangents, *outputs, *saved), cotangents first -> gradients
     reads: list[int]
     saved: int
+    cotangents: int
 
 
-def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat) -> Halves:
+def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat, unsaved: Set[Node] = frozenset()) -> Halves:
     """`joint` takes the inputs and returns (*outputs, *cotangents, *gradients).
 
     The cotangents, one for each floating output, are placeholders in all but name: their shapes are not known before
@@ -45,20 +47,20 @@ def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat) -> Halve
     cut = nodes.index(cotangents[0]) if cotangents else len(nodes) - 1
     forward_nodes, arguments = nodes[:cut], graphs.placeholders(joint)[:inputs]
 
-    given = {*arguments, *cotangents, *_may_save(forward_nodes, remat)}
-    backward = Copier(given.__contains__)
-    for node in _needed(nodes[cut:-1], gradients):
+    given = {*arguments, *cotangents, *(_may_save(forward_nodes, remat) - unsaved)}
+    backward = Copier(given.__contains__, cotangents)
+    for node in graphs.needed(nodes[cut:-1], gradients):
         backward.copy(node)  # what it recomputes comes just before its first use
     backward_graph = backward.finish(gradients)
     at_hand = {*arguments, *cotangents, *(node for node in outs if node.meta["val"].is_contiguous())}
     saved = [node for node in backward.inputs if node not in at_hand]
 
     forward = Copier(lambda _: False, arguments)
-    for node in _needed(forward_nodes, [*outs, *saved]):
+    for node in graphs.needed(forward_nodes, [*outs, *saved]):
         forward.copy(node)
     available = [*arguments, *cotangents, *(node if node in at_hand else None for node in outs), *saved]
     reads = [available.index(node) for node in backward.inputs]
-    return Halves(forward.finish([*outs, *saved]), backward_graph, reads, len(saved))
+    return Halves(forward.finish([*outs, *saved]), backward_graph, reads, len(saved), len(cotangents))
 
 
 def _may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
@@ -79,10 +81,27 @@ def _may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
     return chosen
 
 
-def _needed(nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
-    """Those of `nodes` that the results or a check depend on, in their order."""
-    needed = set(results)
-    for node in reversed(nodes):
-        if node in needed or graphs.is_check(node):
-            needed |= {node, *node.all_input_nodes}
-    return [node for node in nodes if node in needed]
+def affected(backward: fx.Graph, live: Sequence[bool]) -> set[Node]:
+    """The nodes that the live ones of the cotangents reach."""
+    cotangents = graphs.placeholders(backward)[: len(live)]
+    return graphs.depending_on(backward, select(cotangents, live), _reads_only_a_shape)
+
+
+def without(backward: fx.Graph, live: Sequence[bool]) -> fx.Graph:
+    """A copy that neither reads the other cotangents nor multiplies them, as zeros, with an infinite derivative."""
+    graph = graphs.rewired(backward, graphs.placeholders(backward), graphs.outputs(backward))
+    zero = affected(graph, [True] * len(live)) - affected(graph, live)
+    for user in [node for node in graph.nodes if node not in zero]:
+        for node in [node for node in user.all_input_nodes if node in zero]:
+            shape, strides, dtype, device = graphs.layout(node)
+            span = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
+            with graph.inserting_before(user):
+                zeros = graphs.call(graph, aten.full.default, [span], 0, dtype=dtype, device=device)
+                user.replace_input_with(node, graphs.call(graph, aten.as_strided.default, zeros, shape, strides))
+    graphs.drop_dead(graph)
+    return graph
+
+
+def _reads_only_a_shape(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name.endswith("_like") or name.startswith("new_")

@@ -14,8 +14,8 @@ from torch import fx
 from torch.fx import Node
 
 from parallel._jit import graphs
+from parallel._jit.calls import REGION
 from parallel._jit.graphs import Copier, aten, base, is_alias, is_item, readers, source
-from parallel._jit.regions import REGION
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
 # Inductor would add up embedding gradients with atomics, in another order on every run, and would wrap a

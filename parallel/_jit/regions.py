@@ -1,69 +1,21 @@
-"""Regions: functions that are traced and compiled once, and appear in the outer graph as one opaque call."""
+"""What `jit` offers `layers` while it traces: blocks and loops that compile once, with their backward passes."""
 
-import itertools
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
 
-from layers._torch.functorch import Dims, outside_transforms, unwrap, vmap_levels, wrap
-from layers._transforms.flat import Flat, Tensors, is_inexact, replace, select
+from layers._torch.functorch import outside_transforms, versions
+from layers._torch.tracing import Layout
+from layers._transforms.batched import Batched, BatchedLoop
+from layers._transforms.flat import Choice, Flat, Tensors, cut, is_inexact, replace, select
 from layers._transforms.lift import Build
-from layers._transforms.regions import Remat, Shortcut
+from layers._transforms.regions import Loop, Remat, Shortcut
 from parallel._jit import graphs
-from parallel._jit.partition import partition
-from parallel._torch.tracing import Layout, is_in_place, trace
-
-_NUMBERS = itertools.count()
-_REGIONS: weakref.WeakValueDictionary[int, "Region"] = weakref.WeakValueDictionary()
-
-
-class Region:
-    """A graph whose outputs are new contiguous tensors, but for the last `saved`, which only a backward pass reads."""
-
-    def __init__(self, graph: fx.Graph, saved: int = 0) -> None:
-        results, taken = graphs.outputs(graph), set(graphs.placeholders(graph))
-        for i, node in enumerate(results[: len(results) - saved]):
-            if graphs.base(node) in taken or not node.meta["val"].is_contiguous():
-                results[i] = graphs.dense_copy(graph, node)
-            taken.add(graphs.base(results[i]))
-        graph.output_node().args = (tuple(results),)
-        graphs.drop_dead(graph)
-        self.graph, self.number = graph, next(_NUMBERS)
-        self.inputs = [graphs.layout(node) for node in graphs.placeholders(graph)]
-        self.outputs = [graphs.layout(node) for node in results]
-        _REGIONS[self.number] = self
-
-    def __call__(self, tensors: Tensors) -> list[Tensor]:
-        assert [Layout.of(x) for x in tensors] == self.inputs
-        return torch.ops.funczoo.region(list(tensors), self.number) if self.outputs else []
-
-
-def _fake_outputs(tensors: Tensors, number: int) -> list[Tensor]:
-    return [layout.empty() for layout in _REGIONS[number].outputs]
-
-
-# This only ever runs on fake tensors: the executable calls the compiled region in its place.
-torch.library.define("funczoo::region", "(Tensor[] tensors, int number) -> Tensor[]")
-torch.library.impl("funczoo::region", "default", _fake_outputs)
-torch.library.register_fake("funczoo::region", _fake_outputs)
-REGION = torch.ops.funczoo.region.default
-
-
-def traced(fn: Callable[..., Tensors], inputs: Sequence[Layout]) -> fx.Graph:
-    """fn's graph, in which each call of a region holds that region."""
-    graph = graphs.detach_constants(trace(fn, inputs))
-    for node in graph.nodes:
-        if node.target is REGION:
-            node.meta["region"] = _REGIONS[node.args[1]]
-        elif is_in_place(node):
-            raise RuntimeError(
-                "A function under jit changed one of its arguments in place. Return the new value instead; "
-                "jit's `donate` reuses the argument's memory for it."
-            )
-    return graph
+from parallel._jit.calls import Region, joint_graph, traced
+from parallel._jit.loop_gradient import LoopGradient
+from parallel._jit.loops import Step
+from parallel._jit.partition import Halves, partition, without
 
 
 class Compiler:
@@ -82,94 +34,87 @@ class Compiler:
         return self.cached(("result", flat.key, tuple((x.shape, x.dtype) for x in tensors)), lambda: built[0])
 
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
-        batched = _Batched(flat, tensors, (False,) * len(tensors))
+        batched = Batched(flat, tensors, (False,) * len(tensors))
         with outside_transforms(), torch.no_grad():
             plain = [x.detach() for x in batched.tensors]
             inputs = tuple(map(Layout.of, plain))
             results = self.cached((batched.key, inputs), lambda: Region(traced(batched.fn, inputs)))(plain)
         return batched.wrap(results)
 
-    def call_for_backward(
-        self, flat: Flat, tensors: Tensors, wanted: tuple[bool, ...], remat: Remat
-    ) -> tuple[Tensors, Shortcut]:
-        batched = _Batched(flat, tensors, wanted)
+    def call_for_backward(self, flat: Flat, tensors: Tensors, wanted: Choice, remat: Remat) -> tuple[Tensors, Shortcut]:
+        batched = Batched(flat, tensors, wanted)
 
-        def make() -> tuple[Region, Region, list[int], int]:
-            joint, count = _joint(batched.fn, inputs, wanted)
+        def make() -> tuple[Region, Halves, int, dict[Choice, tuple[Region, list[int]]]]:
+            joint, count = joint_graph(batched.fn, inputs, wanted)
             halves = partition(joint, len(inputs), count, remat)
-            return Region(halves.forward, halves.saved), Region(halves.backward), halves.reads, count
+            return Region(halves.forward, halves.saved), halves, count, {}
 
         with outside_transforms(), torch.no_grad():
             inputs = tuple(map(Layout.of, batched.tensors))
-            forward, backward, reads, count = self.cached((batched.key, inputs, wanted, remat), make)
+            forward, halves, count, backwards = self.cached((batched.key, inputs, wanted, remat), make)
             results = forward(batched.tensors)
+        untouched = versions(results)
 
-        def shortcut(cotangents: Tensors) -> Tensors | None:
-            now = _Batched(flat, cotangents, (True,) * len(cotangents))
-            if now.sizes != batched.sizes:  # as under jacrev, which maps over the cotangents alone
+        def shortcut(cotangents: Tensors, live: Choice) -> Tensors | None:
+            now = Batched(flat, cotangents, (True,) * len(cotangents))
+            # jacrev maps over the cotangents alone, and the caller may have overwritten a result.
+            if now.sizes != batched.sizes or versions(results) != untouched:
                 return None
             with outside_transforms(), torch.no_grad():
-                available = [*batched.tensors, *(x.contiguous() for x in now.tensors), *results]
+                if live not in backwards:
+                    backwards[live] = _backward(halves, live)
+                backward, reads = backwards[live]
+                given = replace([None] * len(live), live, [x.contiguous() for x in now.tensors])
+                available = [*batched.tensors, *given, *results]
                 gradients = backward([available[i] for i in reads])
             return now.wrap(gradients)
 
         return batched.wrap(results[:count]), shortcut
 
+    def loop(self, loop: Loop, tensors: Tensors) -> Tensors:
+        batched = BatchedLoop(loop, tensors, (False,) * len(tensors))
 
-def _joint(fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:
-    """The graph that `partition` takes, and how many outputs fn has."""
-    count = 0
+        def make() -> Step:
+            graph = traced(batched.fn, batched.inputs)
+            carry, ys = cut(graphs.outputs(graph), loop.carries)
+            inputs = cut(graphs.placeholders(graph), loop.carries, loop.xs)
+            return Step(graph, *inputs, carry, [(y, graphs.layout(y).dense()) for y in ys], [])
 
-    def both(*tensors: Tensor) -> Tensors:
-        nonlocal count
-        leaves = [x.detach().requires_grad_() for x in select(tensors, wanted)]
-        with torch.enable_grad():
-            outputs = fn(*replace(tensors, wanted, leaves))
-        count, floating = len(outputs), list(filter(is_inexact, outputs))
-        cotangents = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in floating]
-        live = [y.requires_grad for y in floating]
-        if any(live):
-            gradients = torch.autograd.grad(
-                select(floating, live), leaves, select(cotangents, live), materialize_grads=True
-            )
-        else:
-            gradients = tuple(map(torch.zeros_like, leaves))
-        return *outputs, *cotangents, *gradients
-
-    return traced(both, inputs), count
-
-
-class _Batched:
-    """A call under any number of vmaps, as a call on plain tensors of a function that does the vmaps itself.
-
-    The `each` tensors get a copy for every mapped example, because each example has its own gradient for them.
-    """
-
-    def __init__(self, flat: Flat, tensors: Tensors, each: tuple[bool, ...]) -> None:
-        levels = vmap_levels()
-        unwrapped = [unwrap(x, [level for level, _ in levels]) for x in tensors]
-        used = [any(each) or any(dims[i] is not None for _, dims in unwrapped) for i in range(len(levels))]
-        self.levels, self.sizes = ([pair[i] for pair in select(levels, used)] for i in (0, 1))
-        self.tensors, in_dims = [], []
         with outside_transforms(), torch.no_grad():
-            for (x, dims), expand in zip(unwrapped, each, strict=True):
-                x, mapped = self._in_front(x, tuple(select(dims, used)), expand)
-                self.tensors.append(x)
-                in_dims.append(mapped)
-        self.key, self.fn = (flat.key, tuple(in_dims)), flat.fn
-        for i in range(len(self.levels)):
-            self.fn = torch.vmap(self.fn, in_dims=tuple(dims[i] for dims in in_dims))
+            step = self.cached(("loop", batched.key, batched.inputs), make)
+            results = step.looped(loop.length, loop.reverse, batched.tensors)
+        return batched.wrap_results(results)
 
-    def _in_front(self, x: Tensor, dims: Dims, expand: bool) -> tuple[Tensor, Dims]:
-        """Move the mapped dimensions to the front, the outermost level's first."""
-        placed = 0
-        for dim, size in zip(reversed(dims), reversed(self.sizes), strict=True):
-            if dim is not None:
-                x = x.movedim(placed + dim, placed) if dim else x
-            elif expand:
-                x = x.unsqueeze(placed).expand(*x.shape[:placed], size, *x.shape[placed:])
-            placed += dim is not None or expand
-        return x, tuple(0 if dim is not None or expand else None for dim in dims)
+    def loop_for_backward(self, loop: Loop, tensors: Tensors, wanted: Choice) -> tuple[Tensors, Shortcut]:
+        # A carry that needs no gradient at the start may pass one on between later steps.
+        floating = tuple(map(is_inexact, tensors[: loop.carries]))
+        each = *floating, *wanted[loop.carries :]
+        batched = BatchedLoop(loop, tensors, each)
+        with outside_transforms(), torch.no_grad():
+            gradient = self.cached(
+                ("loop", batched.key, batched.inputs, each),
+                lambda: LoopGradient(batched.fn, batched.inputs, each, loop.carries, loop.xs),
+            )
+            results = gradient.forward.looped(loop.length, loop.reverse, batched.tensors)
+        untouched = versions(results)
 
-    def wrap(self, results: Tensors) -> list[Tensor]:
-        return [wrap(x, self.levels) for x in results]
+        def shortcut(cotangents: Tensors, live: Choice) -> Tensors | None:
+            now = Batched(loop.step, cotangents, (True,) * len(cotangents))
+            if now.sizes != batched.sizes or versions(results) != untouched:
+                return None
+            with outside_transforms(), torch.no_grad():
+                dcarry, dys = cut(now.tensors, sum(live[: sum(floating)]))
+                given = [x.contiguous() for x in (*dcarry, *(dy.movedim(len(now.levels), 0) for dy in dys))]
+                dcarry, dxs, dconstants = gradient.backward(loop, batched.tensors, results, given, live)
+            dcarry = select(dcarry, select(wanted[: loop.carries], floating))
+            return [*now.wrap(dcarry), *now.wrap_rows(dxs), *now.wrap(dconstants)]
+
+        return batched.wrap_results(results[: gradient.count]), shortcut
+
+
+def _backward(halves: Halves, live: Choice) -> tuple[Region, list[int]]:
+    """The backward pass for the live cotangents, and what it reads."""
+    graph = without(halves.backward, live)
+    read = [bool(node.users) for node in graphs.placeholders(graph)]
+    graph = graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph))
+    return Region(graph), select(halves.reads, read)

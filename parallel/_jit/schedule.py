@@ -12,8 +12,8 @@ from torch import fx
 from torch.fx import Node
 
 from parallel._jit import graphs
+from parallel._jit.calls import REGION
 from parallel._jit.graphs import aten, is_alias, source
-from parallel._jit.regions import REGION
 from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
 
 _PREPARATIONS = aten.constant_pad_nd.default, aten.clone.default

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import layers
 import parallel
-from parallel._jit import executable, regions
+from parallel._jit import calls, executable
 
 jit = functools.partial(parallel.jit, inductor=False)
 GLOBAL_WEIGHT = torch.ones(3)
@@ -158,9 +158,9 @@ def test_donating_shared_memory_is_refused():
 @pytest.fixture
 def traces(monkeypatch):
     """How many graphs were traced."""
-    calls, trace = [], regions.trace
-    monkeypatch.setattr(regions, "trace", lambda *args: calls.append(None) or trace(*args))
-    return calls
+    seen, trace = [], calls.trace
+    monkeypatch.setattr(calls, "trace", lambda *args: seen.append(None) or trace(*args))
+    return seen
 
 
 def stack(weights, x, policy):

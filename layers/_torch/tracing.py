@@ -1,0 +1,127 @@
+"""Tracing with make_fx on fake tensors, and compiling the graph with Inductor."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+_ONE_AT_A_TIME = threading.RLock()  # fx patches nn.Module while it traces, and Inductor has global state
+
+
+class Layout(NamedTuple):
+    """All that a compiled graph assumes of an input."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Layout":
+        shape, strides = tuple(x.shape), x.stride()
+        if 1 in shape:  # such a dimension's stride means nothing, and must not cause a compilation
+            strides = tuple(_dense_strides(shape)[i] if n == 1 else strides[i] for i, n in enumerate(shape))
+        return cls(shape, strides, x.dtype, x.device)
+
+    def dense(self) -> "Layout":
+        shape = tuple(map(int, self.shape))  # a size that torch.compile left open is fixed here
+        return Layout(shape, tuple(_dense_strides(shape)), self.dtype, self.device)
+
+    def row(self) -> "Layout":
+        return self._replace(shape=self.shape[1:]).dense()
+
+    def stacked(self, length: int) -> "Layout":
+        span = max((max(n, 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)), default=1)
+        return Layout((length, *self.shape), (span, *self.strides), self.dtype, self.device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def _dense_strides(shape: tuple[int, ...]) -> list[int]:
+    strides = [1] * len(shape)
+    for i in range(len(shape) - 1, 0, -1):
+        strides[i - 1] = strides[i] * max(shape[i], 1)
+    return strides
+
+
+class DependsOnValues(Exception):
+    """The traced function needed a tensor's value."""
+
+
+class ForeignTensor(Exception):
+    """The traced function used a tensor that is not derived from its inputs."""
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Step out of any enclosing trace."""
+    with _ONE_AT_A_TIME, _disable_current_modes(), torch._C.DisableTorchFunction(), torch._guards.tracing(None):
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        try:
+            with torch._C._EnableTorchFunction():
+                yield
+        finally:
+            for mode in reversed(modes):
+                torch._C._push_on_torch_function_stack(mode)
+
+
+def trace(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.GraphModule:
+    """The graph of fn, with no in-place operation but `copy_` into an input. Each input is a fresh placeholder."""
+    graph = _make_fx(fn, inputs)
+    if any(is_in_place(node) for node in graph.graph.nodes):
+        graph = _make_fx(torch.func.functionalize(graph), inputs)
+    return graph
+
+
+def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Without other threads, a backward pass on a GPU sees the context variables that the forward pass saw.
+    with isolated(), torch.autograd.set_multithreading_enabled(False):
+        with (mode := FakeTensorMode(allow_fallback_kernels=True)):
+            placeholders = [layout.empty() for layout in inputs]
+        try:
+            with mode:
+                graph = make_fx(lambda *xs: tuple(fn(*xs)))(*placeholders)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise DependsOnValues from error
+        except (AssertionError, RuntimeError) as error:
+            if "_local_scalar_dense" in str(error):
+                raise DependsOnValues from error
+            if "convert all Tensors to FakeTensors" in str(error) or "Mixing fake modes" in str(error):
+                raise ForeignTensor from error
+            if "== nullptr INTERNAL ASSERT" in str(error):  # a tensor of an enclosing torch.func transform
+                raise ForeignTensor from error
+            raise
+    for node in graph.graph.find_nodes(op="get_attr"):
+        # Only a constant made inside the function, such as torch.tensor([1, 2]), may stay.
+        if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            raise ForeignTensor
+    return graph
+
+
+def is_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., Sequence[Tensor]]:
+    """Compile, or load from Inductor's cache on disk. No input needs to exist."""
+    from torch._inductor import standalone_compile
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with isolated(), torch.no_grad():
+        with (mode := FakeTensorMode(shape_env=ShapeEnv())):
+            examples: list[Any] = [layout.empty() for layout in inputs]
+        with torch._guards.tracing(torch._guards.TracingContext(mode)):
+            return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+
+
+def is_fake(x: Tensor) -> bool:
+    """Whether someone else is tracing with this tensor."""
+    return type(x) is not Tensor and torch._subclasses.fake_tensor.is_fake(x)

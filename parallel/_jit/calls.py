@@ -1,0 +1,87 @@
+"""Graphs that are traced and compiled once, and appear in the outer graph as one opaque call."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from layers._torch.tracing import Layout, is_in_place, trace
+from layers._transforms.flat import Tensors, is_inexact, replace, select
+from parallel._jit import graphs
+
+_NUMBERS = itertools.count()
+_REGIONS: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
+
+
+class Opaque:
+    """One call in the outer graph, which `executable.build` replaces with the real thing."""
+
+    def __init__(self, outputs: list[Layout]) -> None:
+        self.outputs, self.number = outputs, next(_NUMBERS)
+        _REGIONS[self.number] = self
+
+    def __call__(self, tensors: Tensors) -> list[Tensor]:
+        return torch.ops.funczoo.region(list(tensors), self.number)
+
+
+class Region(Opaque):
+    """A graph whose outputs are new contiguous tensors, but for the last `saved`, which only a backward pass reads."""
+
+    def __init__(self, graph: fx.Graph, saved: int = 0) -> None:
+        graphs.own_results(graph, len(graphs.outputs(graph)) - saved)
+        self.graph, self.inputs = graph, [graphs.layout(node) for node in graphs.placeholders(graph)]
+        super().__init__([graphs.layout(node) for node in graphs.outputs(graph)])
+
+    def __call__(self, tensors: Tensors) -> list[Tensor]:
+        assert [Layout.of(x) for x in tensors] == self.inputs
+        return super().__call__(tensors) if self.outputs else []
+
+
+def _fake_outputs(tensors: Tensors, number: int) -> list[Tensor]:
+    return [layout.empty() for layout in _REGIONS[number].outputs]
+
+
+# This only ever runs on fake tensors: the executable calls the compiled region in its place.
+torch.library.define("funczoo::region", "(Tensor[] tensors, int number) -> Tensor[]")
+torch.library.impl("funczoo::region", "default", _fake_outputs)
+torch.library.register_fake("funczoo::region", _fake_outputs)
+REGION = torch.ops.funczoo.region.default
+
+
+def traced(fn: Callable[..., Tensors], inputs: Sequence[Layout]) -> fx.Graph:
+    """fn's graph, in which each call of a region holds that region."""
+    graph = graphs.detach_constants(trace(fn, inputs))
+    for node in graph.nodes:
+        if node.target is REGION:
+            node.meta["region"] = _REGIONS[node.args[1]]
+        elif is_in_place(node):
+            raise RuntimeError(
+                "A function under jit changed one of its arguments in place. Return the new value instead; "
+                "jit's `donate` reuses the argument's memory for it."
+            )
+    return graph
+
+
+def joint_graph(fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:
+    """The graph that `partition` takes, and how many outputs fn has."""
+    count = 0
+
+    def both(*tensors: Tensor) -> Tensors:
+        nonlocal count
+        leaves = [x.detach().requires_grad_() for x in select(tensors, wanted)]
+        with torch.enable_grad():
+            outputs = fn(*replace(tensors, wanted, leaves))
+        count, floating = len(outputs), list(filter(is_inexact, outputs))
+        cotangents = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in floating]
+        live = [y.requires_grad for y in floating]
+        if any(live):
+            gradients = torch.autograd.grad(
+                select(floating, live), leaves, select(cotangents, live), materialize_grads=True
+            )
+        else:
+            gradients = tuple(map(torch.zeros_like, leaves))
+        return *outputs, *cotangents, *gradients
+
+    return traced(both, inputs), count
