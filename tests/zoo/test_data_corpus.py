@@ -118,8 +118,11 @@ def test_datasets_and_their_files():
     for source in (splits, "splits"):
         with pytest.raises(InputError, match=r"splits.*test"):
             read(source)
-    with pytest.raises(InputError, match="streams are not"):
-        read(dataset.to_iterable_dataset())
+    with pytest.raises(InputError, match="from_generator"):
+        read(iter(TEXTS))
+    assert read([dataset, "saved"]) == TEXTS * 2
+    dataset.to_pandas().to_feather("a.feather")
+    assert read("a.feather") == TEXTS
 
 
 def test_every_form_of_the_same_documents_has_one_fingerprint():
@@ -143,7 +146,6 @@ def test_empty_records_are_counted():
     [
         ("a.jsonl", CLEAN + '\n{"text": "cut', r"a\.jsonl, line 7 is not valid JSON"),
         ("a.jsonl", CLEAN + '"bare"', "line 6 is not a JSON object"),
-        ("a.json", '[\n{"text": "a"}\n]', "line 1 .*JSON array"),
         ("a.jsonl", CLEAN + '{"text": 7}', "line 6, column 'text' holds 7"),
         ("a.jsonl", CLEAN + '{"txt": "lost"}', "line 6 has no column 'text', only 'txt'"),
         ("a.jsonl", CLEAN + '{"text": "\\ud83d"}', "line 6.*surrogate"),
@@ -151,22 +153,20 @@ def test_empty_records_are_counted():
         ("a.jsonl", '{"question": "a", "answer": "b"}', "'question', 'answer'.*--text-column"),
         ("a.jsonl", '{"text": "a", "input_ids": [1]}', "'text', 'input_ids'.*--text-column"),
         ("a.jsonl", '{"id": "a", "score": 1}', "'id', 'score'.*--text-column"),
-        ("a.jsonl", '{"system": "a", "messages": []}', "chats"),
         ("a.jsonl", '{"input_ids": [1]}\n{"input_ids": [1, 257]}', "line 2.*token id 257.*0 to 256"),
         ("a.jsonl", '{"input_ids": [1, -1]}', "line 1.*token id -1"),
         ("a.jsonl", '{"input_ids": [4294967297]}', "token id 4294967297"),
         ("a.jsonl", '{"input_ids": [1.5]}', "integer token ids"),
         ("a.jsonl", '{"input_ids": [[1], [2, 3]]}', "integer token ids"),
-        ("a.jsonl", '{"input_ids": "[1, 2]"}', "a string, not a list"),
-        ("a.jsonl", '{"input_ids": [1, 2], "labels": [-100, 2]}', "labels differ"),
+        ("a.jsonl", '{"input_ids": "1 2"}', "the string '1 2', not a list"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [2, -100]}', "labels differ"),
         ("a.jsonl", '{"text": ""}', "no text to train on"),
         ("a.jsonl", "", "no text to train on"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode() * 999)[:-9], r"Cannot read a\.jsonl\.gz"),
         ("a.txt", "fine\ncafé".encode("cp1252"), r"a\.txt, line 2 is not valid UTF-8"),
         ("a.txt", CLEAN, "holds JSON Lines"),
         ("a.png", b"\x89PNG\0\0\0\0", "not text"),
-        ("a.CSV", "text\nabc", "CSV files are not supported"),
-        ("a.tsv.gz", gzip.compress(b"text\nabc"), "TSV files are not supported"),
+        ("a.XLSX", "text", "XLSX files are not supported"),
         ("a.parquet", "text", r"Cannot read a\.parquet as Parquet"),
         ("a.arrow", "text", r"Cannot read a\.arrow as Arrow"),
     ],
@@ -249,10 +249,10 @@ def test_where_the_cache_lies(monkeypatch):
 
 
 def test_ranks_that_start_together_tokenize_once_and_only_that_one_imports_datasets():
-    write("a.jsonl", CLEAN)
+    datasets.Dataset.from_dict({"text": TEXTS}).to_parquet("a.parquet")
     program = (
         "import sys; from zoo._data.corpus import Tokenizer, load_corpus;"
-        "print(load_corpus('a.jsonl', Tokenizer.bytes()).fingerprint, 'datasets' in sys.modules)"
+        "print(load_corpus('a.parquet', Tokenizer.bytes()).fingerprint, 'datasets' in sys.modules)"
     )
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     ranks = [subprocess.Popen([sys.executable, "-c", program], env=env, stdout=subprocess.PIPE) for _ in range(2)]

@@ -1,5 +1,7 @@
 """The flags that choose the data, and the batches that they give."""
 
+import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,30 +9,51 @@ from typing import Any, NamedTuple
 import parallel
 import zoo
 from zoo._cli.flags import check_numbers
-from zoo._data.batches import Batches
-from zoo._data.corpus import load_corpus
-from zoo._data.sources import open_source
+from zoo._data.batches import arrange, phases_of, shares_of
+from zoo._data.columns import Columns
+from zoo._data.corpus import Corpus, joined, tokenize
+from zoo._data.epochs import Epochs
+from zoo._data.sources import Documents, open_sources
+from zoo._data.steps import Batches
+from zoo._data.streams import Stream
+from zoo._data.summary import sources_table, steps_table
 from zoo._errors import InputError
+
+_HELD_OUT_TOKENS = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
     data: tuple[Path, ...] = ()
-    """Text or JSON Lines files, folders of them, or globs."""
+    """Text, JSON, CSV, Parquet or Arrow files, folders, globs, or owner/name:config:split on the Hub."""
     text_column: str | None = None
-    """The field that holds the text, where records have several candidates."""
+    """The column that holds the text, ids or chat, where records have several candidates."""
+    prompt_column: str | None = None
+    """With --completion-column, the columns of a pair, of which only the completion gets a loss."""
+    completion_column: str | None = None
+    """Columns called prompt and completion are found without these two flags."""
     max_length: int | None = None
     """The longest row, in tokens. By default 1024."""
     tokens_per_step: int | None = None
     """A multiple of --max-length. By default the first from 4096 on."""
     buckets: int = 3
     """How many row lengths there may be: --max-length and its halves."""
+    pack: bool = True
+    """Let documents share a row. With --no-pack each has its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingDataSettings(DataSettings):
-    held_out_tokens: int = 32768
-    """How much data is set aside to measure the loss on; at most 5% of it. 0 for none."""
+    data_weights: tuple[float, ...] = ()
+    """One for each --data: its share of the tokens. By default the sources are joined."""
+    streaming: bool = False
+    """Tokenize the data during the run, and store nothing."""
+    context_schedule: str | None = None
+    """The longest row from each step on, such as 0:1024,2000:8192."""
+    eval_data: tuple[Path, ...] = ()
+    """Data to measure the loss on, all of it each time. By default a part of --data is set aside."""
+    held_out_tokens: int | None = None
+    """How much of --data is set aside, at most 5% of it. By default 32768; 0 for none."""
 
 
 class Data(NamedTuple):
@@ -45,47 +68,118 @@ def check_data(settings: DataSettings, accumulate: int = 1) -> None:
     check_numbers(settings, ("max_length", "tokens_per_step", "buckets"))
     if isinstance(settings, TrainingDataSettings):
         check_numbers(settings, not_negative=("held_out_tokens",))
-    _buckets(settings, accumulate)
-    open_source(list(settings.data) or None, settings.text_column)
+        shares_of(settings.data_weights or None, len(settings.data))
+        if settings.eval_data and settings.held_out_tokens:
+            raise InputError("--eval-data takes the place of held-out data. Leave out --held-out-tokens.")
+    _phases(settings, accumulate)
+    _open(settings)
 
 
 def training_data(
     settings: TrainingDataSettings, tokenizer: zoo.Tokenizer, vocab_size: int, seed: int, accumulate: int
 ) -> Data:
-    buckets = _buckets(settings, accumulate)
-    data = list(settings.data) or None
-    corpus = load_corpus(data, tokenizer, text_column=settings.text_column, vocab_size=vocab_size)
-    training, held_out = corpus.split(settings.held_out_tokens)
-    batches = zoo.batches(training, tokenizer, buckets, seed=seed, epochs=None)
-    shapes = ", ".join(f"{n:,} of {buckets.rows(length)} × {length}" for length, n in batches.steps_by_length.items())
-    summary = (
-        f"data: {corpus.documents:,} documents, {corpus.tokens:,} tokens"
-        + (f", {held_out.tokens:,} of them held out" if held_out else ", none held out")
-        + f"; {corpus.empty_records:,} empty records skipped" * (corpus.empty_records > 0)
-        + f"\nsteps in an epoch: {shapes}; {batches.padding:.1%} padding"
-    )
+    phases, shares = _phases(settings, accumulate), shares_of(settings.data_weights or None, len(settings.data))
+    buckets = max(phases.values(), key=lambda each: each.lengths[-1])
+    opened, separate = _open(settings)
+    if separate and (both := separate.origins & frozenset().union(*(each.origins for each in opened))):
+        warnings.warn(f"{min(both)} is in both --data and --eval-data, so its loss is not held out.", stacklevel=2)
+    held = [tokenize(separate, tokenizer, vocab_size)] if separate else []
+    budget = 0 if separate else _HELD_OUT_TOKENS if settings.held_out_tokens is None else settings.held_out_tokens
+
+    sources: list[Corpus | Stream] = []
+    for documents, share in zip(opened, shares, strict=True):
+        tokens = budget and max(round(budget * share), 1)
+        source: Corpus | Stream
+        if settings.streaming:
+            source = Stream(documents, tokenizer, vocab_size, tokens)
+            part = source.held_out
+        else:
+            source, part = tokenize(documents, tokenizer, vocab_size).split(tokens)
+        sources.append(source)
+        held += [part] if part else []
+    batches = arrange(sources, shares, phases, seed, None, settings.pack)
+
+    mixed = len(sources) > 1
+    names = list(map(str, settings.data)) if mixed else [_name(settings.data)]
+    rows = [(name, each, share if mixed else None) for name, each, share in zip(names, sources, shares, strict=True)]
+    held_out = None
+    if held:
+        corpus = joined(held, tokenizer, vocab_size) if len(held) > 1 else held[0]
+        longest = parallel.Buckets(buckets.lengths[-1:], buckets.tokens_per_step // accumulate)  # one compilation
+        held_out = Epochs(corpus, longest, 0, 1, settings.pack)
+        rows.append(("held out" + f": {_name(settings.eval_data)}" * bool(separate), corpus, None))
+    summary = sources_table(rows, buckets.lengths[-1]) + "\nnothing is held out" * (not held)
+
     identity = {
-        "the data's fingerprint": training.fingerprint,
+        "the data's fingerprint": ", ".join(source.fingerprint for source in sources),
         "--tokens-per-step": buckets.tokens_per_step,
         "the row lengths": list(buckets.lengths),
     }
-    longest = parallel.Buckets(buckets.lengths[-1:], buckets.tokens_per_step // accumulate)  # one compilation
-    return Data(batches, zoo.batches(held_out, tokenizer, longest) if held_out else None, identity, summary)
+    options = {
+        "--data-weights": mixed and shares,
+        "--streaming": settings.streaming,
+        "--no-pack": not settings.pack,
+        "--context-schedule": len(phases) > 1 and ",".join(f"{n}:{each.lengths[-1]}" for n, each in phases.items()),
+    }
+    identity |= {name: value for name, value in options.items() if value}
+    return Data(batches, held_out, identity, f"{summary}\n{steps_table(batches)}")
 
 
 def evaluation_data(settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size: int) -> Data:
     """One pass over all of the data."""
-    data = list(settings.data) or None
-    corpus = load_corpus(data, tokenizer, text_column=settings.text_column, vocab_size=vocab_size)
-    summary = f"data: {corpus.documents:,} documents, {corpus.tokens:,} tokens"
-    return Data(zoo.batches(corpus, tokenizer, _buckets(settings, 1)), None, {}, summary)
+    ((documents,), _), phases = _open(settings), _phases(settings, 1)
+    corpus = tokenize(documents, tokenizer, vocab_size)
+    batches = arrange([corpus], [1.0], phases, 0, 1, settings.pack)
+    summary = sources_table([(_name(settings.data), corpus, None)], phases[0].lengths[-1])
+    return Data(batches, None, {"the data's fingerprint": corpus.fingerprint}, f"{summary}\n{steps_table(batches)}")
 
 
-def _buckets(settings: DataSettings, accumulate: int) -> parallel.Buckets:
-    length = settings.max_length or min(1024, settings.tokens_per_step or 1024)
+def _open(settings: DataSettings) -> tuple[list[Documents], Documents | None]:
+    """The sources that are mixed, or else the only one; and the evaluation set."""
+    sources: list[Any] = [list(settings.data) or None]
+    separate = []
+    if isinstance(settings, TrainingDataSettings):
+        sources = list(settings.data) if settings.data_weights else sources
+        separate = [list(settings.eval_data)] if settings.eval_data else []
+    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column)
+    opened = open_sources(sources + separate, columns)
+    return opened[: len(sources)], opened[-1] if separate else None
+
+
+def _name(paths: tuple[Path, ...]) -> str:
+    return str(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1) if paths else "the standard library"
+
+
+def _phases(settings: DataSettings, accumulate: int) -> dict[int, parallel.Buckets]:
+    schedule = _schedule(settings) if isinstance(settings, TrainingDataSettings) else None
+    scheduled = list(schedule.values()) if schedule else []
+    length = settings.max_length or max(scheduled, default=min(1024, settings.tokens_per_step or 1024))
+    if scheduled and length != max(scheduled):
+        raise InputError(
+            f"--max-length is {length}, but the longest row of --context-schedule is {max(scheduled)}. "
+            "Make them equal, or leave out --max-length."
+        )
     unit = length * accumulate
     tokens = settings.tokens_per_step or -(-4096 // unit) * unit
+    parts = f" times --accumulate ({accumulate})" * (accumulate > 1)
     if tokens % unit:
-        parts = f" times --accumulate ({accumulate})" * (accumulate > 1)
         raise InputError(f"--tokens-per-step ({tokens}) must be a multiple of --max-length ({length}){parts}.")
-    return parallel.Buckets.up_to(length, tokens, count=settings.buckets)
+    if odd := [n for n in scheduled if tokens % (n * accumulate)]:
+        raise InputError(
+            f"--tokens-per-step ({tokens}) must be a multiple of each length of --context-schedule ({odd[0]}){parts}."
+        )
+    halves = parallel.Buckets.up_to(length, tokens, count=settings.buckets).lengths
+    return phases_of(schedule, parallel.Buckets([*halves, *scheduled], tokens))
+
+
+def _schedule(settings: TrainingDataSettings) -> dict[int, int] | None:
+    if settings.context_schedule is None:
+        return None
+    pairs = [re.fullmatch(r"\s*(\d+)\s*:\s*([1-9]\d*)\s*", part) for part in settings.context_schedule.split(",")]
+    schedule = {int(pair[1]): int(pair[2]) for pair in pairs if pair}
+    if len(schedule) != len(pairs) or min(schedule) or list(schedule) != sorted(schedule):
+        raise InputError(
+            "--context-schedule takes STEP:LENGTH pairs in order from step 0, as in 0:1024,2000:8192; "
+            f"got {settings.context_schedule!r}."
+        )
+    return schedule

@@ -1,19 +1,20 @@
 """The batch of each training step."""
 
-import itertools
+import math
+import numbers
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
+import warnings
+from collections.abc import Mapping, Sequence
 
 from parallel._buckets import Buckets
-from zoo._data.batch import NO_TARGET, Batch
-from zoo._data.corpus import Corpus, Source, load_corpus
-from zoo._data.packing import pack, ranges
-from zoo._data.shuffle import permutation, uniform
+from zoo._data.columns import Columns
+from zoo._data.corpus import Corpus, Source, load_corpus, tokenize
+from zoo._data.epochs import Epochs
+from zoo._data.sources import open_sources
+from zoo._data.steps import Batches
+from zoo._data.streams import Stream
 from zoo._data.tokenizer import Tokenizer
+from zoo._data.windows import Windows
 from zoo._errors import InputError
 
 
@@ -25,130 +26,97 @@ def batches(
     seed: int = 0,
     epochs: int | None = 1,
     text_column: str | None = None,
-) -> "Batches":
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    weights: Sequence[float] | None = None,
+    streaming: bool = False,
+    pack: bool = True,
+    schedule: Mapping[int, int] | None = None,
+) -> Batches:
     """The documents of `dataset`, tokenized and packed into steps of `buckets.tokens_per_step` tokens.
 
-    `dataset` is a file, a folder, a glob or a list of those; a `datasets.Dataset`; a list of texts or of token lists;
-    or None for the source of Python's standard library. `epochs=None` never ends.
+    `dataset` is a file, a folder, a glob, "owner/name:config:split" on the Hub, a `datasets.Dataset` or
+    `IterableDataset`, or a list of those; a list of texts, token lists, chats or rows; or None for the source of
+    Python's standard library. Chats and pairs of a prompt and a completion get a loss on their answers only.
+
+    Args:
+        epochs: None never ends. A mixture ends when every source has been read so often.
+        weights: mixes the sources that `dataset` lists, giving each this share of the tokens.
+        streaming: tokenize while the batches are read, and store nothing. An `IterableDataset` always streams.
+        pack: False gives each document a row of its own.
+        schedule: step -> the longest bucket that is used from then on, such as {0: 512, 1000: 2048}.
 
     >>> batches([[1, 2, 3], [4]], Tokenizer.bytes(), Buckets([8]))[0].targets
     tensor([[   2,    3,  256, -100,  256, -100, -100, -100]])
+    >>> batches([{"prompt": "ab", "completion": "c"}], Tokenizer.bytes(), Buckets([4]))[0].targets
+    tensor([[-100,   99,  256, -100]])
     """
+    if not isinstance(tokenizer, Tokenizer):
+        raise TypeError(f"tokenizer must come from zoo.load_tokenizer(name), got a {type(tokenizer).__name__}.")
     if not isinstance(buckets, Buckets):
         raise TypeError(f"buckets must be a parallel.Buckets, such as Buckets([512, 2048]), got {buckets!r}.")
     if epochs is not None and operator.index(epochs) < 1:
         raise InputError(f"epochs must be at least 1, or None for no end, got {epochs}.")
-    return Batches(load_corpus(dataset, tokenizer, text_column=text_column), buckets, operator.index(seed), epochs)
+    given = [dataset]
+    if weights is not None:
+        if not isinstance(dataset, list | tuple):
+            raise InputError("With weights, pass a list of sources, one for each weight.")
+        given = list(dataset)
+    shares, phases = shares_of(weights, len(given)), phases_of(schedule, buckets)
+    columns = Columns(text_column, prompt_column, completion_column)
+    sources: list[Corpus | Stream]
+    if isinstance(dataset, Corpus) and not streaming:
+        columns.check("a corpus that is already tokenized")
+        sources = [load_corpus(dataset, tokenizer)]
+    else:
+        sources = [
+            (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
+            for each in open_sources(given, columns)
+        ]
+    return arrange(sources, shares, phases, operator.index(seed), epochs, pack)
 
 
-class _Epoch(NamedTuple):
-    number: int
-    lengths: np.ndarray  # [steps]: each step's bucket
-    first_rows: np.ndarray  # [steps]: where its rows begin in `rows`
-    rows: np.ndarray  # the plan's rows, shuffled within each bucket
+def arrange(
+    sources: Sequence[Corpus | Stream],
+    shares: Sequence[float],
+    phases: dict[int, Buckets],
+    seed: int,
+    epochs: int | None,
+    packed: bool,
+) -> Epochs | Windows:
+    longest = min(buckets.lengths[-1] for buckets in phases.values())
+    for corpus in (source.sample if isinstance(source, Stream) else source for source in sources):
+        if corpus.has_answers and (count := int((corpus._lengths > longest).sum())):
+            warnings.warn(
+                f"{count:,} of {corpus.documents:,} chats or pairs are longer than a row of {longest:,} tokens. Their "
+                f"answers go on in further rows, without the prompt. The longest has {corpus._lengths.max():,}.",
+                stacklevel=3,
+            )
+    if len(sources) == len(phases) == 1 and isinstance(sources[0], Corpus):
+        return Epochs(sources[0], phases[0], seed, epochs, packed)
+    return Windows(sources, shares, phases, seed, epochs, packed)
 
 
-class Batches:
-    """A sequence of `Batch`, each [rows, length]. `batches[n]` depends on the data, buckets, seed and n alone."""
+def shares_of(weights: Sequence[float] | None, sources: int) -> list[float]:
+    if weights is None:
+        return [1.0]
+    if len(weights) != sources or not sources:
+        raise InputError(f"There are {len(weights)} weights for {sources} sources of data. Give one for each.")
+    if not all(isinstance(weight, numbers.Real) and 0 < weight < math.inf for weight in weights):
+        raise InputError(f"Each source's weight must be a positive number, got {list(weights)}.")
+    total = math.fsum(weights)
+    return [float(f"{weight / total:.12g}") for weight in weights]  # so that 7, 3 is exactly 0.7, 0.3
 
-    steps_by_length: dict[int, int]  # an epoch's steps in each bucket that is used, longest first
-    steps_per_epoch: int
-    padding: float  # the fraction of an epoch's slots that hold no token
 
-    def __init__(self, corpus: Corpus, buckets: Buckets, seed: int, epochs: int | None) -> None:
-        self._corpus, self._buckets, self._seed, self._epochs = corpus, buckets, seed, epochs
-        self._plan = pack(corpus._starts, corpus._lengths, buckets)
-        self._document_ends = corpus._starts + corpus._lengths
-        self._latest: _Epoch | None = None
-        self.steps_by_length = {length: -(-rows // buckets.rows(length)) for length, rows in self._plan.rows.items()}
-        self.steps_per_epoch = sum(self.steps_by_length.values())
-        self.padding = 1 - corpus.tokens / (self.steps_per_epoch * buckets.tokens_per_step)
-
-    def __len__(self) -> int:
-        if self._epochs is None:
-            raise TypeError("Batches with epochs=None never end, so they have no length. See steps_per_epoch.")
-        return self._epochs * self.steps_per_epoch
-
-    def __bool__(self) -> bool:
-        return True  # never empty, and an endless one has no length to ask
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._from(0)
-
-    def _place(self, step: int) -> Any:
-        """The JSON value that a checkpoint stores after `step` steps, for `_from`. None if `step` alone is enough.
-
-        A stream knows its place only for the last 64 steps that it gave, and for the step that it began from.
-        """
-        return None
-
-    def _from(self, step: int, place: Any = None) -> Iterator[Batch]:
-        """The batches from `step` on. With `place`, from `_place(step)`, a stream need not be read from its start."""
-        return map(self.__getitem__, itertools.count(step) if self._epochs is None else range(step, len(self)))
-
-    def __getitem__(self, step: int) -> Batch:
-        step = operator.index(step)
-        if self._epochs is not None:
-            if not -len(self) <= step < len(self):
-                raise IndexError(f"There is no step {step} in {len(self)} steps. Pass more epochs, or epochs=None.")
-            step %= len(self)
-        elif step < 0:
-            raise IndexError("Batches with epochs=None have no end to count back from.")
-        number, step = divmod(step, self.steps_per_epoch)
-        epoch = self._latest
-        if epoch is None or epoch.number != number:
-            epoch = self._latest = self._shuffle(number)
-        length, first = int(epoch.lengths[step]), epoch.first_rows[step]
-        return self._gather(epoch.rows[first : first + self._buckets.rows(length)], length)
-
-    def __repr__(self) -> str:
-        shapes = ", ".join(f"{steps:,} of {self._buckets.rows(n)}×{n}" for n, steps in self.steps_by_length.items())
-        return (
-            f"Batches({self._corpus.documents:,} documents, {self._corpus.tokens:,} tokens; steps an epoch: {shapes}; "
-            f"{self.padding:.2%} padding; seed={self._seed}, epochs={self._epochs})"
-        )
-
-    def _shuffle(self, number: int) -> _Epoch:
-        rows = np.arange(sum(self._plan.rows.values()))
-        lengths, first_rows, times, first = [], [], [], 0
-        for length, steps in self.steps_by_length.items():
-            per_step = self._buckets.rows(length)
-            # The last step keeps its rows, so that it stays the only one that is part-filled.
-            count = per_step * (steps - (length == min(self.steps_by_length)))
-            rows[first : first + count] = first + permutation(count, self._seed, number, length, 0)
-            # Each step falls somewhere in its own share of the epoch, which mixes the buckets evenly.
-            time = (np.arange(steps) + uniform(steps, self._seed, number, length, 1)) / steps
-            if number == 0:
-                time[0] = -length  # every compilation, and any lack of memory, shows in the first steps
-            times.append(time)
-            lengths.append(np.full(steps, length))
-            first_rows.append(first + per_step * np.arange(steps))
-            first += self._plan.rows[length]
-        order = np.argsort(np.concatenate(times), kind="stable")
-        return _Epoch(number, np.concatenate(lengths)[order], np.concatenate(first_rows)[order], rows)
-
-    def _gather(self, rows: np.ndarray, length: int) -> Batch:
-        plan, ids = self._plan, self._corpus._ids
-        counts = plan.first_piece[rows + 1] - plan.first_piece[rows]
-        pieces = ranges(plan.first_piece[rows], counts)
-        starts, sizes = plan.starts[pieces], plan.lengths[pieces]
-
-        positions = ranges(0, sizes)
-        places = np.repeat(starts, sizes) + positions
-        targets = ids.take(places + 1, mode="clip").astype(np.int64)
-        # A piece that was cut keeps its last target. Only a document's own end has none.
-        ends = starts + sizes
-        is_last = self._document_ends[np.searchsorted(self._document_ends, ends)] == ends
-        targets[np.cumsum(sizes)[is_last] - 1] = NO_TARGET
-
-        used = np.zeros(self._buckets.rows(length), np.int64)
-        used[: len(rows)] = np.add.reduceat(sizes, np.cumsum(counts) - counts)
-        filled = np.arange(length) < used[:, None]
-
-        def padded(values: np.ndarray, pad: int) -> torch.Tensor:
-            out = np.full(filled.shape, pad, np.int64)
-            out[filled] = values
-            return torch.from_numpy(out)
-
-        segments = np.repeat(ranges(0, counts), sizes)
-        return Batch(padded(ids[places], 0), padded(targets, NO_TARGET), padded(segments, -1), padded(positions, 0))
+def phases_of(schedule: Mapping[int, int] | None, buckets: Buckets) -> dict[int, Buckets]:
+    """The buckets from each step on."""
+    if schedule is None:
+        return {0: buckets}
+    if not isinstance(schedule, Mapping) or not all(isinstance(n, int) for n in schedule) or min(schedule, default=1):
+        raise InputError(f"A schedule gives a row length for step 0 and for later steps, got {schedule!r}.")
+    if unknown := [length for length in schedule.values() if length not in buckets.lengths]:
+        raise InputError(f"The schedule's length {unknown[0]} is none of the buckets, {list(buckets.lengths)}.")
+    return {
+        step: Buckets([n for n in buckets.lengths if n <= schedule[step]], buckets.tokens_per_step)
+        for step in sorted(schedule)
+    }

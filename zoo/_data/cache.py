@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,13 +16,18 @@ from filelock import FileLock, Timeout
 from zoo._data.encoding import Summary
 from zoo._errors import InputError
 
-FORMAT = 1  # raise it when the layout changes, or when the same input would give other ids
+FORMAT = 2  # raise it when the layout changes, or when the same input would give other ids
 
-Entry = tuple[Summary, np.ndarray, np.ndarray]  # with the ids [tokens] and the lengths [documents]
+# With the ids [tokens], the lengths [documents] and which tokens get no loss [tokens].
+Entry = tuple[Summary, np.ndarray, np.ndarray, np.ndarray | None]
+Write = Callable[[BinaryIO, BinaryIO, BinaryIO], Summary]
 
 
-def cached(source: Any, state: Any, write: Callable[[BinaryIO, BinaryIO], Summary]) -> Entry:
-    """The entry for `source`, which `write` makes anew unless it was made in the same `state`. Both are JSON values."""
+def cached(source: Any, state: Any, write: Write) -> Entry:
+    """The entry for `source`, which `write` makes anew unless it was made in the same `state`. Both are JSON values.
+
+    With `state` None, any entry will do.
+    """
     folder, stamp = _root() / "corpora" / _digest([FORMAT, source]), _digest(state)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +38,7 @@ def cached(source: Any, state: Any, write: Callable[[BinaryIO, BinaryIO], Summar
             print("Waiting for another process to tokenize the same data.", file=sys.stderr)
             lock.acquire()
         try:
-            return _read(folder, stamp) or _write(folder, stamp, write)
+            return _read(folder, None if state is None else stamp) or _write(folder, stamp, write)
         finally:
             lock.release()
     except OSError as error:
@@ -51,13 +57,13 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _read(folder: Path, stamp: str) -> Entry | None:
+def _read(folder: Path, stamp: str | None) -> Entry | None:
     """None for an entry that is absent, stale or damaged."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
-        if (meta.pop("format"), meta.pop("stamp")) == (FORMAT, stamp):
+        if meta.pop("format") == FORMAT and stamp in (meta.pop("stamp"), None):
             summary = Summary(**meta)
-            _, ids, lengths = entry = _map(folder, summary)
+            _, ids, lengths, _ = entry = _map(folder, summary)
             if len(lengths) == summary.documents and len(ids) == lengths.sum() == summary.tokens:
                 return entry
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
@@ -67,17 +73,19 @@ def _read(folder: Path, stamp: str) -> Entry | None:
 
 def _map(folder: Path, summary: Summary) -> Entry:
     ids, lengths = np.memmap(folder / "ids.bin", summary.dtype, "r"), np.memmap(folder / "lengths.bin", "<i8", "r")
-    return summary, np.asarray(ids), np.asarray(lengths)
+    ignored = np.asarray(np.memmap(folder / "ignored.bin", bool, "r", shape=len(ids))) if summary.ignored else None
+    return summary, np.asarray(ids), np.asarray(lengths), ignored
 
 
-def _write(folder: Path, stamp: str, write: Callable[[BinaryIO, BinaryIO], Summary]) -> Entry:
+def _write(folder: Path, stamp: str, write: Write) -> Entry:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     partial.mkdir()
     try:
-        with open(partial / "ids.bin", "wb") as ids, open(partial / "lengths.bin", "wb") as lengths:
-            summary = write(ids, lengths)
-            for file in (ids, lengths):
+        with ExitStack() as stack:
+            files = [stack.enter_context(open(partial / f"{name}.bin", "wb")) for name in ("ids", "lengths", "ignored")]
+            summary = write(*files)
+            for file in files:
                 file.flush()
                 os.fsync(file.fileno())
         meta = {"format": FORMAT, "stamp": stamp, **summary._asdict()}

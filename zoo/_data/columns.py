@@ -1,28 +1,51 @@
-"""Which column of a table holds the documents."""
+"""Which columns of a table hold the documents."""
 
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
-
+from zoo._data.records import Record
+from zoo._data.rows import chat_of, is_chat, pair_of, plain, token_ids
 from zoo._errors import InputError
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
 _LABELS = re.compile(r"(.*[_ ])?(id|uuid|url|source|lang|language|date|timestamp|path|filename|label|split)")
+_NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNORECASE)
 _CHATS = ("messages", "conversations", "conversation")
+_TEXTS, _PROMPTS, _COMPLETIONS = ("text", "input_ids", *_CHATS), ("prompt",), ("completion", "response")
+
+Row = Mapping[str, Any]
 
 
-class Record(NamedTuple):
-    value: Any  # a table's row, or a document: text, token ids, or None
-    where: str  # for messages
-    size: int = 0  # about how many bytes of its file it took
+class Columns(NamedTuple):
+    """The names that the user gave. Each may list several, with commas, for sources that differ."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+
+    def check(self, plain_source: str | None) -> None:
+        """`plain_source` describes the data if none of it has columns."""
+        if (self.prompt is None) != (self.completion is None):
+            raise InputError("--prompt-column and --completion-column go together. Give both.")
+        for kind, name in self._asdict().items():
+            if name is not None and plain_source:
+                raise InputError(
+                    f"--{kind}-column is {name!r}, but there are no columns in {plain_source}. Leave it out."
+                )
+
+    def names(self) -> set[str]:
+        """Those by which a header is known."""
+        given = {plain(name) for names in self if names is not None for name in _listed(names)}
+        return given or {*_TEXTS, *_PROMPTS, *_COMPLETIONS}
 
 
-def documents_of(rows: Iterable[Record], origin: str, text_column: str | None) -> Iterator[Record]:
-    """The document of each row, from `text_column` or else from the one column that can be meant."""
+def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: bool = True) -> Iterator[Record]:
+    """The document of each row, from the columns that were named or else from the only ones that can be meant.
+
+    Unless `typed`, numbers are strings too.
+    """
     rows, sample, size = iter(rows), [], 0
     for row in rows:
         sample.append(row)
@@ -30,50 +53,81 @@ def documents_of(rows: Iterable[Record], origin: str, text_column: str | None) -
             break
     if not sample:
         return
-    column = _choose([row.value for row in sample], origin, text_column)
+    *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
+    holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     for row, where, size in itertools.chain(sample, rows):
         value = row[column] if column in row else _missing(row, column, where)
-        if _plain(column) == "input_ids" and value is not None:
-            value = _token_ids(row, value, where, ignore_labels=text_column is not None)
+        if prompt:
+            asked = row[prompt[0]] if prompt[0] in row else value and _missing(row, prompt[0], where)
+            yield Record(pair_of(row, asked, value, where), where, size)
+            continue
+        if holds_ids:
+            value = token_ids(row, value, where, ignore_labels=columns.text is not None)
+        elif is_chat(value) or (holds_chats and isinstance(value, str) and value.lstrip().startswith("[")):
+            value = chat_of(row, value, where)
         yield Record(value, f"{where}, column {column!r}", size)
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower()
+def _listed(names: str) -> list[str]:
+    return [names, *names.split(",")]
 
 
 def _holds_text(name: str, value: Any) -> bool:
-    return isinstance(value, str) and not _LABELS.fullmatch(_plain(name))
+    return isinstance(value, str) and not _LABELS.fullmatch(plain(name))
 
 
-def _choose(rows: list[Mapping[str, Any]], origin: str, text_column: str | None) -> str:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    listing = f"Its columns are {', '.join(map(repr, columns)) or 'none'}."
-    if text_column in columns:
-        return str(text_column)
-    wanted = ("text", "input_ids") if text_column is None else (_plain(text_column),)
-    candidates = [name for name in columns if _plain(name) in wanted]
-    if not candidates and text_column is not None:
-        raise InputError(f"{origin} has no column {text_column!r}. {listing} Name one of them with --text-column.")
-    if not candidates and any(_plain(name) in _CHATS for name in columns):
+def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tuple[str, ...]:
+    """(text,) or (prompt, completion)."""
+    present = list(dict.fromkeys(name for row in rows for name in row))
+    listing = f"Its columns are {', '.join(map(repr, present)) or 'none'}."
+    unclear = InputError(
+        f"Cannot tell which column of {origin} holds the text. {listing} Name it with --text-column (in Python, "
+        "text_column=), or name a pair with --prompt-column and --completion-column."
+    )
+
+    def only(candidates: list[str]) -> str:
+        # Two spellings of a name are one column, unless a row has both.
+        if len(set(map(plain, candidates))) != 1 or any(sum(name in row for name in candidates) > 1 for row in rows):
+            raise unclear
+        return candidates[0]
+
+    def called(*wanted: str) -> list[str]:
+        return [name for name in present if plain(name) in wanted]
+
+    def named(names: str | None) -> str | None:
+        for name in _listed(names) if names is not None else ():
+            if name in present or called(plain(name)):
+                return name if name in present else only(called(plain(name)))
+        return None
+
+    if columns != Columns():
+        text, prompt, completion = map(named, columns)
+        if prompt is not None and completion is not None:
+            return prompt, completion
+        if text is not None:
+            return (text,)
+        kind = "text" if columns.text is not None else "prompt" if prompt is None else "completion"
         raise InputError(
-            f"{origin} holds chats, which are not supported. {listing} "
-            "Write each chat as one text, in a column 'text' or in one that you name with --text-column."
+            f"{origin} has no column {getattr(columns, kind)!r}. {listing} Name one of them with --{kind}-column."
         )
-    candidates = candidates or [name for name in columns if any(_holds_text(name, row.get(name)) for row in rows)]
-    # Two spellings of a name are one column, unless a row has both.
-    if len(set(map(_plain, candidates))) != 1 or any(sum(name in row for name in candidates) > 1 for row in rows):
-        raise InputError(
-            f"Cannot tell which column of {origin} holds the text. {listing} "
-            "Name it with --text-column (in Python, text_column=)."
-        )
-    return candidates[0]
+    if called(*_PROMPTS) and called(*_COMPLETIONS):
+        if called(*_TEXTS):
+            raise unclear
+        return only(called(*_PROMPTS)), only(called(*_COMPLETIONS))
+    if called(*_TEXTS):
+        return (only(called(*_TEXTS)),)
+    texts = [
+        name for name in present if any(_holds_text(name, row.get(name)) or is_chat(row.get(name)) for row in rows)
+    ]
+    if not typed and len(texts) > 1:
+        texts = [name for name in texts if not all(_NUMBER.fullmatch(row[name]) for row in rows)]
+    return (only(texts),)
 
 
-def _missing(row: Mapping[str, Any], column: str, where: str) -> Any:
+def _missing(row: Row, column: str, where: str) -> Any:
     """Some writers leave out an empty value. Text under another name, though, must not be lost in silence."""
     for name, value in row.items():
-        if _plain(name) == _plain(column):
+        if plain(name) == plain(column):
             return value
     if any(value and (_holds_text(name, value) or isinstance(value, list)) for name, value in row.items()):
         raise InputError(
@@ -81,23 +135,3 @@ def _missing(row: Mapping[str, Any], column: str, where: str) -> Any:
             "Give every record that column; null marks an empty one."
         )
     return None
-
-
-def _token_ids(row: Mapping[str, Any], ids: Any, where: str, ignore_labels: bool) -> Any:
-    """The ids without the padding that `attention_mask` marks."""
-    if isinstance(ids, str):
-        raise InputError(f"{where}: input_ids is a string, not a list. Write the ids without quotes, as in [1, 2].")
-    # Rows that come from Python may hold tensors.
-    values = (ids, row.get("attention_mask"), row.get("labels"))
-    ids, mask, labels = (value.tolist() if isinstance(value, np.ndarray | Tensor) else value for value in values)
-    if mask is not None and isinstance(ids, list):
-        if not isinstance(mask, list) or len(mask) != len(ids):
-            raise InputError(f"{where}: attention_mask must be a list as long as input_ids ({len(ids)}).")
-        ids = list(itertools.compress(ids, mask))
-        labels = list(itertools.compress(labels, mask)) if isinstance(labels, list) else labels
-    if isinstance(labels, list) and labels != ids and not ignore_labels:
-        raise InputError(
-            f"{where}: labels differ from input_ids, and a loss on chosen tokens is not supported. "
-            "To train on every token, pass --text-column input_ids."
-        )
-    return ids

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,17 +11,22 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from zoo._data.batch import NO_TARGET
 from zoo._data.cache import Entry, cached
-from zoo._data.encoding import Summary, check_id, with_progress, write_ids
+from zoo._data.columns import Columns
+from zoo._data.encoding import Group, Summary, check_id, encode, with_progress, write_ids
+from zoo._data.packing import ranges
 from zoo._data.shuffle import permutation
-from zoo._data.sources import Documents, open_source, refuse_column
+from zoo._data.sources import Documents, open_sources
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
 
 if TYPE_CHECKING:
     import datasets
 
-Source: TypeAlias = "str | os.PathLike[str] | Sequence[Any] | datasets.Dataset | Corpus | None"
+Source: TypeAlias = (
+    "str | os.PathLike[str] | Sequence[Any] | datasets.Dataset | datasets.IterableDataset | Corpus | None"
+)
 
 _FEWEST_HELD_OUT = 16  # tokens
 
@@ -31,6 +36,7 @@ class Corpus:
     """Documents as spans of one array of ids. Made by `load_corpus`."""
 
     _ids: np.ndarray  # shared by the parts of a split
+    _ignored: np.ndarray | None  # for each id, whether it gets no loss; None if all do
     _starts: np.ndarray  # [documents], ascending
     _lengths: np.ndarray  # [documents]
     _summary: Summary  # of all the ids
@@ -46,6 +52,14 @@ class Corpus:
         return int(self._lengths.sum())
 
     @property
+    def targets(self) -> int:
+        """How many tokens are predicted."""
+        ignored = self._summary.ignored
+        if self._ignored is not None and self.documents < self._summary.documents:
+            ignored = int(self._ignored[ranges(self._starts, self._lengths)].sum())
+        return self.tokens - self.documents - ignored
+
+    @property
     def empty_records(self) -> int:
         """How many records of the source were left out for having no text."""
         return self._summary.empty_records
@@ -56,15 +70,34 @@ class Corpus:
         spans = np.stack([self._starts, self._lengths]).astype("<i8")
         return hashlib.sha256(self._summary.fingerprint.encode() + spans.tobytes()).hexdigest()[:32]
 
-    def split(self, held_out_tokens: int) -> tuple["Corpus", "Corpus | None"]:
+    @property
+    def has_answers(self) -> bool:
+        """Whether only some tokens get a loss. Such a document is not cut without need, or they lose their prompt."""
+        return self._ignored is not None
+
+    def split(self, held_out_tokens: int, whole: bool = False) -> tuple["Corpus", "Corpus | None"]:
         """(train, held_out), the same in every run. At most 5% is held out, and nothing of a tiny corpus."""
         if held_out_tokens < 0:
             raise InputError(f"The number of held-out tokens must be 0 or more, got {held_out_tokens}.")
         if not held_out_tokens or self.tokens // 20 < _FEWEST_HELD_OUT:
             return self, None
-        held = _held_out_lengths(self._lengths, min(max(held_out_tokens, _FEWEST_HELD_OUT), self.tokens // 20))
+        target = min(max(held_out_tokens, _FEWEST_HELD_OUT), self.tokens // 20)
+        held = _held_out_lengths(self._lengths, target, whole or self.has_answers)
+        if not held.any():
+            return self, None
         kept = self._lengths - held
         return self._spans(self._starts, kept), self._spans(self._starts + kept, held)
+
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and the targets of these pieces of documents, each joined."""
+        places, ends = ranges(starts, lengths), starts + lengths
+        targets = self._ids.take(places + 1, mode="clip").astype(np.int64)
+        if self._ignored is not None:
+            targets[self._ignored.take(places + 1, mode="clip")] = NO_TARGET
+        # A piece that was cut keeps its last target. Only a document's own end has none.
+        documents = np.searchsorted(self._starts, starts, side="right") - 1
+        targets[np.cumsum(lengths)[self._starts[documents] + self._lengths[documents] == ends] - 1] = NO_TARGET
+        return self._ids[places], targets
 
     def _spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Corpus":
         return replace(self, _starts=starts[lengths > 0], _lengths=lengths[lengths > 0])
@@ -77,37 +110,55 @@ def load_corpus(
     source: Source, tokenizer: Tokenizer, *, text_column: str | None = None, vocab_size: int | None = None
 ) -> Corpus:
     """Tokenize `source`, or find it in the cache. Ids must lie under `vocab_size`, by default the tokenizer's."""
-    if not isinstance(tokenizer, Tokenizer):
-        raise TypeError(f"tokenizer must come from zoo.load_tokenizer(name), got a {type(tokenizer).__name__}.")
-    if isinstance(source, Corpus):
-        refuse_column(text_column, "a corpus that is already tokenized")
-        if source._tokenizer != tokenizer.fingerprint:
-            raise InputError(f"This corpus was not tokenized by {tokenizer}. Load it again with that tokenizer.")
-        corpus = source
-    else:
-        limit = tokenizer.vocab_size if vocab_size is None else vocab_size
-        summary, ids, lengths = _tokenize(open_source(source, text_column), tokenizer, limit)
-        corpus = Corpus(ids, np.cumsum(lengths) - lengths, lengths, summary, tokenizer.fingerprint)
+    if not isinstance(source, Corpus):
+        (documents,) = open_sources([source], Columns(text_column))
+        return tokenize(documents, tokenizer, tokenizer.vocab_size if vocab_size is None else vocab_size)
+    Columns(text_column).check("a corpus that is already tokenized")
+    if source._tokenizer != tokenizer.fingerprint:
+        raise InputError(f"This corpus was not tokenized by {tokenizer}. Load it again with that tokenizer.")
     # A Corpus was checked when it was loaded, perhaps against a model with more ids than its tokenizer.
-    if vocab_size is not None or corpus is not source:
-        check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size or tokenizer.vocab_size)
+    if vocab_size is not None:
+        check_id(source._summary.largest_id, source._summary.largest_at, vocab_size)
+    return source
+
+
+def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+    if source.name is None:
+        return in_memory(encode(source.read(), tokenizer, vocab_size), tokenizer, vocab_size)
+
+    def write(*files: BinaryIO) -> Summary:
+        with closing(with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
+            return write_ids(encode(records, tokenizer, vocab_size), vocab_size, *files)
+
+    corpus = _corpus(cached([source.name, tokenizer.fingerprint], source.state, write), tokenizer)
+    check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size)
     return corpus
 
 
-def _tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Entry:
-    if source.name is None:
-        ids, lengths = io.BytesIO(), io.BytesIO()
-        summary = write_ids(source.read(), tokenizer, vocab_size, ids, lengths)
-        return summary, np.frombuffer(ids.getbuffer(), summary.dtype), np.frombuffer(lengths.getbuffer(), "<i8")
-
-    def write(ids_file: BinaryIO, lengths_file: BinaryIO) -> Summary:
-        with closing(with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
-            return write_ids(records, tokenizer, vocab_size, ids_file, lengths_file)
-
-    return cached([source.name, tokenizer.fingerprint], source.state, write)
+def in_memory(groups: Iterable[Group], tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+    ids, lengths, ignored = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    summary = write_ids(groups, vocab_size, ids, lengths, ignored)
+    arrays = np.frombuffer(ids.getbuffer(), summary.dtype), np.frombuffer(lengths.getbuffer(), "<i8")
+    mask = np.frombuffer(ignored.getbuffer(), bool) if summary.ignored else None
+    return _corpus((summary, *arrays, mask), tokenizer)
 
 
-def _held_out_lengths(lengths: np.ndarray, target: int) -> np.ndarray:
+def joined(parts: Sequence[Corpus], tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+    """A copy in memory of the documents of all the parts."""
+    groups = []
+    for part in parts:
+        places, largest = ranges(part._starts, part._lengths), (part._summary.largest_id, part._summary.largest_at)
+        ignored = None if part._ignored is None else part._ignored[places]
+        groups.append(Group(part._ids[places].astype("<u4"), ignored, part._lengths, largest))
+    return in_memory(groups, tokenizer, vocab_size)
+
+
+def _corpus(entry: Entry, tokenizer: Tokenizer) -> Corpus:
+    summary, ids, lengths, ignored = entry
+    return Corpus(ids, ignored, np.cumsum(lengths) - lengths, lengths, summary, tokenizer.fingerprint)
+
+
+def _held_out_lengths(lengths: np.ndarray, target: int, whole: bool) -> np.ndarray:
     """[documents]: how many tokens of each one's end are held out, about `target` in all and never more."""
     held, order = np.zeros_like(lengths), permutation(len(lengths), 0)
     # Many whole documents if that can be, else a few. They must be a sample, not all the short ones that there are.
@@ -117,6 +168,9 @@ def _held_out_lengths(lengths: np.ndarray, target: int) -> np.ndarray:
         if lengths[eligible].sum() >= 4 * target and lengths[chosen].sum() >= 0.7 * target:
             held[chosen] = lengths[chosen]
             return held
+    if whole:
+        held[chosen] = lengths[chosen]
+        return held
     # Else the ends of the longest documents, a quarter of each at most where they are large.
     order = np.argsort(-lengths, kind="stable")
     chosen = order[: np.searchsorted(np.cumsum(lengths[order]), 4 * target) + 1]

@@ -5,11 +5,11 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import torch
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from zoo._data.columns import Record
+from zoo._data import limits
+from zoo._data.records import Chat, Labelled, Pair, Record, check_text, document
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
 
@@ -20,10 +20,20 @@ class Summary(NamedTuple):
     dtype: str  # of the ids
     documents: int
     tokens: int
+    ignored: int  # how many tokens get no loss, other than each document's first
     empty_records: int
     largest_id: int
     largest_at: str  # so that cached ids can be checked against another vocabulary
-    fingerprint: str  # of the ids and the documents' lengths
+    fingerprint: str  # of the ids, the documents' lengths and the places that get no loss
+
+
+class Group(NamedTuple):
+    """Some records, tokenized."""
+
+    ids: np.ndarray  # [tokens]
+    ignored: np.ndarray | None  # [tokens], true for a token that is not to be predicted; None if all are
+    lengths: np.ndarray  # [records], 0 for an empty one
+    largest: tuple[int, str]  # the largest id, and its record
 
 
 def check_id(token: int, where: str, vocab_size: int) -> None:
@@ -34,47 +44,70 @@ def check_id(token: int, where: str, vocab_size: int) -> None:
         )
 
 
-def write_ids(
-    records: Iterable[Record], tokenizer: Tokenizer, vocab_size: int, ids_file: BinaryIO, lengths_file: BinaryIO
-) -> Summary:
-    """Write the ids of every document, each ending with the end-of-text id, and its length as int64."""
+def encode(records: Iterable[Record], tokenizer: Tokenizer, vocab_size: int) -> Iterator[Group]:
+    """The ids of every record. Each ends with the end-of-text id, but a chat ends as its template has it."""
     check_id(tokenizer.eos_id, "The tokenizer's end-of-text token", vocab_size)
-    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    ids_hash, lengths_hash = hashlib.sha256(), hashlib.sha256()
-    documents = tokens = empty = 0
-    largest, end = (-1, ""), np.array([tokenizer.eos_id], np.uint32)
-    for group in _groups(records):
-        encoded = iter(tokenizer._encode_arrays([value for value, _, _ in group if isinstance(value, str)]))
-        parts: list[np.ndarray] = []
-        lengths, wheres = [], []
-        for value, where, _ in group:
-            ids = next(encoded) if isinstance(value, str) else value
+    end = np.array([tokenizer.eos_id], np.uint32)
+    for group in _groups(records, tokenizer):
+        parts, lengths, masks, size = [end[:0]], [], [], 0
+        for (value, where, _), ids in zip(group, _tokenize(group, tokenizer), strict=True):
+            ids, ignored = (ids.ids, ids.ignored) if isinstance(ids, Labelled) else (ids, None)
             if ids is None or not len(ids):
-                empty += 1
+                lengths.append(0)
                 continue
-            if ids is value:  # ready-made ids may be anything that int64 holds
+            if isinstance(value, np.ndarray | Labelled):  # ready-made ids may be anything that int64 holds
                 for extreme in (ids.min(), ids.max()):
                     check_id(int(extreme), where, vocab_size)
-            ended = ids[-1] == tokenizer.eos_id
+            ended = ids[-1] == tokenizer.eos_id or (isinstance(value, _Answered) and value.is_chat)
+            if ignored is not None:
+                # No document's first token is predicted. The end is, if the token before it is.
+                ignored = np.concatenate([[False], ignored[1:], ignored[len(ids) - (not ended) :]])
+                if ignored[1:].all():
+                    lengths.append(0)
+                    continue
+                masks.append((size, ignored))
             parts += [ids] if ended else [ids, end]
             lengths.append(len(ids) + (not ended))
-            wheres.append(where)
-        if not parts:
-            continue
+            size += lengths[-1]
         joined, sizes = np.concatenate(parts, dtype=np.dtype("<u4"), casting="unsafe"), np.array(lengths, "<i8")
-        if joined[top := joined.argmax()] > largest[0]:
-            largest = int(joined[top]), wheres[np.searchsorted(np.cumsum(sizes), top, side="right")]
+        largest, mask = (-1, ""), np.zeros(size, bool) if masks else None
+        if size:
+            top = joined.argmax()
+            largest = int(joined[top]), group[np.searchsorted(np.cumsum(sizes), top, side="right")].where
             check_id(*largest, vocab_size)
-        ids_hash.update(joined.data)
+        for start, ignored in masks:
+            mask[start : start + len(ignored)] = ignored  # type: ignore[index]
+        yield Group(joined, mask, sizes, largest)
+
+
+def write_ids(
+    groups: Iterable[Group], vocab_size: int, ids_file: BinaryIO, lengths_file: BinaryIO, ignored_file: BinaryIO
+) -> Summary:
+    """Write the ids, each document's length as int64 and, if any token gets no loss, a byte for each token."""
+    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    ids_hash, lengths_hash, ignored_hash = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+    documents = tokens = ignored = empty = 0
+    largest = -1, ""
+    for group in groups:
+        sizes = group.lengths[group.lengths > 0]
+        ids_hash.update(group.ids.data)
         lengths_hash.update(sizes.data)
-        ids_file.write(joined.astype(dtype, copy=False).data)
+        ids_file.write(group.ids.astype(dtype, copy=False).data)
         lengths_file.write(sizes.data)
-        documents, tokens = documents + len(sizes), tokens + len(joined)
+        if ignored or (group.ignored is not None and group.ignored.any()):
+            mask = np.zeros(len(group.ids), bool) if group.ignored is None else group.ignored
+            ignored_file.seek(tokens)  # what is skipped reads as zeros
+            ignored_file.write(mask.tobytes())
+            ignored_hash.update((tokens + np.flatnonzero(mask)).astype("<i8").data)
+            ignored += int(mask.sum())
+        largest = group.largest if group.largest[0] > largest[0] else largest
+        documents, tokens = documents + len(sizes), tokens + len(group.ids)
+        empty += len(group.lengths) - len(sizes)
     if not documents:
-        cause = "every record is empty" if empty else "it has no records"
+        cause = "every record is empty or has no answer" if empty else "it has no records"
         raise InputError(f"The data has no text to train on: {cause}.")
-    fingerprint = hashlib.sha256(ids_hash.digest() + lengths_hash.digest()).hexdigest()[:32]
-    return Summary(dtype, documents, tokens, empty, *largest, fingerprint)
+    digests = ids_hash.digest() + lengths_hash.digest() + ignored_hash.digest() * (ignored > 0)
+    return Summary(dtype, documents, tokens, ignored, empty, *largest, hashlib.sha256(digests).hexdigest()[:32])
 
 
 def with_progress(records: Iterable[Record], total_size: int | None) -> Generator[Record, None, None]:
@@ -90,37 +123,55 @@ def with_progress(records: Iterable[Record], total_size: int | None) -> Generato
         progress.update(task, total=1, completed=1, count=count)
 
 
-def document(value: Any, where: str) -> str | np.ndarray | None:
-    """`value` as text or as ids [T], or None if it is empty."""
-    if value is None:
-        return None
-    if isinstance(value, str):
-        try:
-            value.isascii() or value.encode()
-        except UnicodeEncodeError as error:
-            half = value[error.start]
-            raise InputError(f"{where} has half of a surrogate pair, {half!a}, which is not text. Remove it.") from None
-        return value if value and not value.isspace() else None
-    if isinstance(value, list | tuple | np.ndarray | torch.Tensor):
-        try:
-            ids = np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
-            if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
-                return ids
-        except ValueError:  # ragged
-            pass
-    raise InputError(
-        f"{where} holds {value!r:.60}, but a document is a string or a list of integer token ids. "
-        "Mend it, or name another column with --text-column."
-    )
+class _Answered(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]  # the characters that get a loss
+    is_chat: bool
 
 
-def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+def _groups(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[list[Record]]:
+    """Records that hold None, text, ids, `Labelled` or `_Answered`."""
     group: list[Record] = []
     size = 0
-    for value, where, _ in records:
-        group.append(Record(value := document(value, where), where))
-        size += 0 if value is None else len(value)
+    for given, where, _ in records:
+        value: Any = document(given, where)
+        if isinstance(value, Chat):
+            value = _Answered(*tokenizer._chat_format.render(value, where), is_chat=True)
+        elif isinstance(value, Pair):
+            text = check_text(value.prompt + value.completion, where)
+            if len(text) > limits.ANSWERED:
+                raise InputError(f"{where} is over the limit of {limits.ANSWERED:,} characters for a pair. Shorten it.")
+            value = _Answered(text, [(len(value.prompt), len(text) + 1)], is_chat=False)
+        group.append(Record(value, where))
+        content = value.text if isinstance(value, _Answered) else value.ids if isinstance(value, Labelled) else value
+        length = 0 if content is None else len(content)
+        if length > limits.RECORD:
+            raise limits.too_large(where)
+        size += length
         if size >= _GROUP_SIZE or len(group) == _GROUP_RECORDS:
             yield group
             group, size = [], 0
-    yield group
+    if group:
+        yield group
+
+
+def _tokenize(group: list[Record], tokenizer: Tokenizer) -> list[Any]:
+    """None, ids or `Labelled` for each record."""
+    values = [record.value for record in group]
+    texts = [i for i, value in enumerate(values) if isinstance(value, str)]
+    try:
+        for i, ids in zip(texts, tokenizer._encode_arrays([values[i] for i in texts]), strict=True):
+            values[i] = ids
+    except InputError as error:
+        raise InputError(f"{group[max(texts, key=lambda i: len(values[i]))].where}: {error}") from None
+    for is_chat in (False, True):  # a template writes its own special tokens
+        chosen = [i for i, value in enumerate(values) if isinstance(value, _Answered) and value.is_chat == is_chat]
+        encoded = tokenizer._encode_with_offsets([values[i].text for i in chosen], special=not is_chat)
+        for i, (ids, offsets) in zip(chosen, encoded, strict=True):
+            # A token that lies across an answer's edge belongs to it. Added tokens have offsets of 0.
+            starts, ends = np.maximum.accumulate(offsets, axis=0).T
+            ignored = np.ones(len(ids), bool)
+            for start, end in values[i].answers:
+                ignored[np.searchsorted(ends, start, side="right") : np.searchsorted(starts, end)] = False
+            values[i] = Labelled(ids, ignored)
+    return values

@@ -9,26 +9,34 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from zoo._data import limits
+from zoo._data.decoding import COMPRESSIONS
 from zoo._errors import InputError
 
-COMPRESSIONS = (".gz", ".bz2", ".xz")
 _FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jl", ".jsonlines", ".json"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jl", ".jsonlines"), "jsonl"),
+    ".json": "json",
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".arrow": "arrow",
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 # Suffix -> the fix. Some of these would pass for text, and the model would learn their syntax.
 _REFUSED = {
     **dict.fromkeys(
-        (".csv", ".tsv", ".tab", ".psv", ".xlsx", ".xls", ".ods", ".feather", ".orc", ".avro", ".db", ".sqlite"),
-        "Save the table as JSON Lines or Parquet",
+        (".xlsx", ".xls", ".ods", ".orc", ".avro", ".db", ".sqlite"),
+        "Save the table as CSV, JSON Lines or Parquet",
     ),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", ".zstd", ".lz4"), "Unpack it"),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4"), "Unpack it"),
     **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".ipynb"), "Save it as plain text"),
     **dict.fromkeys((".npy", ".npz", ".bin", ".pt", ".pkl"), "Save token ids as `input_ids` in JSON Lines or Parquet"),
 }
+_PATH = re.compile(r".*/\*.*|[\w.~-]*(/[\w.@-]+)+/?(:.*)?")  # also a name on the Hub
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
+
+
+def has_data_suffix(name: str) -> bool:
+    return name.lower().endswith((".txt", ".md", *_FORMATS, *_REFUSED, *COMPRESSIONS))
 
 
 def names_files(items: Sequence[Any]) -> bool:
@@ -37,10 +45,9 @@ def names_files(items: Sequence[Any]) -> bool:
         return True
     if not items or not all(isinstance(item, str) and "\n" not in item and len(item) < 4096 for item in items):
         return False
-    suffixes = (".txt", ".md", *_FORMATS, *_REFUSED, *COMPRESSIONS)
 
     def looks_it(item: str) -> bool:
-        return os.path.exists(item) or (" " not in item and (item.lower().endswith(suffixes) or "/*" in item))
+        return os.path.exists(item) or (" " not in item and (has_data_suffix(item) or bool(_PATH.fullmatch(item))))
 
     # One missing folder among real files must be reported, not trained on as a word.
     words = not any(" " in item for item in items)
@@ -62,13 +69,15 @@ def find_files(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
         if not files:
             raise InputError(f"There are no files in {name}, hidden ones aside.")
         for file in files:
-            file_format(file)  # refuse now, not after an hour of tokenizing
+            kind = file_format(file)  # refuse now, not after an hour of tokenizing
             found.setdefault(_regular_file(file), file)
+            if kind == "text" and file.stat().st_size > limits.RECORD:
+                raise limits.too_large(f"{file}, which as plain text is one document,")
     return list(found.values())
 
 
 def file_format(path: Path) -> str:
-    """One of "text", "jsonl", "parquet" and "arrow"."""
+    """One of "text", "jsonl", "json", "csv", "parquet" and "arrow"."""
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
     if suffix in _REFUSED:

@@ -24,9 +24,14 @@ class Plan(NamedTuple):
     lengths: np.ndarray  # [pieces]
 
 
-def pack(starts: np.ndarray, lengths: np.ndarray, buckets: Buckets) -> Plan:
-    """Pack the documents at `starts` [documents], by the mildest means that meets the bound on padding."""
+def pack(starts: np.ndarray, lengths: np.ndarray, buckets: Buckets, whole: bool = False) -> Plan:
+    """Pack the documents at `starts` [documents], by the mildest means that meets the bound on padding.
+
+    With `whole`, no document that fits a row is cut, even if the bound is missed.
+    """
     pieces, tokens = _pieces_by_length(starts, lengths, buckets.lengths[-1]), int(lengths.sum())
+    if whole:
+        return _pack_whole(pieces, tokens, buckets).plan()
     # Each bucket keeps to its own documents; then it borrows shorter ones for its wide gaps; then for all gaps.
     best = latest = _pack(pieces, tokens, buckets, borrow_above=(1, 1 / 4, 0))
     # Documents of similar length fit short rows badly. Whole documents matter more than short rows.
@@ -34,6 +39,29 @@ def pack(starts: np.ndarray, lengths: np.ndarray, buckets: Buckets) -> Plan:
         latest = _pack(pieces, tokens, Buckets(longer, buckets.tokens_per_step), borrow_above=(0,))
         best = latest if latest.cuts < 0.75 * best.cuts else best
     return best.plan()
+
+
+def one_a_row(starts: np.ndarray, lengths: np.ndarray, buckets: Buckets) -> Plan:
+    """Each document in a row of its own. Shorter ones finish a bucket's last step."""
+    starts, lengths = cut(starts, lengths, buckets.lengths[-1])
+    order, rows, placed = np.argsort(-lengths, kind="stable"), {}, 0
+    for length, shorter in itertools.pairwise([*reversed(buckets.lengths), 0]):
+        if (left := int((lengths > shorter).sum()) - placed) > 0:
+            rows[length] = min(left + -left % buckets.rows(length), len(lengths) - placed)
+            placed += rows[length]
+    return Plan(rows, np.arange(len(lengths) + 1), starts[order], lengths[order])
+
+
+def _pack_whole(pieces: dict[int, bytes], tokens: int, buckets: Buckets) -> _Packer:
+    tried = []
+    longer = [(first, 0.0) for first in range(len(buckets.lengths))]
+    for first, fraction in [(0, 1), (0, 1 / 4), *longer]:
+        packer = _Packer(pieces, tokens, Buckets(buckets.lengths[first:], buckets.tokens_per_step))
+        packer.fill(fraction)
+        if packer.within_bound:
+            return packer
+        tried.append(packer)
+    return min(tried, key=lambda packer: packer.slots)
 
 
 def _pack(pieces: dict[int, bytes], tokens: int, buckets: Buckets, borrow_above: tuple[float, ...]) -> _Packer:
@@ -55,11 +83,16 @@ def ranges(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
-def _pieces_by_length(starts: np.ndarray, lengths: np.ndarray, longest: int) -> dict[int, bytes]:
-    """Length -> starts as int64, once the documents that no row holds are cut into full rows and a rest."""
+def cut(starts: np.ndarray, lengths: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths once the documents that no row holds are cut into full rows and a rest."""
     counts = -(-lengths // longest)
     offsets = ranges(0, counts) * longest
-    starts, lengths = np.repeat(starts, counts) + offsets, np.minimum(np.repeat(lengths, counts) - offsets, longest)
+    return np.repeat(starts, counts) + offsets, np.minimum(np.repeat(lengths, counts) - offsets, longest)
+
+
+def _pieces_by_length(starts: np.ndarray, lengths: np.ndarray, longest: int) -> dict[int, bytes]:
+    """Length -> the starts of the pieces, as int64."""
+    starts, lengths = cut(starts, lengths, longest)
     order = np.argsort(lengths, kind="stable")
     distinct, first = np.unique(lengths[order], return_index=True)
     return {n: each.tobytes() for n, each in zip(distinct.tolist(), np.split(starts[order], first[1:]), strict=True)}

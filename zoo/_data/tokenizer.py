@@ -9,13 +9,17 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tokenizers
 from torch import Tensor
 
+from zoo._data import limits
 from zoo._errors import InputError
+
+if TYPE_CHECKING:
+    from zoo._data.chat import ChatFormat
 
 # All that belongs to a checkpoint's tokenizer, as glob patterns.
 TOKENIZER_FILES = (
@@ -56,6 +60,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         config = _settings(files, "special_tokens_map.json", origin) | _settings(files, "tokenizer_config.json", origin)
+        self._config = config
         self._add_tokens(config.get("added_tokens_decoder") or {})
         self._backend.encode_special_tokens = bool(config.get("split_special_tokens"))
         eos = config.get("eos_token") or _END_OF_TEXT  # GPT-2's files name none
@@ -120,10 +125,43 @@ class Tokenizer:
         """A hash of all that decides the ids. It is the same on any machine and after `save`."""
         added = sorted((i, token.content) for i, token in self._backend.get_added_tokens_decoder().items())
         settings = json.dumps([self.eos_id, self._backend.encode_special_tokens, added])
+        if templates := self._chat_templates():
+            settings += json.dumps([templates, self._named_tokens()], sort_keys=True)
         return hashlib.sha256(self._files["tokenizer.json"] + settings.encode()).hexdigest()[:32]
 
     def __repr__(self) -> str:
         return f"Tokenizer({self._origin}, vocab_size={self.vocab_size}, eos_id={self.eos_id})"
+
+    @cached_property
+    def _chat_format(self) -> "ChatFormat":
+        from zoo._data.chat import ChatFormat  # jinja2 is slow to import
+
+        added = self._backend.get_added_tokens_decoder().values()
+        specials = {token.content for token in added if token.special} | set(self._named_tokens().values())
+        return ChatFormat(self._chat_templates(), self._named_tokens(), specials - {""}, self._origin)
+
+    def _chat_templates(self) -> dict[str, str]:
+        """By name. Files of their own come before the settings."""
+        files = {Path(name).stem: content for name, content in self._files.items() if name.endswith(".jinja")}
+        if files:
+            texts = {name: content.decode("utf-8-sig", "replace") for name, content in files.items()}
+            return {"default" if name == "chat_template" else name: text for name, text in texts.items()}
+        given = (_settings(self._files, "chat_template.json", self._origin) | self._config).get("chat_template") or {}
+        if isinstance(given, list):
+            return {each.get("name"): each.get("template") for each in given}
+        return given if isinstance(given, dict) else {"default": given}
+
+    def _named_tokens(self) -> dict[str, str]:
+        extra = self._config.get("extra_special_tokens")
+        named = {"eos_token": self._backend.id_to_token(self.eos_id)} | self._config
+        named |= extra if isinstance(extra, dict) else {}
+        named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        return {name: token for name, token in named.items() if name.endswith("_token") and isinstance(token, str)}
+
+    def _encode_with_offsets(self, texts: list[str], special: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids [T], and the characters [T, 2] at which each token starts and ends."""
+        encodings = self._backend.encode_batch(texts, add_special_tokens=special)
+        return [(np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2)) for each in encodings]
 
     def _encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         short = iter(self._ids([text for text in texts if len(text) <= _CHUNK], special=True))
@@ -146,6 +184,11 @@ class Tokenizer:
                     start, skip = cut - _CONTEXT, len(before)
                     break
         spans.append((start, len(text), skip))
+        if max(end - start for start, end, _ in spans) > limits.UNBROKEN:
+            raise InputError(
+                f"The text has a stretch of over {limits.UNBROKEN:,} characters with no end of a word, which the "
+                "tokenizer would need a hundred times as much memory for. Split it or remove it."
+            )
         parts = []
         for first in range(0, len(spans), 8):
             group = spans[first : first + 8]

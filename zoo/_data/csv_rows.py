@@ -1,0 +1,116 @@
+"""Rows out of CSV and TSV, with every cell as it was written.
+
+pandas, which `datasets` uses, makes a number of 007 and a missing value of NA, and counts no lines inside a cell.
+"""
+
+import csv
+import itertools
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from zoo._data import limits
+from zoo._data.columns import Columns
+from zoo._data.decoding import lines_of, open_text
+from zoo._data.records import Record
+from zoo._data.rows import plain
+from zoo._errors import InputError
+
+_DELIMITERS = "\t,;|"
+_NO_DELIMITER = "\ud800"  # no decoded text has it
+_TITLE_LINES, _SAMPLE_LINES, _SAMPLE_SIZE = 20, 1000, 1 << 24
+_NAME = re.compile(r"([^\W\d][\w.:/()#%-]{0,39}( [\w.:/()#%-]{1,20}){0,2}(?<![.:]))?|#")
+
+
+def csv_rows(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
+    with open_text(path, encoding) as file:
+        lines, sample, size = lines_of(file, path), [], 0
+        for line in lines:
+            sample.append(line)
+            if len(sample) == _SAMPLE_LINES or (size := size + len(line)) > _SAMPLE_SIZE:
+                break
+        if not any(map(str.strip, sample)):
+            return
+        above, delimiter = _find_header(sample, path, columns)
+        rows = _rows(itertools.chain(sample[above:], lines), _dialect(sample[above:], delimiter), path, above)
+        header = next(rows).value
+        while not header[-1].strip():  # spreadsheets add empty columns
+            header.pop()
+        names: list[str] = []
+        for name in map(str.strip, header):
+            while name in names:  # then neither is chosen in silence
+                name += " "
+            names.append(name)
+        for cells, where, size in rows:
+            if len(names) > 1 and (cells[: len(names)] == header or not any(map(str.strip, cells))):
+                continue  # files that were joined, or an empty row of a spreadsheet
+            if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+                raise InputError(
+                    f"{where} has {len(cells)} cells, but the header has {len(names)}. Mend the line: a text with a "
+                    "line break or the delimiter in it needs double quotes around it."
+                )
+            yield Record(dict(zip(names, cells, strict=False)), where, size)
+
+
+def _rows(lines: Iterable[str], dialect: dict[str, Any], path: Path, above: int) -> Iterator[Record]:
+    reader = csv.reader(lines, strict=True, **dialect)
+    while True:
+        where = f"{path}, line {above + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.too_large(where) from None
+            raise InputError(
+                f'{where} has a quote that is not closed where its cell ends. Write a quote inside a cell as "", '
+                "and put the whole cell in quotes."
+            ) from None
+        if cells is None:
+            return
+        if len(cells) > 1 or (cells and cells[0].strip()) or cells == [""]:
+            yield Record(cells, where, sum(map(len, cells)) + len(cells))
+
+
+def _split(line: str) -> tuple[list[str], str]:
+    """The cells of a would-be header, by the delimiter that gives most."""
+    options = [(next(csv.reader([line[:65536]], delimiter=d, skipinitialspace=True), []), d) for d in _DELIMITERS]
+    cells, delimiter = max(options, key=lambda option: len(option[0]))
+    return [cell.strip() for cell in cells], delimiter if len(cells) > 1 else _NO_DELIMITER
+
+
+def _find_header(lines: list[str], path: Path, columns: Columns) -> tuple[int, str]:
+    """How many lines stand above the header, and the delimiter."""
+    rows = [(number, *_split(line)) for number, line in enumerate(lines[:_TITLE_LINES])]
+    rows = [row for row in rows if any(row[1]) and not re.fullmatch(r'"?sep=."?', lines[row[0]].strip())]
+    for number, cells, delimiter in rows:
+        if columns.names() & set(map(plain, cells)):
+            if number > rows[0][0]:
+                warnings.warn(f"The header of {path} is on line {number + 1}. All above it is skipped.", stacklevel=2)
+            return number, delimiter
+        if sum(map(bool, cells)) > 1 and all(map(_NAME.fullmatch, cells)):
+            break  # a header with other names: a cell below it that says "text" is data
+    # Names that mean nothing to us must look like names, or a first record would be lost and a title be trained on.
+    if rows and all(map(_NAME.fullmatch, rows[0][1])):
+        number, cells, delimiter = rows[0]
+        below = rows[1][1] if len(rows) > 1 else []
+        if sum(map(bool, cells)) > 1 or sum(map(bool, below)) < 2 or not all(map(_NAME.fullmatch, below)):
+            return number, delimiter
+    number, cells, _ = rows[0] if rows else (0, [], "")
+    raise InputError(
+        f"Cannot tell whether line {number + 1} of {path} is a header: {', '.join(map(repr, cells)):.200}. Start the "
+        "file with the names of its columns, and call the text's 'text' or name it with --text-column."
+    )
+
+
+def _dialect(lines: list[str], delimiter: str) -> dict[str, Any]:
+    spaced = lines[0].count(delimiter) == lines[0].count(delimiter + " ") > 0
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+    # Many writers of TSV quote nothing, so a text may just begin with a quotation.
+    if delimiter == "\t" and len({line.count("\t") for line in lines if line.strip()}) == 1:
+        cells = [cell for line in lines for cell in line.rstrip("\n").split("\t") if cell.startswith('"')]
+        if not any('""' in cell for cell in cells) and not all(re.fullmatch(r'"[^"]*"', cell) for cell in cells):
+            dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
