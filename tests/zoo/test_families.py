@@ -11,7 +11,9 @@ import torch
 import transformers
 from torch.func import grad, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
+import layers
 import parallel
 import zoo
 from layers import Rope
@@ -19,6 +21,7 @@ from parallel._jit import regions
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
+from zoo._generation.cache import CachedContext, with_cache
 from zoo._generation.sampling import Sampling
 from zoo._models.losses import balancing_loss
 from zoo._pretrained.config_file import _parse
@@ -31,6 +34,12 @@ GROUPED = dict(SIZES, num_key_value_heads=2)
 ROUTED = dict(GROUPED, num_experts_per_tok=2, router_aux_loss_coef=0.3)
 GEMMA = dict(GROUPED, head_dim=12, query_pre_attn_scalar=5, sliding_window=4)
 GPT2 = dict(vocab_size=50, n_embd=32, n_layer=2, n_head=4, n_positions=24, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+MAMBA2 = dict(
+    vocab_size=50, hidden_size=16, num_hidden_layers=2, num_heads=4, head_dim=8, state_size=6, n_groups=2, chunk_size=8
+)
+NEXT = dict(ROUTED, head_dim=16, full_attention_interval=2, linear_conv_kernel_dim=3, rms_norm_eps=1e-2)
+# With narrow heads or a small eps, float32 rounding moves transformers' own gradients by more than the battery allows.
+NEXT |= dict(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=16, linear_value_head_dim=12)
 WINDOW = dict(use_sliding_window=True, sliding_window=4)
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64}
 LONG = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 2.5, 4.0, 8.0]}
@@ -58,6 +67,8 @@ CASES = {
     "mixtral": dict(ROUTED, num_local_experts=4, sliding_window=6),
     "qwen3_moe": dict(ROUTED, num_experts=5, moe_intermediate_size=12, num_hidden_layers=3, mlp_only_layers=[1]),
     "gpt_oss": dict(ROUTED, num_local_experts=4, head_dim=12, sliding_window=4, swiglu_limit=1.5),
+    "mamba2": MAMBA2,
+    "qwen3_next": dict(NEXT, num_experts=4, moe_intermediate_size=12, shared_expert_intermediate_size=8),
 }
 # These change only the translation or the angles, so transformers alone judges them.
 VARIANTS = {
@@ -80,6 +91,12 @@ VARIANTS = {
     ),
     "gpt_oss-unscaled": dict(
         ROUTED, num_local_experts=3, rope_scaling={"rope_type": "default"}, layer_types=["full_attention"] * 2
+    ),
+    "mamba2-options": dict(
+        MAMBA2, use_bias=True, use_conv_bias=False, conv_kernel=2, time_step_limit=[0.5, 0.9], tie_word_embeddings=True
+    ),
+    "qwen3_next-dense": dict(
+        NEXT, num_experts=0, attention_bias=True, layer_types=["full_attention", "linear_attention"], rope_scaling=YARN
     ),
     "gpt2-unscaled": dict(GPT2, n_inner=40, scale_attn_weights=False, tie_word_embeddings=False),
     "gpt_neox-serial": dict(
@@ -148,7 +165,7 @@ def test_logits_and_gradients_equal_transformers(case, tmp_path):
     assert_close(grads, expected, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next"])
 def test_the_training_loss_is_that_of_transformers_with_its_balancing_loss(case, tmp_path):
     real = torch.arange(24) < torch.tensor([[24], [15]])
     batch = zoo.Batch.from_tokens(TOKENS, real.long() - 1)
@@ -215,13 +232,15 @@ def test_per_example_gradients_equal_a_loop(case):
         assert_close({key: x[i] for key, x in each.items()}, gradient(case.wide, zoo.Batch(*(x[i] for x in BATCH))))
 
 
-@pytest.mark.parametrize(("name", "kinds"), [("phi3-longrope", 1), ("gemma3_text", 2), ("smollm3", 2), ("gpt2", 1)])
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("phi3-longrope", 1), ("gemma3_text", 2), ("smollm3", 2), ("gpt2", 1), ("qwen3_next", 2)]
+)
 def test_a_traced_step_is_right_and_has_one_region_for_each_kind_of_block(case, kinds, monkeypatch):
     traced, trace = [], regions.trace
     monkeypatch.setattr(regions, "trace", lambda *args: traced.append(None) or trace(*args))
     model = zoo.Model(dataclasses.replace(case.model.config, layers=2 * kinds, init_std=0.2))
     params = model.init(dtype=torch.float64)
-    assert_close(raw_gradient(model, params, BATCH)[0], grad(lambda p: zoo.loss(model, p, BATCH))(params))
+    assert_close(raw_gradient(model, params, BATCH), raw_gradient(model, params, BATCH, compile=False))
     assert len(traced) == 1 + kinds  # and the step itself
 
 
@@ -244,6 +263,25 @@ def test_cached_logits_equal_the_full_forward(case, monkeypatch):
         parts = tokens.split([5] + [1] * 6, 1)
         expected = torch.stack([oracle(part, cache=cache).logits[:, -1] for part in parts], 1)
     assert_close(torch.stack(seen, 1), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "attending"), [("mamba2", 0), ("qwen3_next", 1)])
+def test_only_attention_makes_the_cache_grow(case, attending):
+    def size(length):
+        tokens = TOKENS[:1, :length]
+        context = CachedContext.of_last(length, layers.Context.create(tokens))
+        cache = with_cache(layers.apply, (case.model._module, case.params, tokens, context), {}, None)[1]
+        return sum(x.numel() for x in tree_leaves(cache))
+
+    config = case.model.config
+    assert size(24) - size(4) == attending * 20 * 2 * config.kv_heads * config.head_dim
+
+
+@pytest.mark.parametrize("changes", [{}, dict(family="mamba2", mixers=("mamba2",), mlp_dim=0, mixer_heads=8)], ids=str)
+def test_recurrent_presets_export(changes, tmp_path):
+    model = zoo.Model(zoo.preset("tiny" if changes else "hybrid", **changes))
+    zoo.save(model, params := model.init(), tmp_path)
+    agree(read(tmp_path), model, params)
 
 
 @battery
@@ -306,6 +344,9 @@ def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention
         ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("mamba2", {"expand": 3}, "expand"),
+        ("mamba2", {"time_step_limit": ["0", 1]}, "time_step_limit"),
+        ("qwen3_next", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "activation_function.*mish"),
         ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "fraction.*must be even"),
@@ -335,6 +376,10 @@ def test_refused_settings(case, keys, message, tmp_path):
         ("mistral", {"family": "mixtral"}, "must have experts"),
         ("mixtral", {"expert_dim": 8, "expert_layers": (True, False)}, "cannot express expert_dim=8, expert_layers"),
         ("gpt_oss", {"swiglu_limit": None}, "cannot express swiglu_limit"),
+        ("mistral", {"mixers": ("mamba2", "attention")}, "cannot express .*mixers"),
+        ("mamba2", {"mlp_dim": 8}, "cannot express mlp_dim"),
+        ("mamba2", {"dim": 12}, "multiple of dim"),
+        ("qwen3_next", {"shared_expert_dim": None}, "cannot express shared_expert_dim"),
         ("gpt2", {"kv_heads": 2}, "cannot express kv_heads"),
     ],
 )
@@ -353,6 +398,10 @@ def test_refused_saves(case, fields, message, tmp_path):
         {"logit_softcap": 0},
         {"rope": ()},
         {"experts": -1},
+        {"mixers": "mamba2"},
+        {"state_dim": 8},
+        {"conv_bias": False, "mixers": ("delta_net",)},
+        {"mixer_heads": 3, "mixers": ("mamba2",)},
         {"expert_dim": 8},
         {"expert_layers": (0, 1), "experts": 2},
         {"balancing": -1, "experts": 2},

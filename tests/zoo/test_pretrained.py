@@ -49,7 +49,8 @@ def write(folder, config=None, shard="1GB", **options):
     config = config or transformers.LlamaConfig(**SIZES, **options)
     oracle = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, p in oracle.named_parameters():
-        is_gain = re.search(r"(norm|ln_.)\.weight", name) and "gemma" not in config.model_type  # Gemma adds the 1
+        adds_one = re.match("gemma|qwen3_next", config.model_type) and "linear_attn" not in name
+        is_gain = re.search(r"(norm|norm_f|ln_.)\.weight", name) and not adds_one
         torch.nn.init.normal_(p, 1.0 if is_gain else 0.0, 0.2)
     oracle.save_pretrained(folder, max_shard_size=shard)
     return oracle

@@ -10,6 +10,7 @@ from zoo._errors import InputError
 
 Norm = Literal["rms", "offset_rms", "layer"]
 NormPlacement = Literal["before", "after", "both"]
+Mixer = Literal["attention", "mamba2", "delta_net"]
 
 _CHOICES = {
     "norm": get_args(Norm),
@@ -19,6 +20,8 @@ _CHOICES = {
     "activation": get_args(Activation),
 }
 _OF_EXPERTS = "active_experts expert_dim expert_layers shared_expert_dim normalize_routing swiglu_limit balancing"
+_OF_RECURRENT = "mixer_heads mixer_groups mixer_head_dim state_dim conv_width"
+_OF_MAMBA2 = "conv_bias mixer_bias dt_limit"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,7 @@ class Config:
     heads: int
     kv_heads: int
     head_dim: int
-    mlp_dim: int
+    mlp_dim: int  # 0 for blocks without an MLP
     rope: Rope | tuple[Rope | None, ...] | None = field(default_factory=Rope)  # for all layers, or a repeating pattern
     learned_positions: bool = False  # add a learned vector for each of `max_length` positions to the embeddings
     norm: Norm = "rms"  # "offset_rms" has the gain 1 + weight
@@ -63,6 +66,15 @@ class Config:
     balancing: float = 0.001  # the weight of the balancing loss in training
     parallel_residual: bool = False  # the MLP reads the block's input, not what attention made of it
     windows: tuple[int | None, ...] = (None,)  # a sliding window or None for each layer; the pattern repeats
+    mixers: tuple[Mixer, ...] = ("attention",)  # what mixes the tokens in each layer; the pattern repeats
+    mixer_heads: int | None = None  # of recurrent layers; None is `heads`
+    mixer_groups: int | None = None  # of their heads, which share keys; None is `kv_heads`
+    mixer_head_dim: int | None = None  # None is `head_dim`
+    state_dim: int | None = None  # the width of their keys, and so of a head's state; None is `head_dim`
+    conv_width: int = 4
+    conv_bias: bool = True  # of Mamba-2, as are the next two
+    mixer_bias: bool = False
+    dt_limit: tuple[float, float] = (0.0, math.inf)  # time steps are clamped to this
     init_std: float = 0.02
     max_length: int = 8192  # the context that the weights were trained for; only `learned_positions` makes it a limit
     family: str = "llama"  # the `model_type` that `zoo.save` writes
@@ -70,10 +82,16 @@ class Config:
     extras: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "dim", "layers", "heads", "kv_heads", "head_dim", "mlp_dim", "max_length"):
+        for name in ("vocab_size", "dim", "layers", "heads", "kv_heads", "head_dim", "conv_width", "max_length"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
                 raise InputError(f"{name} must be a positive whole number, got {value!r}.")
+        for name in ("mlp_dim", "experts"):
+            if not isinstance(value := getattr(self, name), int) or value < 0:
+                raise InputError(f"{name} must be a whole number of at least 0, got {value!r}.")
+        for name in ("expert_dim", "shared_expert_dim", "mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"):
+            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
+                raise InputError(f"{name} must be a positive whole number or None, got {value!r}.")
         for name in ("attention_scale", "attention_softcap", "logit_softcap", "swiglu_limit"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
@@ -88,19 +106,37 @@ class Config:
             raise InputError(f"windows needs one or more entries, each positive or None, got {self.windows}.")
         self._check_rope()
         self._check_experts()
+        self._check_mixers()
+
+    def _refuse_unused(self, names: str, needed: str) -> None:
+        for option in fields(self):
+            if option.name in names.split() and getattr(self, option.name) != option.default:
+                raise InputError(f"{option.name} must be left out of a model without {needed}.")
+
+    def _check_mixers(self) -> None:
+        if not self.mixers or not all(mixer in get_args(Mixer) for mixer in self.mixers):
+            raise InputError(
+                f"mixers must be a tuple of {' or '.join(map(repr, get_args(Mixer)))}, got {self.mixers!r}."
+            )
+        for name in ("mixers", "dt_limit"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        if "mamba2" not in self.mixers:
+            self._refuse_unused(_OF_MAMBA2, '"mamba2" in `mixers`')
+        if set(self.mixers) == {"attention"}:
+            self._refuse_unused(_OF_RECURRENT, "recurrent layers in `mixers`")
+        heads, groups, _, _ = self._mixer_sizes()
+        if heads % groups:
+            raise InputError(f"mixer_heads must be a multiple of mixer_groups, got {heads} and {groups}.")
+        if len(self.dt_limit) != 2 or not 0 <= self.dt_limit[0] <= self.dt_limit[1]:
+            raise InputError(f"dt_limit must be (low, high) with 0 <= low <= high, got {self.dt_limit}.")
 
     def _check_experts(self) -> None:
         object.__setattr__(self, "expert_layers", tuple(self.expert_layers))
-        if not isinstance(self.experts, int) or self.experts < 0:
-            raise InputError(f"experts must be a whole number of at least 0, got {self.experts!r}.")
         if not self.experts:
-            for option in fields(self):
-                if option.name in _OF_EXPERTS.split() and getattr(self, option.name) != option.default:
-                    raise InputError(f"{option.name} must be left out of a model with no experts. Set `experts` too.")
+            self._refuse_unused(_OF_EXPERTS, "`experts`")
             return
-        for name in ("expert_dim", "shared_expert_dim"):
-            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
-                raise InputError(f"{name} must be a positive whole number or None, got {value!r}.")
+        if not (self.expert_dim or self.mlp_dim):
+            raise InputError("expert_dim must be given where mlp_dim is 0.")
         if not isinstance(self.active_experts, int) or not 1 <= self.active_experts <= self.experts:
             raise InputError(f"active_experts must be from 1 to experts ({self.experts}), got {self.active_experts!r}.")
         if not self.expert_layers or not all(isinstance(flag, bool) for flag in self.expert_layers):
@@ -126,10 +162,18 @@ class Config:
     def window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]
 
+    def _mixer(self, layer: int) -> Mixer:
+        return self.mixers[layer % len(self.mixers)]
+
+    def _mixer_sizes(self) -> tuple[int, int, int, int]:
+        """The heads, groups, head_dim and state_dim of recurrent layers."""
+        heads, groups = self.mixer_heads or self.heads, self.mixer_groups or self.kv_heads
+        return heads, groups, self.mixer_head_dim or self.head_dim, self.state_dim or self.head_dim
+
     def _has_experts(self, layer: int) -> bool:
         return self.experts > 0 and self.expert_layers[layer % len(self.expert_layers)]
 
     def _ropes(self) -> list[Rope | None]:
-        """One for each layer."""
+        """One for each layer. A recurrent layer has none."""
         pattern = self.rope if isinstance(self.rope, tuple) else (self.rope,)
-        return [pattern[layer % len(pattern)] for layer in range(self.layers)]
+        return [pattern[n % len(pattern)] if self._mixer(n) == "attention" else None for n in range(self.layers)]

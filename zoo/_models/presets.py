@@ -14,6 +14,22 @@ PRESETS = {
     "tiny": Config(
         vocab_size=_BYTES, dim=128, layers=3, heads=4, kv_heads=2, head_dim=32, mlp_dim=384, max_length=1024
     ),
+    # As "tiny", in the form of a dense Qwen3-Next: two recurrent layers, then one of attention
+    "hybrid": Config(
+        vocab_size=_BYTES,
+        dim=128,
+        layers=3,
+        heads=4,
+        kv_heads=2,
+        head_dim=32,
+        mlp_dim=384,
+        max_length=1024,
+        mixers=("delta_net", "delta_net", "attention"),
+        norm="offset_rms",
+        qk_norm="head",
+        attention_gate=True,
+        family="qwen3_next",
+    ),
     "small": Config(vocab_size=_BYTES, dim=512, layers=8, heads=8, kv_heads=4, head_dim=64, mlp_dim=1536),
     # SmolLM2-135M's shape
     "135m": Config(
@@ -35,7 +51,7 @@ PRESETS = {
 
 
 def preset(name: str, **changes: Any) -> Config:
-    """The config "tiny", "small", "135m" or "1b", with any of its fields changed.
+    """The config "tiny", "hybrid", "small", "135m" or "1b", with any of its fields changed.
 
     >>> preset("tiny", layers=2).layers
     2

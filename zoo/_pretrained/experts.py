@@ -14,7 +14,7 @@ _COUNTS = "num_local_experts", "num_experts"  # transformers takes either for th
 
 
 def read_experts(settings: Settings, default_count: int) -> dict[str, Any]:
-    counts = {settings.positive(key, int, None) for key in _COUNTS} - {None}
+    counts = {settings.get(key, int, None) for key in _COUNTS} - {None}
     if len(counts) > 1:
         raise InputError(f'"{_COUNTS[0]}" and "{_COUNTS[1]}" differ in {settings.origin}. Keep one of them.')
     settings.assume({"router_aux_loss_coef": 0.001})

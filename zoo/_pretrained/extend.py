@@ -6,7 +6,6 @@ from layers import Rope
 from zoo._errors import InputError
 from zoo._models.config import Config
 from zoo._pretrained.rope import SCALINGS
-from zoo._pretrained.windows import pattern
 
 
 def extended(config: Config, max_length: int | None, rope_scaling: str | Rope | None) -> Config:
@@ -27,15 +26,16 @@ def extended(config: Config, max_length: int | None, rope_scaling: str | Rope | 
             f"{max_length}. Cut documents to {config.max_length} tokens, or choose a model with RoPE."
         )
     ropes, length = config._ropes(), max(max_length, config.max_length)
+    scaled: dict[Rope | None, Rope] = {}
     if rope_scaling is not None:
         if not any(ropes):
             raise InputError("This model has no RoPE to scale. Leave the scaling out.")
         # A RoPE that only serves windows, as one of Gemma 3's does, meets no new distance.
         far = {rope for n, rope in enumerate(ropes) if rope and (config.window(n) or length + 1) > config.max_length}
         scaled = {rope: _scaled(rope, rope_scaling, config, max_length) for rope in far or filter(None, ropes)}
-        ropes = [rope and scaled.get(rope, rope) for rope in ropes]
-    length = next((rope.original_length for rope in ropes if rope and rope.scaling == "dynamic"), length)
-    return replace(config, rope=config.rope if rope_scaling is None else pattern(ropes), max_length=length)
+    new = tuple(scaled.get(rope, rope) for rope in (config.rope if isinstance(config.rope, tuple) else [config.rope]))
+    length = next((rope.original_length for rope in new if rope and rope.scaling == "dynamic"), length)
+    return replace(config, rope=new, max_length=length)
 
 
 def _scaled(rope: Rope, scaling: str | Rope, config: Config, max_length: int) -> Rope:

@@ -8,12 +8,14 @@ from zoo._pretrained.families import (
     gpt_neox,
     gpt_oss,
     llama,
+    mamba2,
     mistral,
     mixtral,
     olmo2,
     phi3,
     qwen,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from zoo._pretrained.family import Family
@@ -25,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt_oss": gpt_oss.GPT_OSS,
     "llama": llama.LLAMA,
+    "mamba2": mamba2.MAMBA2,
     "mistral": mistral.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
     "olmo2": olmo2.OLMO2,
@@ -32,6 +35,7 @@ FAMILIES: dict[str, Family] = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen3_moe.QWEN3_MOE,
+    "qwen3_next": qwen3_next.QWEN3_NEXT,
     "smollm3": smollm3.SMOLLM3,
 }
 ADDED: dict[str, Family] = {}  # by `add_family`

@@ -1,0 +1,96 @@
+"""One layer of the decoder."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from layers import MLP, Context, RMSNorm, SelfAttention
+from layers._experts.layer import Experts
+from layers._nn.basic import LayerNorm
+from layers._recurrent.delta_net import GatedDeltaNet
+from layers._recurrent.mamba2 import Mamba2
+from zoo._models.config import Config
+
+
+def make_norm(config: Config, dim: int) -> nn.Module:
+    if config.norm == "layer":
+        return LayerNorm(dim, eps=config.norm_eps)
+    return RMSNorm(dim, eps=config.norm_eps, offset=config.norm == "offset_rms")
+
+
+def _mixer(config: Config, layer: int) -> nn.Module:
+    if config._mixer(layer) == "attention":
+        return SelfAttention(
+            config.dim,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            window=config.window(layer),
+            bias=config.attention_bias,
+            qk_norm=config.qk_norm,
+            norm=functools.partial(make_norm, config),
+            scale=config.attention_scale,
+            softcap=config.attention_softcap,
+            sinks=config.attention_sinks,
+            gated=config.attention_gate,
+            std=config.init_std,
+        )
+    heads, groups, head_dim, state_dim = config._mixer_sizes()
+    shared: dict[str, Any] = {"heads": heads, "head_dim": head_dim, "conv_width": config.conv_width}
+    shared |= {"activation": config.activation, "eps": config.norm_eps, "std": config.init_std}
+    if config._mixer(layer) == "delta_net":
+        return GatedDeltaNet(config.dim, key_heads=groups, key_dim=state_dim, **shared)
+    shared |= {"conv_bias": config.conv_bias, "bias": config.mixer_bias, "dt_limit": config.dt_limit}
+    return Mamba2(config.dim, groups=groups, state_dim=state_dim, **shared)
+
+
+def _mlp(config: Config, layer: int) -> nn.Module:
+    shared: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias, "std": config.init_std}
+    if not config._has_experts(layer):
+        return MLP(config.dim, config.mlp_dim, gated=config.mlp_gated, **shared)
+    return Experts(
+        config.dim,
+        config.expert_dim or config.mlp_dim,
+        experts=config.experts,
+        active=config.active_experts,
+        normalize=config.normalize_routing,
+        limit=config.swiglu_limit,
+        shared=config.shared_expert_dim,
+        **shared,
+    )
+
+
+class Block(nn.Module):
+    """[..., T, dim] -> [..., T, dim], and with experts, a pair of that and their load.
+
+    The residual stream keeps its dtype; products run in the context's.
+    """
+
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        before, after = config.norm_placement != "after", config.norm_placement != "before"
+        self.parallel_residual, self.routed = config.parallel_residual, config._has_experts(layer)
+        self.mixing = "attention" if config._mixer(layer) == "attention" else "mixer"  # the name of that part
+        self.has_mlp = self.routed or config.mlp_dim > 0
+        parts = {self.mixing: _mixer(config, layer)} | ({"mlp": _mlp(config, layer)} if self.has_mlp else {})
+        for name, part in parts.items():
+            setattr(self, f"{name}_norm", make_norm(config, config.dim) if before else None)
+            setattr(self, name, part)
+            setattr(self, f"{name}_out_norm", make_norm(config, config.dim) if after else None)
+
+    def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Any:
+        def run(name: str, x: Tensor, *args: Any) -> Any:
+            norm = getattr(self, f"{name}_norm")
+            return getattr(self, name)(x.to(context.dtype) if norm is None else norm(x, context.dtype), *args)
+
+        def add(name: str, x: Tensor, out: Tensor) -> Tensor:
+            norm = getattr(self, f"{name}_out_norm")
+            return x + (out if norm is None else norm(out, x.dtype))
+
+        y = add(self.mixing, x, run(self.mixing, x, context, *([] if angles is None else [angles])))
+        source = x if self.parallel_residual else y
+        if not self.routed:
+            return add("mlp", y, run("mlp", source)) if self.has_mlp else y
+        out, load = run("mlp", source, context.segments >= 0)
+        return add("mlp", y, out), load
