@@ -94,7 +94,7 @@ def _unit_length(x: Tensor) -> Tensor:
 def _summarize(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Summary:
     """q and k are [N, C, G, K], v is [N, C, H, V], beta is [N, C, H], and the state is [N, H, K, V].
 
-    Given the state S before the chunk, its tokens write the rows of `fresh − erased @ S` under their keys.
+    Given the state S before the chunk, its tokens write the rows of `fresh + erasing @ S` under their keys.
     """
     dtype, size, groups = v.dtype, v.shape[1], k.shape[2]
     sees, *decays = Decays.of(starts, log_decay)
@@ -107,17 +107,20 @@ def _summarize(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, lo
     identity = torch.eye(size, dtype=beta.dtype, device=beta.device).expand(overlaps.shape)
     mixing = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta[..., None, :]
     fresh = (mixing * between).to(dtype) @ v
-    erased = ((mixing * from_start[..., None]).to(dtype).flatten(2, 3) @ k).unflatten(2, (-1, size))
-    surviving = (k[:, :, None] * to_end[..., None]).to(dtype).mT
+    erasing = ((mixing * -from_start[..., None]).to(dtype).flatten(2, 3) @ k).unflatten(2, (-1, size))
+    # The state's own two products stay wide. Rounding them would write under keys that no token holds and so none
+    # erases, and over a long run of one token that error adds up to the size of the state.
+    surviving = (k[:, :, None] * to_end[..., None]).mT
+    transition, update = (surviving @ x.to(beta.dtype) for x in (erasing, fresh))
     kept = from_start[..., -1, None, None] * torch.eye(k.shape[-1], dtype=beta.dtype, device=beta.device)
 
     def read(state: Tensor) -> Tensor:
         state = state.to(dtype).unflatten(1, (groups, -1))
         scores = ((q @ k.mT)[:, :, None] * between).to(dtype)
-        y = (q[:, :, None] * from_start[..., None]).to(dtype) @ state + scores @ (fresh - erased @ state)
+        y = (q[:, :, None] * from_start[..., None]).to(dtype) @ state + scores @ (fresh + erasing @ state)
         return y.flatten(1, 2).transpose(1, 2)
 
-    return (kept - surviving @ erased).flatten(1, 2), (surviving @ fresh).flatten(1, 2), read
+    return (kept + transition).flatten(1, 2), update.flatten(1, 2), read
 
 
 def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ class Mamba2(nn.Module):
         dt_limit: tuple[float, float] = (0.0, math.inf),
         dt_range: tuple[float, float] = (0.001, 0.1),
         eps: float = 1e-5,
-        chunk_size: int = 64,
+        chunk_size: int = 128,
         std: float = 0.02,
     ) -> None:
         super().__init__()

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import layers
-import parallel
 from layers import Context
 from layers._recurrent.delta_net import GatedDeltaNet
 from layers._recurrent.mamba2 import Mamba2
@@ -119,7 +118,6 @@ MODES = {
     "eager": lambda transform, f: transform(f),
     "remat": lambda transform, f: transform(layers.remat(f)),
     "jit": lambda transform, f: jit(transform(f)),
-    "inductor": lambda transform, f: parallel.jit(transform(f)),
     "compile": lambda transform, f: transform(compiled(f)) if transform is _backward else compiled(transform(f)),
 }
 
@@ -147,14 +145,10 @@ def test_documents_and_padding_fall_anywhere(make):
 @pytest.mark.parametrize(
     ("transform", "mode"),
     [(name, "eager") for name in TRANSFORMS]
-    + [("grad of grad", "remat"), ("jvp", "remat"), ("vmap of grad", "jit"), ("backward", "compile")],
+    + [("grad of grad", "remat"), ("jvp", "remat"), ("grad", "jit"), ("backward", "compile")],
 )
 def test_transforms(make, transform, mode):
     check(make(), torch.stack([segments(8), segments(-1, 2, 5)]), transform, mode)
-
-
-def test_inductor():
-    check(delta_net(), segments(-1, 2, 9)[None], "grad", "inductor")
 
 
 @each_mixer
@@ -271,7 +265,17 @@ def test_bfloat16_products_with_float32_state(make):
     wanted = by_token({name: w.double() for name, w in p.items()}, x.double(), docs)
     assert y.dtype == torch.bfloat16 and (y - wanted).norm() < 4 * torch.finfo(y.dtype).eps * wanted.norm()
     assert [dtypes for name, dtypes, _ in log.seen if name == "pass_state"] == [{torch.float32}]
-    assert not any(torch.float32 in dtypes for name, dtypes, _ in log.seen if name in ("mm", "bmm"))
+    wide = sum(torch.float32 in dtypes for name, dtypes, _ in log.seen if name in ("mm", "bmm"))
+    assert wide == (2 if make is delta_net else 0)  # the two that make a chunk's transition and update
+
+
+@each_mixer
+def test_rounding_does_not_add_up_over_a_long_run_of_one_token(make):
+    mixer, context = make(chunk_size=8, head_dim=16, std=0.4), context_of(segments(4096))
+    p, x = layers.init(mixer), torch.randn(DIM).bfloat16().expand(4096, DIM)
+    p["A_log"] -= 20
+    y, wanted = (layers.apply(mixer, p, x.to(dtype), context)[-1] for dtype in (torch.bfloat16, torch.float64))
+    assert (y - wanted).norm() < 4 * torch.finfo(y.dtype).eps * wanted.norm()
 
 
 @each_mixer

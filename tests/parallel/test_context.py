@@ -23,6 +23,7 @@ class Mixer(nn.Module):
         # Shifts within a chunk, of the number of ranks, across several ranks, and past the end.
         x = sum(context.shift(x, by) / (1 + by) for by in (0, 1, 2, 3, 11, 40))
         x = x + context.positions[..., None] / 10 + context.shift(context.positions, 2)[..., None] / 10
+        x = context.recur(x.sigmoid() / 2, x / 2)
         q, k, v = self.qkv(x).unflatten(-1, (3, 12, 2)).unbind(-3)
         return (context.attend(q, k, v) + context.attend(k, q, v, layers.sliding_window(4), alibi=True)).sum(-1)
 

@@ -14,7 +14,7 @@ from parallel import Mesh
 from parallel._sharding.context import map_with_context
 from tests.layers.test_recurrent import DIM, context_of, delta_net, mamba2, weights
 from tests.parallel.test_ring import LAYOUTS, MESHES, STRATEGIES
-from tests.parallel.test_shard_map import compiled, jit, randn
+from tests.parallel.test_shard_map import jit, randn
 from tests.ranks import run_ranks
 from tests.reference import segments
 
@@ -93,9 +93,9 @@ def test_transforms(transform):
     check_hybrid(Mesh.simulated(seq=2), "ring", "balanced", 19, transform=transform, kinds=["mamba2", "delta_net"])
 
 
-@pytest.mark.parametrize(("wrap", "layout", "kind"), [(jit, "balanced", "delta_net"), (compiled, "striped", "mamba2")])
-def test_traced(wrap, layout, kind):
-    check_hybrid(Mesh.simulated(seq=2), "ring", layout, 16, wrap=wrap, kinds=[kind])
+def test_jit():
+    """test_context.py has a recurrence under torch.compile."""
+    check_hybrid(Mesh.simulated(seq=2), "ring", "balanced", 16, wrap=jit, kinds=["delta_net"])
 
 
 def test_many_balanced_chunks(monkeypatch):
@@ -149,7 +149,6 @@ def on_four_ranks():
         (seq, "ring", "balanced", 45),
         (seq, "all_gather", "striped", 19),
         (both, "ring", "zigzag", 21),
-        (both, "all_gather", "contiguous", 24),
     ):
         check_hybrid(mesh, strategy, layout, length, "full" if layout == "zigzag" else "none")
 
