@@ -1,0 +1,201 @@
+"""Each recurrent mixer, forward and backward, beside transformers and flash-linear-attention.
+
+    python benchmarks/mixers.py            # 16,384 tokens in bfloat16 on a GPU; 2,048 in float32 on a CPU
+    python benchmarks/mixers.py --count    # operators, FLOPs and bytes at the GPU's size, on any machine
+
+The layers have the shapes of Mamba-2 1.3B and Qwen3-Next 80B, and all systems get the same weights. "transformers" is
+its plain-PyTorch form, even where faster kernels are installed. "flash-linear-attention" is our layer under
+torch.compile with that library's kernel (version 0.6) as the recurrence. Each system runs in a process of its own.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import layers
+import parallel
+from layers._recurrent import state
+
+GPU, DIM = torch.cuda.is_available(), 2048
+MIXERS = {
+    "Mamba2": lambda **options: layers.Mamba2(DIM, heads=64, head_dim=64, state_dim=128, **options),
+    "GatedDeltaNet": lambda **options: layers.GatedDeltaNet(DIM, heads=32, head_dim=128, key_heads=16, **options),
+}
+
+
+def _context(x):
+    return layers.Context.create(torch.zeros(x.shape[:-1], dtype=torch.int64, device=x.device), dtype=x.dtype)
+
+
+def _by_autograd(forward):
+    def run(params, x, cotangent):
+        params, x = {name: w.detach().requires_grad_() for name, w in params.items()}, x.detach().requires_grad_()
+        y = forward(params, x)
+        return y.detach(), torch.autograd.grad(y, [x, *params.values()], cotangent)
+
+    return run
+
+
+def funczoo(mixer):
+    def run(params, x, cotangent):
+        context = _context(x)
+        y, pull = torch.func.vjp(lambda p, x: layers.apply(mixer, p, x, context), params, x)
+        return y, pull(cotangent)
+
+    return parallel.jit(run)
+
+
+def eager(mixer):
+    return _by_autograd(lambda params, x: layers.apply(mixer, params, x, _context(x)))
+
+
+def transformers(mixer):
+    sys.modules.update(dict.fromkeys(("fla", "mamba_ssm", "causal_conv1d")))  # it would use them if it could
+    from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
+    from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig, Qwen3NextGatedDeltaNet
+
+    with torch.device("meta"):
+        if isinstance(mixer, layers.Mamba2):
+            peer = Mamba2Mixer(Mamba2Config(hidden_size=DIM, num_heads=64, head_dim=64, state_size=128, n_groups=1), 0)
+        else:
+            peer = Qwen3NextGatedDeltaNet(Qwen3NextConfig(hidden_size=DIM), 0)
+    return _by_autograd(lambda params, x: torch.func.functional_call(peer, params, x, strict=True))
+
+
+def flash_linear_attention(mixer):
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    class Kernels(layers.Context):
+        def recur(self, *inputs, matrix=False, **_):
+            if matrix:
+                q, k, v, beta, log_decay = inputs
+                return chunk_gated_delta_rule(q, k, v, g=log_decay, beta=beta.to(v.dtype), scale=1.0)[0]
+            x, b, c, log_decay = inputs
+            b, c = (y.repeat_interleave(x.shape[2] // y.shape[2], 2) for y in (b, c))
+            return chunk_simple_gla(c, b, x, g=log_decay, scale=1.0)[0]
+
+    forward = torch.compile(lambda params, x, context: layers.apply(mixer, params, x, context), dynamic=False)
+    return _by_autograd(lambda params, x: forward(params, x, Kernels(**vars(_context(x)))))
+
+
+SYSTEMS = {
+    "funczoo": funczoo,
+    "funczoo, eager": eager,
+    "transformers": transformers,
+    "flash-linear-attention": flash_linear_attention,
+}
+
+
+def problem(name, flags, device):
+    mixer = MIXERS[name](**{"chunk_size": flags.chunk_size} if flags.chunk_size else {})
+    dtype, tokens = (torch.float32, 2048) if device == "cpu" else (torch.bfloat16, 16384)
+    torch.manual_seed(0)
+    x, cotangent = torch.randn(2, 1, flags.tokens or tokens, DIM, dtype=dtype, device=device)
+    return mixer, (layers.init(mixer, dtype=dtype, device=device), x.clone(), cotangent.clone())
+
+
+def measure(system, name, flags):
+    mixer, args = problem(name, flags, "cuda" if GPU else "cpu")
+    run, seconds = SYSTEMS[system](mixer), []
+    for number in range(2 + flags.repeats):
+        if GPU and number == 1:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        sample = run(*args)[0][0, -1].tolist()  # waits for the device
+        seconds.append(time.perf_counter() - start)
+    memory = torch.cuda.max_memory_allocated() / 2**30 if GPU else None
+    return {"ms": 1000 * statistics.median(seconds[2:]), "first": seconds[0], "memory": memory, "sample": sample}
+
+
+class Counter(TorchDispatchMode):
+    """Without fusion: each operator that is not a view reads its arguments and writes its results."""
+
+    operators = narrow = wide = bytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.funczoo.pass_state.default:
+            with self:  # count the loop inside it
+                return state._kernel(*args)
+        if op is torch.ops.aten.matmul.default:  # only the loop's come here whole
+            with self:
+                return op.decompose(*args)
+        result = op(*args, **kwargs or {})
+        if op.is_view or op is torch.ops.aten._unsafe_view.default or "empty" in op.name():
+            return result
+        tensors = [x for x in torch.utils._pytree.tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
+        self.bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
+        self.operators += 1
+        if op.overloadpacket in flop_registry:
+            flops = flop_registry[op.overloadpacket](*args, **kwargs or {}, out_val=result)
+            flops /= args[9] if op is torch.ops.aten.convolution_backward.default else 1  # torch forgets the groups
+            self.narrow += flops * (tensors[0].itemsize == 2)
+            self.wide += flops * (tensors[0].itemsize > 2)
+        return result
+
+
+def count(flags):
+    print("| mixer | system | operators | bfloat16 GFLOP | float32 GFLOP | GB moved |\n|---|---|---|---|---|---|")
+    for name in MIXERS:
+        mixer, args = problem(name, flags, "meta")
+        for system in ("funczoo, eager", "transformers"):
+            run = SYSTEMS[system](mixer)
+            with Counter() as c:
+                run(*args)
+            totals = " | ".join(f"{n:,.0f}" for n in (c.operators, c.narrow / 1e9, c.wide / 1e9, c.bytes / 1e9))
+            print(f"| {name} | {system} | {totals} |")
+
+
+def in_own_process(system, name):
+    if system == "flash-linear-attention" and not (GPU and importlib.util.find_spec("fla")):
+        return "needs a GPU, and fla-core installed"
+    env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    done = subprocess.run([sys.executable, *sys.argv, "--only", system, name], stdout=subprocess.PIPE, env=env)
+    return "failed" if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int)
+    parser.add_argument("--chunk-size", type=int, help="of our layers, in place of their default")
+    parser.add_argument("--repeats", type=int, default=10 if GPU else 2, help="timed runs; the median counts")
+    parser.add_argument("--count", action="store_true", help="count the eager forms' work instead of timing")
+    parser.add_argument("--only", nargs=2, metavar=("SYSTEM", "MIXER"), help="measure in this process, and print JSON")
+    flags = parser.parse_args()
+    if flags.count:
+        return count(flags)
+    if flags.only:
+        return print(json.dumps(measure(*flags.only, flags)))
+    print(
+        f"{torch.cuda.get_device_name() if GPU else f'CPU, {torch.get_num_threads()} threads'}, {torch.__version__}\n"
+    )
+    print("| mixer | system | ms | speed against transformers | GiB | first call, s | last output differs by |")
+    print("|---|---|---|---|---|---|---|")
+    for name in MIXERS:
+        results = {system: in_own_process(system, name) for system in SYSTEMS}
+        peer = results["transformers"]
+        for system, result in results.items():
+            if isinstance(result, str):
+                print(f"| {name} | {system} | {result} |")
+                continue
+            speed = error = ""
+            if not isinstance(peer, str):
+                ours, theirs = torch.tensor(result["sample"]), torch.tensor(peer["sample"])
+                speed, error = f"{peer['ms'] / result['ms']:.2f}×", f"{(ours - theirs).norm() / theirs.norm():.0e}"
+            memory = f"{result['memory']:.1f}" if GPU else ""
+            print(f"| {name} | {system} | {result['ms']:.1f} | {speed} | {memory} | {result['first']:.0f} | {error} |")
+
+
+if __name__ == "__main__":
+    main()
