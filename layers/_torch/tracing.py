@@ -1,6 +1,7 @@
 """Tracing with make_fx on fake tensors, and compiling the graph with Inductor."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,8 +111,11 @@ def is_in_place(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., Sequence[Tensor]]:
-    """Compile, or load from Inductor's cache on disk. No input needs to exist."""
+def inductor(graph: fx.GraphModule, inputs: Sequence[Layout], lean: bool = False) -> Callable[..., Sequence[Tensor]]:
+    """Compile, or load from Inductor's cache on disk. No input needs to exist.
+
+    `lean` is for a loop's step: each call is some 30 µs quicker, and loading from the disk is slower.
+    """
     from torch._inductor import standalone_compile
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -119,7 +123,32 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., S
         with (mode := FakeTensorMode(shape_env=ShapeEnv())):
             examples: list[Any] = [layout.empty() for layout in inputs]
         with torch._guards.tracing(torch._guards.TracingContext(mode)):
+            if lean:
+                return _without_wrappers(graph, examples)
             return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+
+
+def _without_wrappers(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """Inductor's generated code itself, where it takes and gives just what the graph does."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def arity(module: fx.GraphModule) -> tuple[int, int]:
+        return len(module.graph.find_nodes(op="placeholder")), len(module.graph.output_node().all_input_nodes)
+
+    found, expected = [], arity(graph)
+
+    def inner(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        unchanged = arity(module) == expected
+        compiled = compile_fx_inner(module, *args, **kwargs)
+        found.append(getattr(compiled, "current_callable", None) if unchanged else None)
+        return compiled
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit would not call `inner`
+        wrapped: Any = compile_fx(
+            copy.deepcopy(graph), examples, inner_compile=inner, config_patches={"size_asserts": False}
+        )
+    code = found[0] if len(found) == 1 else None
+    return wrapped if code is None else lambda *tensors: code([*tensors])
 
 
 def is_fake(x: Tensor) -> bool:

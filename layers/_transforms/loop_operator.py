@@ -22,7 +22,7 @@ class _Step:
 
     @functools.cached_property
     def run(self) -> Callable[..., Tensors]:
-        return inductor(self.graph, self.inputs) if self.backend == "inductor" else self.graph.forward
+        return inductor(self.graph, self.inputs, lean=True) if self.backend == "inductor" else self.graph.forward
 
 
 # A compiled graph can hold only a name, and may come from a cache on disk. So the name is a digest of the step.

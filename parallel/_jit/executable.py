@@ -22,14 +22,16 @@ from parallel._torch.tracing import has_cpp_compiler
 Executable = Callable[..., Tensors]
 
 # By signature, for as long as an executable uses them. The buckets of a run share the optimizer's pieces.
-_COMPILED: weakref.WeakValueDictionary[str, Executable] = weakref.WeakValueDictionary()
+_COMPILED: weakref.WeakValueDictionary[tuple[str, bool], Executable] = weakref.WeakValueDictionary()
 
 
 class NoCompiler(RuntimeError):
     """Inductor needs a C++ compiler for code that runs on a CPU."""
 
 
-def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | None = None) -> Executable:
+def build(
+    graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | None = None, lean: bool = False
+) -> Executable:
     """Without Inductor the same operations run in the same order, on torch's own kernels."""
     built = {} if built is None else built
     schedule(graph)
@@ -38,7 +40,7 @@ def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | No
     for piece in pieces(graph) if use_inductor else [Piece(work, compiled=False)]:
         if piece.compiled:
             fused, reads, given = extract(piece.nodes)
-            result = outer.graph.call_function(_compiled(fused), tuple(map(outer.copy, reads)))
+            result = outer.graph.call_function(_compiled(fused, lean), tuple(map(outer.copy, reads)))
             for i, node in enumerate(given):
                 outer.copies[node] = outer.graph.call_function(operator.getitem, (result, i))
             continue
@@ -49,7 +51,7 @@ def build(graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | No
             elif node.target is REGION:
                 region = node.meta["region"]
                 if region.number not in built:
-                    part = functools.partial(build, use_inductor=use_inductor, built=built)
+                    part = functools.partial(build, use_inductor=use_inductor, built=built, lean=lean)
                     run = region.link(part) if isinstance(region, LoopCall) else part(region.graph)
                     built[region.number] = _named(run, "region")
                 copied.target, copied.args = built[region.number], tuple(copied.args[0])  # type: ignore[arg-type]
@@ -66,8 +68,8 @@ def _named(run: Executable, name: str) -> Executable:
     return call
 
 
-def _compiled(graph: fx.Graph) -> Executable:
-    key = graphs.signature(graph)
+def _compiled(graph: fx.Graph, lean: bool) -> Executable:
+    key = graphs.signature(graph), lean
     if (found := _COMPILED.get(key)) is None:
         inputs = [graphs.layout(node) for node in graphs.placeholders(graph)]
         if all(x.device.type == "cpu" for node in graph.nodes for x in graphs.values(node)):
@@ -76,9 +78,23 @@ def _compiled(graph: fx.Graph) -> Executable:
         module = graphs.as_module(graph)
         for node in graph.nodes:
             node.meta = {}
-        run = inductor(module, inputs)
-        found = _COMPILED[key] = _named(lambda *xs: list(map(_as_promised, run(*xs), promised)), "compiled")
+        found = _COMPILED[key] = _keeping_layouts(inductor(module, inputs, lean), promised)
     return found
+
+
+def _keeping_layouts(run: Executable, promised: list[Layout]) -> Executable:
+    kept = False  # every call gives the same layouts, so one that needed no change settles it
+
+    def compiled(*tensors: Tensor) -> Tensors:
+        nonlocal kept
+        results = run(*tensors)
+        if kept:
+            return results
+        mended = list(map(_as_promised, results, promised))
+        kept = all(map(operator.is_, mended, results))
+        return mended
+
+    return compiled
 
 
 def _as_promised(x: Tensor, layout: Layout) -> Tensor:

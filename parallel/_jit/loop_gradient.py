@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx import Node
 
 from layers._torch.tracing import Layout
@@ -11,8 +11,13 @@ from layers._transforms.flat import Choice, Tensors, cut, replace, select
 from layers._transforms.regions import Loop
 from parallel._jit import graphs
 from parallel._jit.calls import joint_graph
+from parallel._jit.graphs import aten
 from parallel._jit.loops import Step, varying
-from parallel._jit.partition import affected, partition, without
+from parallel._jit.partition import affected, forward_part, may_save, partition, without
+from parallel._torch.tracing import tags
+
+_ACTIVATIONS = aten.sigmoid.default, aten.tanh.default, aten.exp.default  # their derivatives read their results
+_CUTS = aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor
 
 
 class LoopGradient:
@@ -22,9 +27,8 @@ class LoopGradient:
         self, fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: Choice, carries: int, xs: int
     ) -> None:
         joint, self.count = joint_graph(fn, inputs, wanted)
-        # What is the same at every step is not saved for each. The backward loop computes it again, once.
-        same = set(joint.nodes) - varying(joint, graphs.placeholders(joint)[: carries + xs])
-        self.halves = halves = partition(joint, len(inputs), self.count, "none", unsaved=same)
+        saveable = _worth_saving(joint, self.count, carries + xs)
+        self.halves = halves = partition(joint, len(inputs), self.count, "none", saveable)
         self.wanted, self.carries, self.xs = wanted, carries, xs
         self.steps: dict[Choice, tuple[Step, Choice, Choice]] = {}
 
@@ -80,6 +84,28 @@ class LoopGradient:
         rows = [*select(dys, live[carries:]), *rows]
         step = Step(graph, dcarry, rows, constants, new, stacks, select(terms, reached_constants))
         return step, reached_xs, reached_constants
+
+
+def _worth_saving(joint: fx.Graph, outputs: int, changing_inputs: int) -> set[Node]:
+    """A step is small, so recomputing an activation costs more than reading it."""
+    forward = forward_part(joint, outputs)
+    chosen = may_save(forward, "none") | {node for node in forward if node.target in _ACTIVATIONS}
+    # Of a product that is cut into gates, keep only the gates that the backward step reads.
+    for node in forward:
+        cutter = graphs.source(node) if graphs.is_item(node) else node
+        if cutter.target in _CUTS and isinstance(node.meta.get("val"), Tensor):
+            whole = graphs.source(cutter)
+            if (
+                whole in chosen
+                and whole.meta["val"].is_contiguous()
+                and all(torch.Tag.pointwise in tags(user) for user in node.users)
+            ):
+                with joint.inserting_after(node):
+                    part = graphs.call(joint, aten.clone.default, node, memory_format=torch.contiguous_format)
+                node.replace_all_uses_with(part, lambda user: user is not part)  # noqa: B023
+                chosen.add(part)
+    # What is the same at every step is not saved for each. The backward loop computes it again, once.
+    return chosen & varying(joint, graphs.placeholders(joint)[:changing_inputs])
 
 
 def _zeros(tensors: Tensors) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Loops: a step's graph, with all work taken out that need not be done at every step, and the code that runs it."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -10,15 +10,15 @@ from torch.fx import Node
 from layers._torch.tracing import Layout
 from layers._transforms.flat import Tensors, cut
 from layers._transforms.loop import accumulator
-from parallel._jit import graphs
+from parallel._jit import graphs, loop_products
 from parallel._jit.calls import Opaque
-from parallel._jit.graphs import Copier, aten, source
+from parallel._jit.graphs import Copier, aten
 from parallel._torch.tracing import tags
 
 Run = Callable[..., Tensors]
+Slot = tuple[Node, Layout]  # a value of every step, and the layout of its row in a tensor [steps, ...]
 
 _LONGEST_BLOCK = 128  # steps
-_PRODUCT_ROWS = 512  # a matrix product over this many rows runs at full speed, and its operands still fit a cache
 
 
 def varying(graph: fx.Graph, inputs: Iterable[Node]) -> set[Node]:
@@ -36,8 +36,11 @@ def _draws(node: Node) -> bool:
 class Step:
     """A step, given as nodes of a graph. Its loop takes (*carry, *rows, *constants) and gives (*carry, *stacks, *sums).
 
+    The loop goes through blocks of steps. A step reads or writes one row of each slot: the `rows`, the `stacks`, and
+    then buffers that hold one block, for the products that are done before and after it.
+
     Args:
-        stacks: the values to keep of every step, each with the layout of its row.
+        stacks: the values to keep of every step.
         sums: the values to add up over the steps.
     """
 
@@ -48,68 +51,85 @@ class Step:
         rows: list[Node],
         constants: list[Node],
         new_carry: list[Node],
-        stacks: Sequence[tuple[Node, Layout]],
+        stacks: Sequence[Slot],
         sums: list[Node],
     ) -> None:
         self.carry, self.rows = [graphs.layout(node) for node in carry], len(rows)
         self.stacks, self.sums = [layout for _, layout in stacks], [graphs.layout(node).dense() for node in sums]
+        self.block = _LONGEST_BLOCK
+        self.calls: dict[tuple[int, bool], LoopCall] = {}
+        self.linked: tuple[Run, Run] | None = None
+        slots = [*((node, graphs.layout(node)) for node in rows), *stacks]
         changing = varying(graph, [*carry, *rows])
 
-        # A weight's gradient is a sum of products over few rows each. A block of steps makes them one product.
-        slots = [*rows, *(node for node, _ in stacks)]
-        self.buffers: list[Layout] = []  # hold the products' operands for one block
-        self.products: list[tuple[int, int, int]] = []  # sums[i] += slots[j].T @ slots[k]
-        self.block = _LONGEST_BLOCK
-        terms: list[tuple[int, Node]] = []
-
-        def slot(node: Node) -> int:
-            layout = graphs.layout(node).dense()
-            for i, (other, held) in enumerate(zip(slots, self._slot_layouts(rows), strict=True)):
-                if other is node and held == layout:
-                    return i
-            slots.append(node)
-            self.buffers.append(layout)
-            return len(slots) - 1
-
-        for i, total in enumerate(sums):
-            for term in _terms(total):
-                factors = _factors(graph, term, changing)
-                if factors is None:
-                    terms.append((i, term))
-                else:
-                    self.products.append((i, slot(factors[0]), slot(factors[1])))
-                    self.block = min(self.block, _PRODUCT_ROWS // max(1, graphs.layout(factors[0]).shape[0]))
+        self.after: list[tuple[int, int, int]] = []  # sums[i] += slots[j].T @ slots[k]
+        terms = []
+        for i, term in [(i, term) for i, total in enumerate(sums) for term in loop_products.terms(total)]:
+            if factors := loop_products.factors(graph, term, changing):
+                self.after.append((i, self._slot(slots, factors[0]), self._slot(slots, factors[1])))
+            else:
+                terms.append((i, term))
         self.added = sorted({i for i, _ in terms})  # these sums ride along with the carry
 
+        self.ahead: list[tuple[int, int, slice]] = []  # slots[i] = slots[j] @ weight + bias, which are weights[k]
+        results, weights = [*new_carry, *(term for _, term in terms)], []
+        for node in graphs.needed(graphs.operations(graph), [*results, *(node for node, _ in slots)]):
+            if found := loop_products.row_product(node, rows, changing):
+                place = slice(len(weights), len(weights) + len(found[1]))
+                self.ahead.append((self._slot(slots, node), rows.index(found[0]), place))
+                weights += found[1]
+        self.weights, self.buffers = len(weights), [layout for _, layout in slots[len(rows) + len(stacks) :]]
+
         # What depends on the constants alone is computed before the loop.
-        stored = slots[len(rows) :]
-        changing = varying(graph, [*carry, *rows])  # again, with the transposes that were added
         fixed = {
             node
             for node in graphs.depending_on(graph, constants) - changing
-            if node.op == "call_function" and isinstance(node.meta.get("val"), Tensor) and not graphs.is_alias(node)
+            if isinstance(node.meta.get("val"), Tensor) and not graphs.is_alias(node)
         }
-        step = Copier({*fixed, *constants}.__contains__, carry)
-        totals = {i: step.add_input(self._total(i)) for i in self.added}
-        for node in rows:
-            step.placeholder(node)
-        homes = [step.add_input(layout) for layout in (*self.stacks, *self.buffers)]
-        first = len(step.inputs)
-        results = [*new_carry, *stored, *(term for _, term in terms)]
-        for node in graphs.needed(graphs.operations(graph), results, fixed):
-            step.copy(node)
-        self.graph = step.finish(results)
-        self.before = graphs.rewired(graph, constants, step.inputs[first:], checks=False)
+        self.graph, read = self._step_graph(graph, carry, slots, fixed, new_carry, terms)
+        self.before = graphs.rewired(graph, constants, [*weights, *read], checks=False)
 
-        new, values, parts = cut(graphs.outputs(self.graph), len(carry), len(stored))
+    def _slot(self, slots: list[Slot], matrix: Node) -> int:
+        slot = matrix, graphs.layout(matrix).dense()
+        self.block = min(self.block, loop_products.ROWS // slot[1].shape[0])
+        if slot not in slots:
+            slots.append(slot)
+        return slots.index(slot)
+
+    def _step_graph(
+        self,
+        graph: fx.Graph,
+        carry: list[Node],
+        slots: list[Slot],
+        fixed: set[Node],
+        new_carry: list[Node],
+        terms: list[tuple[int, Node]],
+    ) -> tuple[fx.Graph, list[Node]]:
+        """(*carry, *totals, *slots, *the fixed nodes that it reads) -> (*carry, *totals), and those nodes."""
+        step = Copier(fixed.__contains__, carry)
+        totals = {i: step.add_input(self._total(i)) for i in self.added}
+        given, stores = {*range(self.rows), *(i for i, _, _ in self.ahead)}, []
+        for i, (node, layout) in enumerate(slots):
+            if i in given:
+                step.placeholder(node)
+            else:
+                stores.append((step.add_input(layout), node))
+        known = list(step.inputs)
+        results = [*new_carry, *(node for _, node in stores), *(term for _, term in terms)]
+        for node in graphs.needed(graphs.operations(graph), results, {*fixed, *known}):
+            step.copy(node)
+        made = step.finish(results)
+        new, values, parts = cut(graphs.outputs(made), len(carry), len(stores))
         for (i, _), part in zip(terms, parts, strict=True):
-            totals[i] = graphs.append(self.graph, aten.add.Tensor, totals[i], part)
-        for home, value in zip(homes, values, strict=True):
-            graphs.append(self.graph, aten.copy_.default, home, value)
-        self.graph.output_node().args = ((*new, *totals.values()),)
-        graphs.own_results(self.graph, len(new) + len(totals))  # the next step expects them dense
-        self.calls: dict[tuple[int, bool], LoopCall] = {}
-        self.linked: tuple[Run, Run] | None = None
+            totals[i] = graphs.append(made, aten.add.Tensor, totals[i], part)
+        for (home, _), value in zip(stores, values, strict=True):
+            graphs.append(made, aten.copy_.default, home, value)
+        made.output_node().args = ((*new, *totals.values()),)
+        graphs.own_results(made, len(new) + len(totals))  # the next step expects them dense
+        return made, step.inputs[len(known) :]
+
+    def _total(self, i: int) -> Layout:
+        return self.sums[i]._replace(dtype=accumulator(self.sums[i].dtype))
 
     def looped(self, length: int, reverse: bool, tensors: Tensors) -> list[Tensor]:
         """Record the loop in the graph that is being traced."""
@@ -117,17 +137,11 @@ class Step:
             self.calls[length, reverse] = LoopCall(self, length, reverse)
         return self.calls[length, reverse](tensors)
 
-    def _slot_layouts(self, rows: list[Node]) -> list[Layout]:
-        return [*map(graphs.layout, rows), *self.stacks, *self.buffers]
-
-    def _total(self, i: int) -> Layout:
-        return self.sums[i]._replace(dtype=accumulator(self.sums[i].dtype))
-
     def run(self, length: int, reverse: bool, *tensors: Tensor) -> Tensors:
         assert self.linked is not None
         before, step = self.linked
         carry, rows, constants = cut(tensors, len(self.carry), self.rows)
-        constants = before(*constants)
+        weights, constants = cut(before(*constants), self.weights)
         stacks = [layout.stacked(length).empty() for layout in self.stacks]
         buffers = [layout.stacked(min(self.block, length)).empty() for layout in self.buffers]
         totals = [self._total(i).empty().zero_() for i in range(len(self.sums))]
@@ -136,44 +150,17 @@ class Step:
         for start in range(0, length, self.block)[::order]:
             size = min(self.block, length - start)
             slots = [*(x[start : start + size] for x in (*rows, *stacks)), *(x[:size] for x in buffers)]
+            for i, j, place in self.ahead:
+                weight, *bias = weights[place]
+                product = functools.partial(torch.addmm, *bias) if bias else torch.mm
+                product(slots[j].view(-1, len(weight)), weight, out=slots[i].flatten(0, 1))
             for row in list(zip(*(x.unbind() for x in slots), strict=True))[::order] if slots else [()] * size:
                 state = step(*state, *row, *constants)
-            for i, j, k in self.products:
+            for i, j, k in self.after:
                 totals[i] += slots[j].flatten(0, 1).T @ slots[k].flatten(0, 1)
         for i, added in zip(self.added, state[count:], strict=True):
             totals[i] += added
         return [*state[:count], *stacks, *(x.to(layout.dtype) for x, layout in zip(totals, self.sums, strict=True))]
-
-
-def _terms(node: Node) -> Iterator[Node]:
-    """What a node is the sum of."""
-    is_sum = node.target is aten.add.Tensor and not node.kwargs and len(node.users) == 1
-    terms = [x for x in node.args if isinstance(x, Node)] if is_sum else []
-    if [graphs.layout(x).shape for x in terms] == [graphs.layout(node).shape] * 2:
-        for term in terms:
-            yield from _terms(term)
-    else:
-        yield node
-
-
-def _is_transpose(node: Node) -> bool:
-    swaps = (aten.t.default, ()), (aten.permute.default, ([1, 0],)), (aten.transpose.int, (0, 1))
-    return (node.target, node.args[1:]) in swaps and len(graphs.layout(node).shape) == 2
-
-
-def _factors(graph: fx.Graph, node: Node, changing: set[Node]) -> tuple[Node, Node] | None:
-    """a and b, if the node is a.T @ b over few rows."""
-    flipped, device = False, graphs.layout(node).device
-    while len(node.users) == 1 and (_is_transpose(node) or node.target is aten._to_copy.default):
-        node, flipped = source(node), flipped != _is_transpose(node)
-    if node.target is not aten.mm.default or len(node.users) > 1 or graphs.layout(node).device != device:
-        return None
-    left, right = node.args
-    assert isinstance(left, Node) and isinstance(right, Node)
-    if not {left, right} <= changing or 2 * graphs.layout(right).shape[0] > _PRODUCT_ROWS:
-        return None
-    left = source(left) if _is_transpose(left) else graphs.append(graph, aten.t.default, left)
-    return (right, left) if flipped else (left, right)
 
 
 class LoopCall(Opaque):
@@ -181,8 +168,8 @@ class LoopCall(Opaque):
         super().__init__([*step.carry, *(layout.stacked(length) for layout in step.stacks), *step.sums])
         self.step, self.length, self.reverse = step, length, reverse
 
-    def link(self, build: Callable[[fx.Graph], Run]) -> Run:
+    def link(self, build: Callable[..., Run]) -> Run:
         """Loops of any length share their step's executable."""
         if self.step.linked is None:
-            self.step.linked = build(self.step.before), build(self.step.graph)
+            self.step.linked = build(self.step.before), build(self.step.graph, lean=True)
         return functools.partial(self.step.run, self.length, self.reverse)

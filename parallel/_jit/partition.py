@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from layers._transforms.flat import select
+from layers._transforms.flat import is_inexact, select
 from layers._transforms.regions import KEEP, Remat
 from parallel._jit import graphs
 from parallel._jit.graphs import Copier, aten
@@ -31,23 +31,23 @@ class Halves(NamedTuple):
     cotangents: int
 
 
-def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat, unsaved: Set[Node] = frozenset()) -> Halves:
+def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat, saveable: Set[Node] | None = None) -> Halves:
     """`joint` takes the inputs and returns (*outputs, *cotangents, *gradients).
 
     The cotangents, one for each floating output, are placeholders in all but name: their shapes are not known before
-    the forward pass is traced. They are the first nodes of the backward pass.
+    the forward pass is traced. They are the first nodes of the backward pass. `saveable` overrides `remat`.
     """
     nodes, results = list(joint.nodes), graphs.outputs(joint)
-    floating = sum(node.meta["val"].is_floating_point() or node.meta["val"].is_complex() for node in results[:outputs])
+    floating = sum(is_inexact(node.meta["val"]) for node in results[:outputs])
     outs, cotangents, gradients = (
         results[:outputs],
         results[outputs : outputs + floating],
         results[outputs + floating :],
     )
-    cut = nodes.index(cotangents[0]) if cotangents else len(nodes) - 1
+    cut = len(forward_part(joint, outputs))
     forward_nodes, arguments = nodes[:cut], graphs.placeholders(joint)[:inputs]
 
-    given = {*arguments, *cotangents, *(_may_save(forward_nodes, remat) - unsaved)}
+    given = {*arguments, *cotangents, *(may_save(forward_nodes, remat) if saveable is None else saveable)}
     backward = Copier(given.__contains__, cotangents)
     for node in graphs.needed(nodes[cut:-1], gradients):
         backward.copy(node)  # what it recomputes comes just before its first use
@@ -63,7 +63,13 @@ def partition(joint: fx.Graph, inputs: int, outputs: int, remat: Remat, unsaved:
     return Halves(forward.finish([*outs, *saved]), backward_graph, reads, len(saved), len(cotangents))
 
 
-def _may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
+def forward_part(joint: fx.Graph, outputs: int) -> list[Node]:
+    nodes, results = list(joint.nodes), graphs.outputs(joint)
+    differentiable = any(is_inexact(node.meta["val"]) for node in results[:outputs])
+    return nodes[: nodes.index(results[outputs]) if differentiable else -1]
+
+
+def may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
     order = get_args(Remat)
     chosen = set()
     for node in nodes:

@@ -219,7 +219,7 @@ def test_a_region_tells_apart_what_it_closes_over():
 
 def test_work_repeated_for_each_weight_compiles_once(monkeypatch):
     compiled = []
-    monkeypatch.setattr(executable, "inductor", lambda graph, inputs: compiled.append(None) or graph.forward)
+    monkeypatch.setattr(executable, "inductor", lambda graph, *_: compiled.append(None) or graph.forward)
     monkeypatch.setattr(executable, "_COMPILED", {})
 
     def clipped_step(weights, count):
