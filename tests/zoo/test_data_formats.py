@@ -71,6 +71,7 @@ def test_a_title_above_the_header_is_skipped_with_a_warning(read):
     with pytest.warns(UserWarning, match="header of .* is on line 3"):
         assert read("a.csv", "Export of 3 May,,\n\n" + table()) == TEXTS
     with pytest.warns(UserWarning, match="line 2"):
+        assert read("c.csv", "Details,,Values\n" + table()) == TEXTS
         assert read("b.csv", "Export\n" + table(("id", "body", "x")), text_column="body") == TEXTS
 
 
@@ -100,6 +101,9 @@ def test_json_is_read_in_chunks_of_any_size(read, monkeypatch, chunk):
         ("a.csv", table().encode() + b"9,caf\xe9,1\n", "line 10 is not valid UTF-8"),
         ("a.csv", "1,A first record.\n2,Another.\n", "whether line 1 .* is a header"),
         ("a.csv", "Export\nid,body\n1,a\n", "whether line 1 .* is a header"),
+        ("a.csv", "Export\nMade on 3 May, by a script.\nid,body\n1,a\n", "whether line 1 .* is a header"),
+        ("a.csv", "```\ntext\na\n```", "whether line 1 .* is a header"),
+        ("a.csv", "id,score\n1,0.5\n", "'id', 'score'.*--text-column"),
         ("a.csv", "title,body\na,b\n", "'title', 'body'.*--text-column"),
         ("a.csv", "text,text\na,b\n", "Cannot tell which column"),
         ("a.csv", "text\n", "no text to train on"),

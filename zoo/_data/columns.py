@@ -119,7 +119,7 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
     texts = [
         name for name in present if any(_holds_text(name, row.get(name)) or is_chat(row.get(name)) for row in rows)
     ]
-    if not typed and len(texts) > 1:
+    if not typed and len(present) > 1:
         texts = [name for name in texts if not all(_NUMBER.fullmatch(row[name]) for row in rows)]
     return (only(texts),)
 

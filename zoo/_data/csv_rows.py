@@ -85,19 +85,19 @@ def _find_header(lines: list[str], path: Path, columns: Columns) -> tuple[int, s
     """How many lines stand above the header, and the delimiter."""
     rows = [(number, *_split(line)) for number, line in enumerate(lines[:_TITLE_LINES])]
     rows = [row for row in rows if any(row[1]) and not re.fullmatch(r'"?sep=."?', lines[row[0]].strip())]
-    for number, cells, delimiter in rows:
-        if columns.names() & set(map(plain, cells)):
-            if number > rows[0][0]:
+    widths = [sum(map(bool, cells)) for _, cells, _ in rows]
+    named = [all(map(_NAME.fullmatch, cells)) for _, cells, _ in rows]
+    known = [bool(columns.names() & set(map(plain, cells))) for _, cells, _ in rows]
+    for i, (number, _, delimiter) in enumerate(rows):
+        # A title is narrower than its table. In any other line, a cell that says "text" is data.
+        if known[i] and (i == 0 or (named[i] and widths[i] > max(widths[:i]))):
+            if i:
                 warnings.warn(f"The header of {path} is on line {number + 1}. All above it is skipped.", stacklevel=2)
             return number, delimiter
-        if sum(map(bool, cells)) > 1 and all(map(_NAME.fullmatch, cells)):
-            break  # a header with other names: a cell below it that says "text" is data
-    # Names that mean nothing to us must look like names, or a first record would be lost and a title be trained on.
-    if rows and all(map(_NAME.fullmatch, rows[0][1])):
-        number, cells, delimiter = rows[0]
-        below = rows[1][1] if len(rows) > 1 else []
-        if sum(map(bool, cells)) > 1 or sum(map(bool, below)) < 2 or not all(map(_NAME.fullmatch, below)):
-            return number, delimiter
+    # Names that mean nothing to us must look like names, or a first record would be lost or a title be trained on.
+    headers_below = any(known[i] or (named[i] and widths[i] > 1) for i in range(1, len(rows)))
+    if rows and named[0] and (widths[0] > 1 or not headers_below):
+        return rows[0][0], rows[0][2]
     number, cells, _ = rows[0] if rows else (0, [], "")
     raise InputError(
         f"Cannot tell whether line {number + 1} of {path} is a header: {', '.join(map(repr, cells)):.200}. Start the "
