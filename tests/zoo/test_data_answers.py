@@ -101,6 +101,11 @@ TEMPLATES = {
         "{% for m in messages %}{{ m.role | upper }}: {{ m.content | trim + '\\n\\n' }}{% endfor %}",
         ["assistant\n\n", "Once more, 日本.\n\n"],
     ),
+    "keeps count": (
+        "{% set n = namespace(of=0) %}{% for m in messages %}{% set n.of = n.of + 2 * 1 %}{{ dict(n=n.of) | tojson }}"
+        "{{ m['content'] }}<end>{% endfor %}",
+        KEPT,
+    ),
     "generation tags": (
         "{% for m in messages %}\n  {% if m.role == 'assistant' %}\n    {%- generation %}[{{ m.content | trim }}]"
         "{% endgeneration %}<end>{% continue %}{% endif %}{{ m.content }}{% endfor %}",
@@ -148,6 +153,9 @@ def test_tool_calls_get_a_loss_and_their_results_none(small):
     ids, answers = only_document(datasets.Dataset.from_list([row]), tokenizer)
     assert ids == other.apply_chat_template(messages, tools=tools, mood="calm")["input_ids"]
     assert answers == ['[{"name": "f"}]<call>', "Seven<end>"]
+    call["tool_calls"].append({"of": None})  # in JSON that is data, and in Arrow an absent key
+    assert only_document([row], tokenizer)[1][0] == '[{"name": "f"}, {"of": null}]<call>'
+    assert only_document(datasets.Dataset.from_list([row]), tokenizer)[1][0] == '[{"name": "f"}, {}]<call>'
 
 
 @pytest.mark.parametrize(
@@ -156,6 +164,8 @@ def test_tool_calls_get_a_loss_and_their_results_none(small):
         ("{{ cycler.__init__.__globals__.os.mkdir('FOLDER') }}", "unsafe"),
         ("{{ messages.__class__ }}", r"unsafe.*list\.__class__"),
         ("{{ '{0.__class__}'.format(messages) }}", "unsafe"),
+        ("{{ namespace(__html__=1) }}", "unsafe.*__html__"),
+        ("{% set n = namespace() %}{% set n.__html__ = 1 %}", "unsafe.*__html__"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'FOLDER' %}", "fails on Item 0.*no loader"),
         ("{{ 'a' * 10**9 }}", "too large"),

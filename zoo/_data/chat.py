@@ -43,7 +43,7 @@ class ChatFormat:
             try:
                 return template.render(variables | given)
             except SecurityError as error:
-                raise InputError(f"The chat template of {self._origin} is refused as unsafe: {error}.") from None
+                raise self._unsafe(error) from None
             except Exception as error:  # a template can cause any
                 raise _Refused(f"The chat template of {self._origin} fails on {where}: {error}") from None
 
@@ -63,6 +63,9 @@ class ChatFormat:
             )
         return text, spans
 
+    def _unsafe(self, error: SecurityError) -> InputError:
+        return InputError(f"The chat template of {self._origin} is refused as unsafe: {error}. Use another tokenizer.")
+
     def _template(self, name: str, where: str) -> Template:
         name = name if name in self._sources else "default"
         if name not in self._sources:
@@ -73,6 +76,8 @@ class ChatFormat:
         if name not in self._templates:
             try:
                 self._templates[name] = Template(self._sources[name])
+            except SecurityError as error:
+                raise self._unsafe(error) from None
             except Exception as error:
                 raise InputError(f"The chat template of {self._origin} is damaged ({error}). Fetch it again.") from None
         return self._templates[name]

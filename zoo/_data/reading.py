@@ -14,6 +14,7 @@ from zoo._data.decoding import DAMAGED, compressed, encoding_of, open_text, unre
 from zoo._data.files import file_format
 from zoo._data.json_rows import json_rows
 from zoo._data.records import Record
+from zoo._data.rows import is_chat
 from zoo._errors import InputError
 
 _BINARY = ("parquet", "arrow")
@@ -116,5 +117,13 @@ def _arrow(path: Path) -> Any:
 
 def _rows(table: Any, origin: str) -> Iterator[Record]:
     chunks: Iterable[dict[str, Any]] = table.iter(256)
-    rows = (dict(zip(chunk, row, strict=True)) for chunk in chunks for row in zip(*chunk.values(), strict=True))
-    return (Record(row, f"{origin}, row {number}") for number, row in enumerate(rows))
+    rows = (zip(chunk, row, strict=True) for chunk in chunks for row in zip(*chunk.values(), strict=True))
+    for number, row in enumerate(rows):
+        yield Record({name: _without_nulls(value) for name, value in row}, f"{origin}, row {number}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, which a chat template would print."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if is_chat(value) else value

@@ -83,11 +83,12 @@ def chat_of(row: Mapping[str, Any], value: Any, where: str) -> Chat | None:
     if not isinstance(options, Mapping):
         raise InputError(f'{where}: chat_template_kwargs must be an object, such as {{"enable_thinking": false}}.')
     tools = _parsed(_get(row, "tools"), "tools", where)
-    return Chat(messages, _inert({**options, "tools": tools or None}))
+    return Chat(messages, _inert({**options, "tools": tools} if tools else options))
 
 
 def _message(given: Any, where: str) -> dict[str, Any]:
-    message = _inert(given) if isinstance(given, Mapping) else {}
+    fields = _inert(given) if isinstance(given, Mapping) else {}
+    message = {key: value for key, value in fields.items() if value is not None}
     for key in [key for key in message if _KEYS.get(plain(key), key) not in message]:
         message[_KEYS[plain(key)]] = message.pop(key)
     said = "content" in message or "tool_calls" in message
@@ -98,9 +99,9 @@ def _message(given: Any, where: str) -> dict[str, Any]:
 
 
 def _inert(value: Any) -> Any:
-    """Only JSON's types, as a template may call any method of an object. Arrow fills absent keys with None."""
+    """Only JSON's types, as a template may call any method of an object."""
     if isinstance(value, Mapping):
-        return {str(key): _inert(item) for key, item in value.items() if item is not None}
+        return {str(key): _inert(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_inert(item) for item in value]
     return value if value is None or type(value) in (str, int, float, bool) else str(value)

@@ -11,6 +11,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from zoo._data import limits
 
@@ -25,11 +26,17 @@ class Template:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         sandbox.filters |= {"tojson": _to_json, "counted": _counted}
         sandbox.globals |= {"raise_exception": _raise, "strftime_now": lambda layout: _TODAY.strftime(layout)}
+        sandbox.globals |= {
+            "namespace": _namespace,
+            "dict": lambda *args, **kwargs: dict(*args, **kwargs),
+        }  # no classes
         tree = sandbox.parse(source)
+        _check_names(target.attr for target in tree.find_all(nodes.NSRef))
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
         self.names = {node.name for node in tree.find_all(nodes.Name)}
-        self._template = sandbox.from_string(tree.set_environment(sandbox))
+        tree.set_environment(sandbox)
+        self._template = sandbox.from_string(tree)
 
     def render(self, variables: dict[str, Any]) -> str:
         token = _STEPS_LEFT.set([1_000_000 + 4 * len(variables["messages"]) ** 2])
@@ -87,10 +94,24 @@ def _counted(_: Any, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     """jinja2's own escapes HTML and sorts the keys."""
-    known = {name: options[name] for name in ("separators", "sort_keys") if name in options}
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **known)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    values = dict(*args, **kwargs)
+    _check_names(values)
+    return Namespace(values)
+
+
+def _check_names(names: Iterable[Any]) -> None:
+    """Python would take such an attribute of a namespace for one of its own hooks."""
+    for name in names:
+        if str(name).startswith("_"):
+            raise SecurityError(f"it sets the attribute {name}")
 
 
 def _raise(message: str) -> NoReturn:

@@ -34,7 +34,7 @@ def steps_table(batches: Epochs | Windows) -> str:
     lines = [["from step", "buckets, in a sample", "padding"]]
     for step, buckets in batches._phases.items():
         layout = _sample(batches, buckets)
-        shapes = ", ".join(f"{n / layout.steps:.0%} {_shape(layout, k)}" for k, n in layout.steps_by_length.items())
+        shapes = ", ".join(f"{n / layout.steps:.1%} {_shape(layout, k)}" for k, n in layout.steps_by_length.items())
         lines.append([f"{step:,}", shapes, f"{layout.padding:.1%}"])
     return _table(lines)
 
