@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from parallel._sharding.meeting import meeting
 from parallel._torch.groups import Groups
 
 
@@ -127,6 +128,7 @@ def _local_device(kind: str) -> torch.device:
 
 def _connect(axes: Iterable[tuple[str, int]], device: torch.device, timeout: datetime.timedelta) -> Groups:
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timeout, **meeting(timeout))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Groups.create(tuple(axes), device.type, timeout)

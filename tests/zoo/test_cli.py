@@ -138,6 +138,10 @@ def test_a_rank_that_dies_ends_the_other_host(data, tmp_path):
         ("--max-length 100 --tokens-per-step 150", "must be a multiple of --max-length"),
         ("--steps 0", "--steps must be positive"),
         ("--out taken", "already holds a run"),
+        ("--stpes 3", "no flag --stpes. Did you mean --steps?"),
+        ("--learning-rate=3", "Did you mean --lr?"),
+        ("--keep 0 --save-every 2", "Leave one of them out"),
+        ("--steps 5 --warmup-steps 6", "must not exceed"),
     ],
 )
 def test_bad_input_ends_with_one_message(flags, message, tmp_path, monkeypatch, capsys):

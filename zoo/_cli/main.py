@@ -9,10 +9,13 @@ from typing import Any, NoReturn
 
 from parallel._jit.executable import NoCompiler
 from parallel._sharding.agreement import Disagreement
-from zoo._cli import generate, train
+from zoo._cli import evaluate, generate, plot, train
+from zoo._cli.config import with_file
 from zoo._errors import InputError
+from zoo._training.signals import Interrupted
 
-_COMMANDS: dict[str, Any] = {"train": train, "generate": generate}  # each has `Settings` and `run`
+# Each has `Settings` and `run`.
+_COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "generate": generate, "plot": plot}
 
 
 def main() -> None:
@@ -27,10 +30,13 @@ def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
     import tyro
 
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    settings = _COMMANDS[command].Settings
     try:
-        _COMMANDS[command].run(tyro.cli(_COMMANDS[command].Settings, args=flags, prog=program or f"zoo {command}"))
+        _COMMANDS[command].run(tyro.cli(settings, args=with_file(settings, flags), prog=program or f"zoo {command}"))
     except (InputError, NoCompiler, Disagreement, OSError) as error:
         _fail(str(error))
+    except Interrupted:
+        sys.exit(130)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
 

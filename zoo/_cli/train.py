@@ -1,97 +1,138 @@
 """`zoo train`: from settings to a trained model."""
 
 import dataclasses
-import itertools
-import os
-import sys
+import shutil
+import zlib
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 import parallel
 import zoo
-from parallel._jit.executable import check_compiler
-from parallel._sharding.agreement import agree
+from layers._nn.weights import Params
+from parallel._sharding.agreement import agree, naming_lost_ranks
+from parallel._sharding.channel import Channel
+from parallel._sharding.shares import share
+from zoo._cli import resume
 from zoo._cli.data import check_data, training_data
-from zoo._cli.flags import flag
+from zoo._cli.machine import say
 from zoo._cli.model import Chosen, choose_model
 from zoo._cli.settings import Settings
 from zoo._errors import InputError
-from zoo._training.report import METRICS
+from zoo._models.presets import PRESETS
+from zoo._patterns import matching
+from zoo._training.differences import model_identity
+from zoo._training.files import unfinished
+from zoo._training.folder import claimed, write_record
+from zoo._training.metrics import METRICS
+from zoo._training.ranks import on_first
 
 
 def run(settings: Settings) -> None:
     # What can be wrong is checked in the order of how long that takes.
     settings.check()
-    mesh = _mesh(settings)
-    agree(mesh, {flag(k): v for k, v in dataclasses.asdict(settings).items() if k not in ("data", "out")})
+    mesh = settings.connect()
+    channel = Channel(mesh)
     check_data(settings, settings.accumulate)
-    if settings.compile and mesh.device.type == "cpu":
-        check_compiler()
-    where = {"mesh": mesh} if settings.shard_params and mesh.size > 1 else {"device": mesh.device}
-    chosen = choose_model(settings, settings.seed, **where)
-    model = chosen.model
-    out = _folder(settings, chosen) if mesh.rank == 0 else None
-    data = training_data(settings, chosen.tokenizer, model.config.vocab_size, settings.seed, settings.accumulate)
-    agree(mesh, data.identity | chosen.identity)
+    settings.check_compiler(mesh)
+    with ExitStack() as stack:
+        given = settings.out and settings.out.expanduser()
+        if given and on_first(channel, given.exists):
+            stack.enter_context(claimed(given, channel))
+        chosen = choose_model(settings, settings.seed, **settings.where(mesh))
+        on_first(channel, lambda: chosen.check_export(given or Path("runs", "new")))
+        model = chosen.model
+        data = training_data(settings, chosen.tokenizer, model.config.vocab_size, settings.seed, settings.accumulate)
+        identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
+        agree(mesh, identity)
+        identity = model_identity(model) | {name: x for name, x in identity.items() if name != "the model"}
+        params = chosen.params()
+        if settings.model.lower() not in PRESETS:
+            identity["the checksum of --model's weights"] = _checksum(params, chosen, channel)
 
-    def say(text: str) -> None:
-        if mesh.rank == 0:
-            print(text, file=sys.stderr, flush=True)
+        fresh = resume.resolved(settings, chosen.default_lr, identity, {})
+        out = Path(on_first(channel, lambda: str(given or resume.default_folder(fresh, identity))))
+        stack.enter_context(claimed(out, channel))
+        old = on_first(channel, lambda: resume.earlier_settings(out, identity))
+        settings = dataclasses.replace(resume.resolved(settings, chosen.default_lr, identity, old), out=out)
+        if on_first(channel, lambda: resume.is_finished(out, settings)):
+            return say(mesh, f"{out} has finished its {settings.steps} steps. A larger --steps extends the run.")
 
-    size = sum(shape.numel() for shape in model.shapes.values())
-    say(f"model: {settings.model}, {size:,} parameters, on {mesh.device.type}" + f", {mesh}" * (mesh.size > 1))
-    say(data.summary)
+        size = sum(shape.numel() for shape in model.shapes.values())
+        say(
+            mesh, f"model: {settings.model}, {size:,} parameters, on {mesh.device.type}" + f", {mesh}" * (mesh.size > 1)
+        )
+        say(mesh, f"{data.summary}\nfolder: {out}")
+        if notice := on_first(channel, lambda: resume.schedule_notice(out, old, settings)):
+            say(mesh, notice)
+        optimizer = _optimizer(settings)
+        step = zoo.train_step(
+            model.with_options(layout=settings.layout, strategy=settings.strategy),
+            optimizer,
+            mesh if mesh.size > 1 else None,
+            remat=settings.remat,
+            precision=settings.precision,
+            accumulate=settings.accumulate,
+            donate=True,
+            compile=settings.compile_mode(mesh),
+        )
+        same_names = "steps", "max_skips", "save_every", "keep", "tensorboard", "profile"
+        state = zoo.train(
+            step,
+            zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze),
+            data.batches,
+            held_out=data.held_out,
+            eval_every=settings.eval_every if data.held_out else None,
+            out=out,
+            identity=identity,
+            settings=resume.recorded(settings),
+            **{name: getattr(settings, name) for name in same_names},
+        )
+        if (done := int(state.step)) < settings.steps:
+            say(mesh, f"warning: the data ended after {done} of the {settings.steps} steps")
+        _export(state.params, done, chosen, mesh, out)
 
-    optimizer = _optimizer(settings, chosen)
-    step = zoo.train_step(
-        model.with_options(layout=settings.layout, strategy=settings.strategy),
-        optimizer,
-        mesh if mesh.size > 1 else None,
-        remat=settings.remat,
-        precision=settings.precision,
-        accumulate=settings.accumulate,
-        donate=True,
-        # Run eagerly, a step would hold all the weights and gradients at once.
-        compile=settings.compile or (mesh.size > 1 and settings.shard_params and "trace"),
-    )
-    state = zoo.train(
-        step,
-        zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze),
-        data.batches,
-        steps=settings.steps,
-        held_out=data.held_out,
-        eval_every=settings.eval_every if data.held_out else None,
-        out=out,
-    )
-    # One weight at a time, so that only the host memory of rank 0 ever holds the whole model.
-    params = {}
-    for name, weight in state.params.items():
-        whole = parallel.gather(weight)
-        params[name] = whole.cpu() if mesh.size > 1 and out else whole if out else weight
-    if out:
-        say(f"saved {chosen.export(params, out)}, and each step's metrics in {out / METRICS}")
+
+def _checksum(params: Params, chosen: Chosen, channel: Channel) -> str:
+    """Tells apart checkpoints of one shape, wherever they lie. Sums of bit patterns are the same on any mesh."""
+    names = sorted(params if chosen.base is None else matching(chosen.freeze, params, "parameter"))  # no new adapter
+    shares = (share(params[name], channel.rank, channel.size)[1].reshape(-1) for name in names)
+    sums = [sum(int(part.view(torch.int16).sum()) for part in x.split(2**24)) if len(x) else 0 for x in shares]
+    return f"{zlib.crc32(repr([sum(each) for each in zip(*channel.exchange(sums), strict=True)]).encode()):08x}"
 
 
-def _mesh(settings: Settings) -> parallel.Mesh:
-    axes = settings.axes() or {"data": int(os.environ.get("WORLD_SIZE", "1"))}
+def _export(params: Params, done: int, chosen: Chosen, mesh: parallel.Mesh, out: Path) -> None:
+    """Sharded weights pass one at a time into files that rank 0 maps, so that no memory need hold them all."""
+    whole, spill = {}, unfinished(out)
     try:
-        return parallel.Mesh(device=settings.device, timeout=None, **axes)
-    except ValueError as error:
-        raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
+        for number, (name, weight) in enumerate(params.items()):
+            with naming_lost_ranks(mesh):
+                gathered = parallel.gather(weight)
+            if mesh.rank == 0:
+                whole[name] = weight if gathered is weight else _mapped(gathered, spill / str(number))
+        if mesh.rank == 0:
+            where = chosen.export(whole, out)
+            write_record(out, exported=done)
+            say(mesh, f"saved {where}, and each step's metrics in {out / METRICS}")
+    finally:
+        shutil.rmtree(spill, ignore_errors=True)
 
 
-def _folder(settings: Settings, chosen: Chosen) -> Path:
-    numbered = (Path("runs", f"{Path(settings.model).name}-{n}") for n in itertools.count(1))
-    out = settings.out or next(path for path in numbered if not path.exists())
-    if (out / "final").exists() or ((out / METRICS).is_file() and (out / METRICS).stat().st_size):
-        raise InputError(f"{out} already holds a run. Choose another --out, or delete that folder.")
-    chosen.check_export(out)
-    return out
+def _mapped(x: torch.Tensor, path: Path) -> Any:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        save_file({"x": x.contiguous()}, path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write the model in {path.parent.parent} ({error}). Free some space.") from error
+    return load_file(path)["x"]
 
 
-def _optimizer(settings: Settings, chosen: Chosen) -> zoo.optim.Optimizer:
-    peak = chosen.default_lr if settings.lr is None else settings.lr
-    warmup = settings.steps // 10 if settings.warmup_steps is None else settings.warmup_steps
-    lr, decay = zoo.optim.warmup_cosine(peak, warmup, settings.steps, end=peak / 10), settings.weight_decay
+def _optimizer(settings: Settings) -> zoo.optim.Optimizer:
+    lr, decay = resume.schedule(resume.recorded(settings)), settings.weight_decay
     update = zoo.optim.adamw(lr, betas=(0.9, 0.95), weight_decay=decay, decay=lambda name, weight: weight.ndim > 1)
     if settings.optimizer == "muon":
         muon = zoo.optim.muon(lr, weight_decay=decay, match_adamw=True)

@@ -1,17 +1,25 @@
 """The loop around the step."""
 
-import itertools
 import os
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
+from contextlib import ExitStack
 from typing import Any
 
-from zoo._data.batch import Batch
-from zoo._data.batches import Batches
+from zoo._data.steps import Batches
 from zoo._errors import InputError
+from zoo._training.differences import data_identity, model_identity
+from zoo._training.feed import Feed, sent_to
+from zoo._training.metrics import check_tensorboard
+from zoo._training.profile import Profile
+from zoo._training.readings import Readings
 from zoo._training.report import Report
+from zoo._training.run import Options, Run, opened
+from zoo._training.saving import channel_for
 from zoo._training.state import TrainState
 from zoo._training.step import TrainStep
+
+KEEP, MAX_SKIPS = 3, 5
 
 
 def train(
@@ -22,15 +30,31 @@ def train(
     steps: int | None = None,
     held_out: Iterable[Any] | None = None,
     eval_every: int | None = None,
+    max_skips: int = MAX_SKIPS,
     out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    keep: int = KEEP,
+    identity: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    tensorboard: bool = False,
+    profile: bool = False,
 ) -> TrainState:
     """Run `step` on the batches, with progress, until `state.step` is `steps` or the batches end.
 
-    Step n trains on batch n of `zoo.batches`, so a state that has taken some steps goes on where it was.
+    Step n trains on batch n of `zoo.batches`, so a state that has taken some steps goes on where it was. With `out`
+    the same call again resumes, from the newest good checkpoint that is further on than `state`. SIGTERM and Ctrl-C
+    then save before they raise SystemExit and KeyboardInterrupt.
 
     Args:
         held_out: batches whose loss is measured before the first step, after the last, and every `eval_every`.
-        out: a folder for `metrics.jsonl`, which gets one line a step.
+        max_skips: the run stops at this many steps in a row whose loss or gradient is not finite.
+        out: a folder for the checkpoints and for `metrics.jsonl`, which gets one line a step.
+        save_every: steps between checkpoints; by default, ten minutes. The last step is saved too.
+        keep: how many checkpoints stay. With 0 none is written.
+        identity: JSON values, by name, that must not change on a resume. By default, of the model and the data.
+        settings: values to record in `settings.toml`. A resume shows those that changed.
+        tensorboard: also write the metrics to `tensorboard/`.
+        profile: write a trace of three steps to `profile/`.
 
     >>> model, optimizer = Model(preset("tiny")), optim.adamw(1e-3)
     >>> data = batches(["some text"], Tokenizer.bytes(), parallel.Buckets([16]), epochs=None)
@@ -38,39 +62,123 @@ def train(
     >>> int(train(train_step(model, optimizer, compile=False), state, data, steps=2).step)
     2
     """
-    if eval_every is not None and (held_out is None or eval_every < 1):
-        raise InputError(f"eval_every needs held_out batches and a positive number of steps, got {eval_every}.")
+    if eval_every is not None and held_out is None:
+        raise InputError("eval_every needs held_out batches.")
+    _check_counts(1, eval_every=eval_every, save_every=save_every, max_skips=max_skips)
+    _check_counts(0, steps=steps, keep=keep)
+    if out is None and any((save_every, keep not in (0, KEEP), identity, settings, tensorboard, profile)):
+        raise InputError("save_every, keep, identity, settings, tensorboard and profile need a folder. Pass out=.")
+    if save_every and not keep:
+        raise InputError("save_every asks for checkpoints, and keep=0 for none. Leave one of them out.")
+    if tensorboard:
+        check_tensorboard()
     if held_out is not None and iter(held_out) is held_out:
         held_out = list(held_out)  # it is read more than once
-    done = int(state.step)
-    source = batches._from(done) if isinstance(batches, Batches) else iter(batches)
-    steps = _last_step(batches, done) if steps is None else steps
-    with Report(out, done, steps, silent=step._mesh is not None and step._mesh.rank > 0) as report:
-        if held_out is not None:
+    given = int(state.step)
+    steps = _last_step(batches, given) if steps is None else steps
+    channel = channel_for(state, step._mesh)
+    report = Report(silent=channel.rank > 0)
+    with ExitStack() as stack:
+        run, position, trace = None, {}, None
+        if out is not None:
+            identity = model_identity(step._model) | data_identity(batches) if identity is None else identity
+            options = Options(save_every, keep, identity, settings, tensorboard)
+            run = stack.enter_context(opened(out, channel, options, report.say))
+            state, position = run.checkpoints.restore(state, overwrite=step._donate)
+        done = int(state.step)
+        if done > given and steps is not None and done > steps:
+            raise InputError(f"The run in {out} is at step {done}, beyond the {steps} asked for. Ask for more steps.")
+        feed = stack.enter_context(Feed(batches, done, steps, done - given, position.get("place")))
+        if error := feed.error:
+            raise error
+        if done > given or isinstance(batches, Batches):
+            _check_next_batch(position.get("next_batch"), feed, done, out)
+        if run:
+            run.begin(done, resumed=done > given)
+        if run and profile:
+            stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
+        if held_out is not None and done == given:
             report.held_out(done, step.evaluate(state, held_out))
-        started = time.perf_counter()
-        upcoming = itertools.islice(source, None if steps is None else max(steps - done, 0))
-        for batch, following in itertools.pairwise(itertools.chain(upcoming, [_END])):
-            compiles = step.compiles
-            state, metrics = step(state, batch)
-            done += 1
-            line: dict[str, Any] = {"step": done} | {name: x.tolist() for name, x in metrics.items()}
-            seconds = time.perf_counter() - started
-            if isinstance(batch, Batch):
-                tokens = int((batch.segments >= 0).sum())
-                line |= {"tokens": tokens, "length": batch.tokens.shape[-1], "tokens_per_second": tokens / seconds}
-            line |= {"compiles": step.compiles, "seconds": seconds}
-            if step.compiles > compiles:
-                report.compiled(batch, seconds)
-            if held_out is not None and (following is _END or (eval_every and done % eval_every == 0)):
-                line["held_out_loss"] = step.evaluate(state, held_out)
-                report.held_out(done, line["held_out_loss"])
-            started = time.perf_counter()
-            report.step(line, timed=step.compiles == compiles)
+        report.start(done, steps, step.compiles)
+        stack.callback(report.close)
+        state = _take_steps(step, state, feed, report, run, trace, held_out, eval_every, max_skips)
+        # The other ranks may not have had this rank's error, and would never join a save.
+        if run and (channel.size == 1 or not feed.error):
+            run.finish(state, feed)
+        if error := feed.error:
+            raise error
     return state
 
 
-_END = object()
+def _take_steps(
+    step: TrainStep,
+    state: TrainState,
+    feed: Feed,
+    report: Report,
+    run: Run | None,
+    trace: Profile | None,
+    held_out: Iterable[Any] | None,
+    eval_every: int | None,
+    max_skips: int,
+) -> TrainState:
+    """An ordinary step never waits for the device to finish it."""
+    device, done, skips = state.step.device, int(state.step), 0
+    readings, last = Readings(device), feed.ended
+    while not last:
+        done += 1
+        if trace:
+            trace.before(done)
+        batch, compiles, started = feed.take(), step.compiles, time.perf_counter()
+        state, metrics = step(state, sent_to(batch, device))
+        readings.add(done, batch, metrics, step.compiles)
+        if step.compiles > compiles:
+            report.compiled(batch, time.perf_counter() - started)
+        if run:
+            run.after_step(done)
+        last = feed.ended or bool(run and run.stopping)
+        measure = (feed.ended and not feed.error) or bool(eval_every and done % eval_every == 0)
+        pause = last or measure or bool(run and run.save_due) or bool(trace and trace.ends_with(done))
+        for line in readings.lines(catch_up=pause):
+            if line["step"] == done and trace and (last or trace.ends_with(done)) and trace.close():
+                report.say(f"wrote a trace of steps {trace.first} to {done} in {trace.path.parent}")
+            if line["step"] == done and measure and held_out is not None:
+                line["held_out_loss"] = step.evaluate(state, held_out)
+            if run:
+                run.record(line)
+            report.step(line)
+            skips = skips + 1 if line.get("skipped") else 0
+            if skips == max_skips:
+                raise _not_finite(line["step"], skips, run)
+        # Amid steps that are not finite, a save could push out the last checkpoints that are of any use.
+        if run and run.save_due and not last and not skips:
+            run.save(state, feed)
+        if pause:
+            readings.restart_clock()
+    return state
+
+
+def _not_finite(done: int, skips: int, run: Run | None) -> InputError:
+    if run:
+        run.checkpoints.wait()
+    return InputError(
+        f"The loss or the gradient was not finite in {skips} step{'s' * (skips > 1)} in a row, up to step {done}. "
+        "Lower the learning rate, look at the data, or allow more with --max-skips (max_skips=)."
+        + (f" {run.checkpoints.way_back()}" if run else "")
+    )
+
+
+def _check_next_batch(expected: list[int] | None, feed: Feed, done: int, out: Any) -> None:
+    if expected is not None and feed.next_checksums() not in (None, expected):
+        raise InputError(
+            f"{out} holds another run: its step {done + 1} had another batch. The data, its seed or the size of a "
+            "batch has changed. Undo that, or take the state with zoo.load_state and train it in another folder."
+        )
+
+
+def _check_counts(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < least):
+            raise InputError(f"{name} must be a whole number, {least} or more, got {count!r}.")
 
 
 def _last_step(batches: Iterable[Any], done: int) -> int | None:
@@ -78,5 +186,5 @@ def _last_step(batches: Iterable[Any], done: int) -> int | None:
         try:
             return len(batches)
         except TypeError:
-            raise InputError("These batches never end, so train needs steps=.") from None
+            raise InputError("These batches have no known end, so train needs steps=.") from None
     return done + len(batches) if isinstance(batches, Sized) else None

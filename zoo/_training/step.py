@@ -42,6 +42,8 @@ def train_step(
     """`step(state, batch) -> (state, metrics)`, compiled once for each shape of batch.
 
     The metrics are tensors: "loss", "grad_norm" (before the optimizer), "count" (of targets), and the loss's own.
+    If the loss or that norm is not finite, the parameters and the optimizer's state stay as they were. `state.step`
+    counts the batch all the same.
 
     Args:
         loss: `loss(model, params, batch, *, mesh, seed) -> (sum, count, metrics)`, for a batch that is any pytree.
@@ -86,7 +88,7 @@ class _Recipe(NamedTuple):
 
 class TrainStep:
     def __init__(self, recipe: _Recipe, donate: bool, compile: bool | str) -> None:
-        self._mesh, self._donate, self._compile = recipe.mesh, donate, compile
+        self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step: Any = functools.partial(_step, recipe)
         self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
         if compile:
@@ -153,12 +155,21 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     if parts > 1:
         grads = {name: g / _or_one(count) for name, g in grads.items()}
     metrics = {name: x / _or_one(count) for name, x in sums.items()} | {"grad_norm": global_norm(grads), "count": count}
+    metrics = parallel.gather(metrics)
 
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    new = state.replace(params=state.params | apply_updates(params, updates), opt_state=opt_state, step=state.step + 1)
+    new = state.replace(params=state.params | apply_updates(params, updates), opt_state=opt_state)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
         new = _match(placed_like, new, state)
-    return new, parallel.gather(metrics)
+    # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.
+    finite = metrics["loss"].isfinite() & metrics["grad_norm"].isfinite()
+    return _match(functools.partial(_if, finite), new, state).replace(step=state.step + 1), metrics
+
+
+def _if(finite: Tensor, new: Any, old: Any) -> Any:
+    if new is old or not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
+        return new
+    return torch.where(finite, new, old.to(new.dtype))
 
 
 def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:

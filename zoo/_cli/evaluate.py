@@ -1,0 +1,110 @@
+"""`zoo eval`: a model's perplexity on some data, and its loss by position."""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import parallel
+import zoo
+from layers._nn.weights import Params
+from parallel._sharding.agreement import agree, naming_lost_ranks
+from zoo._cli.data import DataSettings, check_data, evaluation_data
+from zoo._cli.machine import MachineSettings, say
+from zoo._cli.model import ModelSettings, choose_model
+from zoo._data.batch import NO_TARGET, Batch
+from zoo._errors import InputError
+from zoo._models.presets import PRESETS
+from zoo._training.files import write_whole
+
+FORMAT = 1
+_FIRST_RANGE = 16  # positions; each later range is as long as all those before it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(MachineSettings, DataSettings, ModelSettings):
+    """Measure a model's loss and perplexity over all of the data, and by the position in the document."""
+
+    config: Path | None = None
+    """A TOML file of settings. Flags override it."""
+    out: Path | None = None
+    """A JSON file for the results."""
+
+
+def run(settings: Settings) -> None:
+    mesh = settings.connect()
+    check_data(settings)
+    settings.check_compiler(mesh)
+    out = settings.out and settings.out.expanduser()
+    if out and out.is_dir():
+        raise InputError(f"--out names the JSON file to write, but {out} is a folder.")
+    chosen = choose_model(settings, 0, **settings.where(mesh))
+    if settings.model.lower() in PRESETS:
+        say(mesh, f"warning: {settings.model} is a preset, with random weights. --model names a trained checkpoint.")
+    data = evaluation_data(settings, chosen.tokenizer, chosen.model.config.vocab_size)
+    agree(mesh, data.identity | chosen.identity)
+    say(mesh, data.summary)
+    precision = settings.precision or ("bfloat16" if mesh.device.type == "cuda" else None)
+    model = chosen.model.with_options(layout=settings.layout, strategy=settings.strategy, precision=precision)
+    over = mesh if mesh.size > 1 else None
+
+    def losses(params: Params, batch: Batch) -> Tensor:
+        return zoo.token_losses(model, params, batch, over)
+
+    mode = settings.compile_mode(mesh)
+    each = parallel.jit(losses, inductor=mode is True) if mode else losses
+    with torch.no_grad(), naming_lost_ranks(mesh):
+        result = _measure(each, chosen.params(), _with_progress(data.batches, mesh.rank > 0), mesh.device)
+    if mesh.rank == 0:
+        print(_table(result))
+        if out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            content = json.dumps({"format": FORMAT, "model": settings.model} | result, indent=2)
+            write_whole(out, content.encode() + b"\n")
+
+
+def _with_progress(batches: Iterable[Batch], silent: bool) -> Iterable[Batch]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(batches, "evaluating", console=console, transient=True, disable=silent or not console.is_terminal)
+
+
+def _measure(
+    losses: Callable[[Params, Batch], Tensor], params: Params, batches: Iterable[Batch], device: torch.device
+) -> dict[str, Any]:
+    ends = _FIRST_RANGE << torch.arange(32)
+    totals, counts, longest = torch.zeros(32, dtype=torch.float64), torch.zeros(32, dtype=torch.int64), 0
+    for batch in batches:
+        each, scored = losses(params, batch.to(device)).cpu(), batch.targets != NO_TARGET
+        positions = batch.positions[scored]
+        ranges = torch.bucketize(positions, ends, right=True)
+        totals.index_add_(0, ranges, each[scored].double())
+        counts += ranges.bincount(minlength=32)
+        longest = max(longest, int(positions.max()) if len(positions) else 0)
+    if not counts.any():
+        raise InputError("There is nothing to evaluate: the data holds no targets.")
+    if not totals.sum().isfinite():
+        raise InputError("The model's loss is not finite. Check its weights, or try --precision float32.")
+
+    def scores(total: float, count: int) -> dict[str, Any]:
+        return {"targets": count, "loss": total / count, "perplexity": math.exp(min(total / count, 700))}
+
+    by_position = [
+        {"first": end // 2 if end > _FIRST_RANGE else 0, "last": min(end - 1, longest)} | scores(total, count)
+        for end, total, count in zip(ends.tolist(), totals.tolist(), counts.tolist(), strict=True)
+        if count
+    ]
+    return scores(float(totals.sum()), int(counts.sum())) | {"by_position": by_position}
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = {f"{row['first']:,}-{row['last']:,}": row for row in result["by_position"]} | {"all": result}
+    lines = [f"{name:>17} {x['targets']:>13,} {x['loss']:>8.4f} {x['perplexity']:>11,.3f}" for name, x in rows.items()]
+    return "\n".join([f"{'positions':>17} {'targets':>13} {'loss':>8} {'perplexity':>11}", *lines])

@@ -1,0 +1,76 @@
+"""The flags that say where and how a model runs. They change its numbers by no more than rounding."""
+
+import dataclasses
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import parallel
+from parallel._jit.executable import check_compiler
+from parallel._sharding.agreement import agree
+from parallel._sharding.layouts import LayoutName
+from parallel._sharding.placement import Strategy
+from parallel._sharding.tokens import AXES
+from zoo._cli.flags import flag
+from zoo._errors import InputError
+from zoo._models.model import Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings:
+    mesh: str | None = None
+    """How to split the work among torchrun's processes, such as data=2,seq=2. By default all are "data"."""
+    layout: LayoutName | None = None
+    """Which tokens each rank holds. By default balanced."""
+    strategy: Strategy = "ring"
+    """How ranks reach each other's keys."""
+    shard_params: bool = True
+    """Split the parameters, and any gradients and optimizer state, over the mesh."""
+    precision: Precision | None = None
+    """Of matrix products. By default bfloat16 on a GPU and float32 on a CPU."""
+    device: Literal["cpu", "cuda"] | None = None
+    """By default the GPU where there is one."""
+    compile: bool = True
+    """Compile the step, once for each row length."""
+
+    def connect(self) -> parallel.Mesh:
+        """The mesh, once all its ranks are known to have the same settings. Paths may differ between hosts."""
+        axes = self._axes() or {"data": int(os.environ.get("WORLD_SIZE", "1"))}
+        try:
+            mesh = parallel.Mesh(device=self.device, timeout=None, **axes)
+        except ValueError as error:
+            raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
+        agree(mesh, {flag(k): v for k, v in dataclasses.asdict(self).items() if k not in ("data", "out", "config")})
+        return mesh
+
+    def check_compiler(self, mesh: parallel.Mesh) -> None:
+        if self.compile and mesh.device.type == "cpu":
+            check_compiler()
+
+    def where(self, mesh: parallel.Mesh) -> dict[str, Any]:
+        """For `choose_model`."""
+        return {"mesh": mesh} if self.shard_params and mesh.size > 1 else {"device": mesh.device}
+
+    def compile_mode(self, mesh: parallel.Mesh) -> bool | Literal["trace"]:
+        # Run eagerly, a step would hold all the weights and gradients at once.
+        return self.compile or (mesh.size > 1 and self.shard_params and "trace")
+
+    def _axes(self) -> dict[str, int] | None:
+        if self.mesh is None:
+            return None
+        pairs = [re.fullmatch(rf"\s*({'|'.join(AXES)})\s*=\s*([1-9]\d*)\s*", part) for part in self.mesh.split(",")]
+        axes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+        if len(axes) != len(pairs):
+            raise InputError(
+                f"--mesh takes sizes for {', '.join(AXES)}, each once, as in data=2,seq=2; got {self.mesh!r}."
+            )
+        return axes
+
+
+def say(mesh: parallel.Mesh, text: str) -> None:
+    if mesh.rank == 0:
+        with suppress(OSError):
+            print(text, file=sys.stderr, flush=True)

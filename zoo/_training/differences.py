@@ -1,0 +1,62 @@
+"""What makes a run the run that it is, and what has changed, in words."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from zoo._data.epochs import Epochs
+from zoo._data.windows import Windows
+from zoo._models.model import Model
+
+_MOST = 5
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """Empty if there are none. Both hold JSON values, where None is as good as no entry."""
+    found = [
+        f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
+        for name in {**new, **old}
+        if old.get(name) != new.get(name)
+    ]
+    return "; ".join(found[:_MOST]) + f"; and {len(found) - _MOST} more" * (len(found) > _MOST)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)
+
+
+def data_identity(batches: Any) -> dict[str, Any]:
+    """Empty for batches that are not the zoo's."""
+    if isinstance(batches, Epochs):
+        sources, shares, phases = [batches._corpus.fingerprint], [1.0], {0: batches._buckets}
+    elif isinstance(batches, Windows):
+        sources, shares, phases = [x.fingerprint for x in batches._sources], list(batches._shares), batches._phases
+    else:
+        return {}
+    return {
+        "the data's fingerprint": ", ".join(sources),
+        "the data's weights": shares,
+        "the data's seed": batches._seed,
+        "tokens_per_step": phases[0].tokens_per_step,
+        "the row lengths from each step on": {step: buckets.lengths for step, buckets in phases.items()},
+    }
+
+
+def model_identity(model: Model) -> dict[str, Any]:
+    """The config's fields that are not at their defaults, so that a field added by an upgrade blocks no resume."""
+    config = getattr(model._module, "config", None)
+    if not dataclasses.is_dataclass(config):
+        return {"the model": type(model._module).__name__}
+    return _changed_fields(config, "the model's ")
+
+
+def _changed_fields(config: Any, prefix: str) -> dict[str, Any]:
+    found = {}
+    for field in dataclasses.fields(config):
+        value, name = getattr(config, field.name), prefix + field.name
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if value != default and dataclasses.is_dataclass(value):
+            found |= {name: type(value).__name__} | _changed_fields(value, f"{name}.")
+        elif value != default:
+            found[name] = value if isinstance(value, int | float | str) else repr(value)
+    return found

@@ -1,0 +1,92 @@
+"""The batches of a run, ready before they are needed."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from layers._torch.trees import tree_leaves, tree_map_only
+from zoo._data.steps import Batches
+from zoo._training.manifest import checksum
+
+_AHEAD = 4
+_END = object()
+
+
+class Feed:
+    """A thread makes the next few batches of `zoo.batches`.
+
+    Any other iterable is read in the caller's thread while the device is busy with a step, and never beyond `last`:
+    it may be an iterator that the caller goes on to use. Its first `skip` batches are passed over.
+    """
+
+    def __init__(self, batches: Iterable[Any], done: int, last: int | None, skip: int, place: Any) -> None:
+        self._batches, self._done, self._last = batches, done, last
+        self._thread: ThreadPoolExecutor | None = None
+        self._ahead: deque[Future[Any]] = deque()
+        if isinstance(batches, Batches):
+            self._source, self._thread = batches._from(done, place), ThreadPoolExecutor(1, "zoo-batches")
+        else:
+            self._source = itertools.islice(batches, skip, None if last is None else skip + max(last - done, 0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._thread:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why a batch that is needed cannot be made."""
+        return None if self._reached_last() else self._next().exception()
+
+    @property
+    def ended(self) -> bool:
+        return self._reached_last() or self.error is not None or self._next().result() is _END
+
+    def take(self) -> Any:
+        batch = self._next().result()
+        self._ahead.popleft()
+        self._done += 1
+        return batch
+
+    def next_checksums(self) -> list[int] | None:
+        """What a resumed run's first batch must match; None if there is no next batch."""
+        if self._next().exception() or (batch := self._next().result()) is _END:
+            return None
+        return sorted(checksum(x.detach().cpu()) for x in tree_leaves(batch) if isinstance(x, Tensor))
+
+    def position(self) -> dict[str, Any]:
+        """What a checkpoint stores about the data."""
+        place = None
+        if isinstance(self._batches, Batches) and self._thread:
+            place = self._thread.submit(self._batches._place, self._done).result()  # never beside the making of a batch
+        return {"place": place, "next_batch": self.next_checksums()}
+
+    def _reached_last(self) -> bool:
+        return self._last is not None and self._done >= self._last
+
+    def _next(self) -> Future[Any]:
+        if self._thread:
+            wanted = _AHEAD if self._last is None else max(min(_AHEAD, self._last - self._done + 1), 1)
+            while len(self._ahead) < wanted:
+                self._ahead.append(self._thread.submit(next, self._source, _END))
+        elif not self._ahead:
+            self._ahead.append(future := Future())
+            try:
+                future.set_result(next(self._source, _END))
+            except Exception as error:
+                future.set_exception(error)
+        return self._ahead[0]
+
+
+def sent_to(batch: Any, device: torch.device) -> Any:
+    """A copy from ordinary host memory would wait for the GPU to finish all that it has been given."""
+    if device.type != "cuda":
+        return batch
+    return tree_map_only(Tensor, lambda x: x.pin_memory().to(device, non_blocking=True) if x.is_cpu else x, batch)

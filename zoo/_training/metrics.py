@@ -1,0 +1,91 @@
+"""`metrics.jsonl`, which holds each step of a run once, and its copy for TensorBoard."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from zoo._errors import InputError
+
+METRICS = "metrics.jsonl"
+FORMAT = 1
+
+
+def read_metrics(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each line, and the offset of its end. A damaged line, such as one that a kill cut short, is passed over."""
+    end = 0
+    with path.open("rb") as file:
+        for text in file:
+            end += len(text)
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if text.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line, end
+
+
+def check_tensorboard() -> None:
+    try:
+        import tensorboard  # noqa: F401
+    except ImportError:
+        raise InputError("TensorBoard is not installed. Run: pip install 'funczoo[tensorboard]'") from None
+
+
+class MetricsFile:
+    """Opening it drops the lines after step `done`, since those steps are about to be taken again."""
+
+    def __init__(self, out: Path, done: int, tensorboard: bool) -> None:
+        self._path, self._board = out / METRICS, None
+        self.last_found, size = 0, 0
+        with self._naming_the_file():
+            self._file = self._path.open("ab", buffering=0)
+            for line, end in read_metrics(self._path):
+                self.last_found = line["step"]
+                size = end if line["step"] <= done else size
+            self._file.truncate(size)
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(out / "tensorboard"), purge_step=done + 1, flush_secs=10)
+
+    def write(self, line: dict[str, Any]) -> None:
+        rest = json.dumps({name: _finite(x) for name, x in line.items()} | {"format": FORMAT}).encode() + b"\n"
+        with self._naming_the_file():
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        if self._board:
+            for name, x in line.items():
+                if name != "step" and isinstance(x, int | float):
+                    self._board.add_scalar(name, x, line["step"])
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        with self._naming_the_file():
+            os.fsync(self._file.fileno())
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board:
+            self._board.close()
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {self._path}: {error.strerror}. The same command goes on from the last checkpoint."
+            ) from error
+
+
+def _finite(x: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(x, list):
+        return list(map(_finite, x))
+    return None if isinstance(x, float) and not math.isfinite(x) else x

@@ -1,0 +1,46 @@
+"""SIGTERM and Ctrl-C as a request to stop, which the loop grants between two steps."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from typing import Any, NoReturn, Self
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the run has saved and said so."""
+
+
+class Signals:
+    """Only the main thread can take signals. Elsewhere this does nothing."""
+
+    def __init__(self, silent: bool) -> None:
+        self.received = 0
+        self._silent = silent
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: Any) -> None:
+        # A second SIGTERM is no sign of impatience: a scheduler and torchrun may each send one.
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.received and not self._silent:
+            hint = "; Ctrl-C again quits without saving" * (number == signal.SIGINT)
+            with suppress(OSError):  # not `print`, which this handler may have interrupted
+                os.write(2, f"\n{signal.Signals(number).name}: saving after this step{hint}\n".encode())
+        self.received = number
+
+    def deliver(self, number: int) -> NoReturn:
+        """End as the signal would have, so that no caller mistakes a stopped run for a finished one."""
+        handler = self._before.get(number)
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(number, None)
+        raise Interrupted if number == signal.SIGINT else SystemExit(128 + number)
