@@ -17,7 +17,7 @@ import layers
 import parallel
 import zoo
 from layers import Rope
-from parallel._jit import regions
+from parallel._jit import calls
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
@@ -236,8 +236,8 @@ def test_per_example_gradients_equal_a_loop(case):
     ("name", "kinds"), [("phi3-longrope", 1), ("gemma3_text", 2), ("smollm3", 2), ("gpt2", 1), ("qwen3_next", 2)]
 )
 def test_a_traced_step_is_right_and_has_one_region_for_each_kind_of_block(case, kinds, monkeypatch):
-    traced, trace = [], regions.trace
-    monkeypatch.setattr(regions, "trace", lambda *args: traced.append(None) or trace(*args))
+    traced, trace = [], calls.trace
+    monkeypatch.setattr(calls, "trace", lambda *args: traced.append(None) or trace(*args))
     model = zoo.Model(dataclasses.replace(case.model.config, layers=2 * kinds, init_std=0.2))
     params = model.init(dtype=torch.float64)
     assert_close(raw_gradient(model, params, BATCH), raw_gradient(model, params, BATCH, compile=False))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import zoo
 from parallel import Mesh
-from parallel._jit import regions
+from parallel._jit import calls
 from tests.ranks import ROOT, run_ranks
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from zoo._errors import InputError
@@ -45,8 +45,8 @@ def test_real_ranks_with_sharded_parameters():
 
 @pytest.mark.parametrize("remat", ["none", "full"])
 def test_each_kind_of_block_is_traced_once(remat, monkeypatch):
-    traced, trace = [], regions.trace
-    monkeypatch.setattr(regions, "trace", lambda *args: traced.append(None) or trace(*args))
+    traced, trace = [], calls.trace
+    monkeypatch.setattr(calls, "trace", lambda *args: traced.append(None) or trace(*args))
     check_step(*small_model(layers=4, expert_layers=(False, True), **ROUTED), remat=remat)
     assert len(traced) == 1 + 2 * (2 if remat == "full" else 1)  # the step; "full" traces each backward apart
 
