@@ -1,6 +1,7 @@
 """Stateless layers, masks and attention that compose with torch.func."""
 
 from layers._attention.api import attention
+from layers._experts.layer import Experts
 from layers._head.logits import Logits
 from layers._masks.mask import Mask, causal, chunked, documents, mask_from_fn, padding, prefix_lm, sliding_window
 from layers._masks.segments import segments_from_cu_seqlens
@@ -15,6 +16,7 @@ __all__ = [
     "MLP",
     "Context",
     "Embedding",
+    "Experts",
     "Linear",
     "Logits",
     "Mask",

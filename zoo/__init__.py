@@ -7,9 +7,10 @@ from zoo._data.batches import batches
 from zoo._data.tokenizer import Tokenizer
 from zoo._generation.generate import generate
 from zoo._models.config import Config
-from zoo._models.losses import loss, token_losses
+from zoo._models.losses import balancing_loss, loss, token_losses
 from zoo._models.model import Model
 from zoo._models.presets import preset
+from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
 from zoo._training.loop import train
@@ -23,6 +24,8 @@ __all__ = [
     "Tokenizer",
     "TrainState",
     "activations",
+    "add_family",
+    "balancing_loss",
     "batches",
     "generate",
     "load",
