@@ -38,16 +38,15 @@ class Recurrence:
             self._summary([x[:, a:b].reshape(rows * count, size, *x.shape[2:]) for x in (starts, *inputs)])
             for (a, b, size), count in zip(parts, counts, strict=True)
         ]
+        *steps, reads = zip(*summaries, strict=True)
         transitions, updates = (
-            _join([summary[i].unflatten(0, (rows, count)) for summary, count in zip(summaries, counts, strict=True)])
-            for i in (0, 1)
+            _join([x.unflatten(0, (rows, count)) for x, count in zip(xs, counts, strict=True)]) for xs in steps
         )
         initial = updates.new_zeros(()).expand(updates[:, 0].shape) if enter is None else enter(transitions, updates)
         states, final = pass_state(transitions, updates, initial, self.matrix)
         outputs = []
-        for (_, _, read), (a, b, size), before in zip(
-            summaries, parts, states.split(counts, 1) if len(parts) > 1 else [states], strict=True
-        ):
+        befores = states.split(counts, 1) if len(parts) > 1 else [states]
+        for read, (a, b, size), before in zip(reads, parts, befores, strict=True):
             y = read(before.flatten(0, 1))
             if y.shape[:2] != (expected := (rows * before.shape[1], size)):
                 raise ValueError(f"`read` must give [chunks, tokens, ...] = {expected}, got {tuple(y.shape)}.")
