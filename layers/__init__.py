@@ -10,15 +10,20 @@ from layers._nn.context import Context
 from layers._nn.rope import Rope
 from layers._nn.self_attention import SelfAttention
 from layers._nn.weights import apply, init, weight
+from layers._recurrent.delta_net import GatedDeltaNet
+from layers._recurrent.mamba2 import Mamba2
 from layers._transforms.remat import remat
+from layers._transforms.scan import scan
 
 __all__ = [
     "MLP",
     "Context",
     "Embedding",
     "Experts",
+    "GatedDeltaNet",
     "Linear",
     "Logits",
+    "Mamba2",
     "Mask",
     "RMSNorm",
     "Rope",
@@ -33,6 +38,7 @@ __all__ = [
     "padding",
     "prefix_lm",
     "remat",
+    "scan",
     "segments_from_cu_seqlens",
     "sliding_window",
     "weight",
