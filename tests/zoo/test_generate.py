@@ -6,10 +6,22 @@ import layers
 import zoo
 from tests.zoo.small import Mixer, small_model
 from zoo._cli.main import run
-from zoo._generation import generate
+from zoo._generation import session
 from zoo._generation.sampling import Sampling
 
-PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6]]
+PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6], [7]]
+
+
+class Masked(Mixer):
+    """Masks that depend on where a token is, and every option of the scores."""
+
+    def forward(self, tokens, context):
+        x = self.embed(tokens)
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).unbind(-3)
+        every_other = layers.mask_from_fn(lambda b, h, i, j: (j % 2 == h) & (i != 6))
+        out = context.attend(q, k, v, layers.chunked(4), softcap=0.5, sinks=self.head.bias[:2])
+        out = out + context.attend(q, k[..., :1, :], v[..., :1, :], layers.sliding_window(2) | every_other, alibi=True)
+        return self.head(x + (out + context.attend(q, k, v, every_other)).flatten(-2))
 
 
 def without_cache(model, params, ids, count):
@@ -21,21 +33,31 @@ def without_cache(model, params, ids, count):
 
 
 @pytest.mark.parametrize("compile", [False, "trace"])
-@pytest.mark.parametrize("own", [False, True], ids=["decoder", "own module"])
+@pytest.mark.parametrize("own", [None, Mixer, Masked])
 def test_cached_decoding_equals_the_full_forward(own, compile, monkeypatch):
     seen, choose = [], Sampling.choose
     monkeypatch.setattr(Sampling, "choose", lambda self, logits, rng: seen.append(logits) or choose(self, logits, rng))
-    monkeypatch.setattr(generate, "_SHORTEST_CACHE", 8)  # so that the cache grows twice
+    monkeypatch.setattr(session, "_SHORTEST_CACHE", 8)  # so that the cache grows twice
     model, params = small_model(layers=3, windows=(3, None))
     if own:
-        model, params = zoo.Model(module := Mixer()), layers.init(module, dtype=torch.float64)
-    before = getattr(generate._decode_step(compile), "compiles", 0)
+        model, params = zoo.Model(module := own()), layers.init(module, dtype=torch.float64)
+    before = getattr(session._decode_step(compile), "compiles", 0)
     for _ in range(2):
         seen.clear()
         rows = zoo.generate(model, params, PROMPTS, 10, compile=compile)
     for number, prompt in enumerate(PROMPTS):
         assert_close((rows[number], torch.stack(seen)[:, number]), without_cache(model, params, prompt, 10))
-    assert getattr(generate._decode_step(compile), "compiles", 2) - before == 2
+    assert getattr(session._decode_step(compile), "compiles", 2) - before == 2
+
+
+def test_a_window_bounds_its_cache_and_steps_write_in_place():
+    model, params = small_model(windows=(3, None))
+    run = session.Session(model, params, [torch.arange(20)], False)
+    rings = [block[0].ring for block in run._cache]
+    before = [ring.clone() for ring in rings]
+    run.advance(torch.tensor([1]))
+    assert [ring.shape[3] for ring in rings] == [2, 128]
+    assert [(new != old).any(-1)[0, 0, 0].nonzero().item() for new, old in zip(rings, before, strict=True)] == [0, 20]
 
 
 def test_rows_stop_at_a_stop_token():

@@ -1,19 +1,20 @@
 """Decoding through a model's ordinary forward pass: a context that remembers what earlier tokens contributed.
 
-A cache is right-aligned, with the newest token last. That is where attention places a lone query, so windows, documents
-and ALiBi need no special case. Each step returns a new cache and changes nothing.
+A step is pure: it reads the cache and returns what its token adds. The loop owns the cache and stores that in place.
 """
 
 import contextvars
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from layers import Context, Mask
+from layers._attention import decoding
+from layers._attention.api import Options
+from layers._masks.mask import node_of
 from layers._recurrent.recurrence import Recurrence
 from layers._transforms.flat import setting
 from layers._transforms.remat import run_region
@@ -22,8 +23,8 @@ Cache = list[Any]  # in the order of use: `_Keys` for an attend, a tensor for a 
 
 
 class _Keys(NamedTuple):
-    k: Tensor  # [B, S, kv_heads, d]
-    v: Tensor
+    ring: Tensor  # [2, B, kv_heads, slots, d]; from a step, the one slot to store
+    most: float  # the slots that the mask can ever need
 
 
 class _Tape(NamedTuple):
@@ -48,17 +49,18 @@ def with_cache(f: Callable[..., Any], args: Any, kwargs: Any, past: Cache | None
 @dataclass(frozen=True, eq=False)
 class CachedContext(Context):
     @staticmethod
-    def of_last(count: int, whole: Context) -> "CachedContext":
-        """The context of the last `count` tokens of `whole`, whose mask it keeps."""
-        values = (getattr(whole, field.name) for field in fields(whole))
-        return CachedContext(*(x[..., -count:] if isinstance(x, Tensor) else x for x in values))  # type: ignore[arg-type]
+    def of(tokens: Tensor, positions: Tensor | None, dtype: torch.dtype) -> "CachedContext":
+        """Of whole prompts [B, T], or of one token for each row at positions [B]."""
+        fields = vars(Context.create(tokens, positions=None if positions is None else positions[:, None], dtype=dtype))
+        return CachedContext(**fields | {"_depth": fields["positions"]})
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
-        tape = _TAPE.get()
-        if (past := tape.next()) is not None:
-            k, v = (torch.cat([old[:, x.shape[1] :], x], 1) for old, x in zip(past, (k, v), strict=True))
-        tape.new.append(_Keys(k, v))
-        return super().attend(q, k, v, mask, **scores)
+        tape, node = _TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
+        past, most = tape.next(), decoding.slots_needed(node)
+        tape.new.append(_Keys(decoding.ring_of(k, v, most), most))
+        if past is None:
+            return super().attend(q, k, v, mask, **scores)
+        return decoding.attend_next(q, k, v, past.ring, self.positions[:, 0], node, Options(**scores))
 
     def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
         tape, reach = _TAPE.get(), max(by)
@@ -81,8 +83,25 @@ class CachedContext(Context):
         return result
 
 
-def with_room(cache: Any, length: int) -> Any:
-    """The cache, with zeros before its keys up to `length`."""
-    if isinstance(cache, _Keys):
-        return _Keys(*(F.pad(x, (0, 0, 0, 0, length - x.shape[1], 0)).contiguous() for x in cache))
-    return [with_room(entry, length) for entry in cache] if isinstance(cache, list) else cache
+def _map(keys: Callable[..., Any], state: Callable[..., Any], *caches: Any) -> Any:
+    if isinstance(caches[0], list):
+        return [_map(keys, state, *entries) for entries in zip(*caches, strict=True)]
+    return (keys if isinstance(caches[0], _Keys) else state)(*caches)
+
+
+def with_room(cache: Cache, length: int) -> Cache:
+    """A cache that serves positions below `length`."""
+    return _map(lambda x: x._replace(ring=decoding.with_slots(x.ring, int(min(length, x.most)))), lambda x: x, cache)
+
+
+def joined(caches: Sequence[Cache], rows: Tensor) -> Cache:
+    """These rows of all those in caches that have the same room, in memory of their own."""
+
+    def keys(*entries: _Keys) -> _Keys:
+        return entries[0]._replace(ring=torch.cat([entry.ring for entry in entries], 1).index_select(1, rows))
+
+    return _map(keys, lambda *states: torch.cat(states).index_select(0, rows), *caches)
+
+
+def store_(cache: Cache, new: Cache, positions: Tensor) -> None:
+    _map(lambda old, x: decoding.store_(old.ring, x.ring, positions), Tensor.copy_, cache, new)

@@ -1,26 +1,18 @@
-"""The decoding loop."""
+"""Choosing tokens until every row has stopped."""
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-import layers
 import parallel
-from layers import Context, Logits
 from layers._masks.segments import check_integers
-from layers._nn.weights import Params
 from zoo._errors import InputError
-from zoo._generation.cache import Cache, CachedContext, with_cache, with_room
 from zoo._generation.sampling import Sampling
+from zoo._generation.session import Session
 from zoo._models.model import Model, as_model
-
-_SHORTEST_CACHE = 128  # each doubling from here compiles the decode step once more
 
 Prompt = Tensor | Sequence[Tensor | Sequence[int]]
 
@@ -46,7 +38,8 @@ def generate(
     Args:
         stop: the ids that end a row, such as `[tokenizer.eos_id]`.
         top_k, top_p: sample among the k likeliest tokens, and then among the fewest that hold p of the probability.
-        compile: as for `train_step`. The step compiles once for each batch size and doubling of the length.
+        compile: as for `train_step`. The step compiles once for each batch size and doubling of the length. On a
+            GPU, True also replays it as a CUDA graph.
 
     >>> model = Model(preset("tiny"))
     >>> generate(model, model.init(), torch.tensor([[1, 2, 3]]), max_new_tokens=4, compile=False).shape
@@ -56,7 +49,9 @@ def generate(
         raise InputError(f"max_new_tokens must be a whole number of at least 0, got {max_new_tokens!r}.")
     rows = _rows(prompt)
     steps = stream(as_model(model), params, rows, stop, Sampling(temperature, top_k, top_p), seed, compile)
-    columns = [ids.tolist() for ids in itertools.islice(steps, max_new_tokens)]
+    columns = [
+        ids.tolist() for ids in list(itertools.islice(steps, max_new_tokens))
+    ]  # no wait for the device in between
     if isinstance(prompt, Tensor):
         columns += columns[-1:] * (max_new_tokens - len(columns))
     results = []
@@ -90,44 +85,16 @@ def stream(
     compile: bool | str,
 ) -> Iterator[Tensor]:
     """The next ids [B], until every row has stopped."""
-    step = _decode_step(compile)
     params = parallel.gather(dict(params))
-    device = next(iter(params.values())).device
-    length = max(map(len, rows))
-    tokens = torch.stack([F.pad(row.to(device), (length - len(row), 0)) for row in rows])
-    segments = torch.stack([F.pad(torch.zeros_like(row), (length - len(row), 0), value=-1) for row in rows]).to(device)
+    session = Session(model, params, rows, compile)
+    logits, device = session.first_logits, session.first_logits.device
     stop_ids = torch.tensor(list(stop), dtype=torch.int64, device=device)
     generator = torch.Generator(device).manual_seed(seed)
-    stopped = torch.zeros(len(rows), dtype=torch.bool, device=device)
-
-    logits, cache = _forward(model, params, tokens, segments, None)  # once, so not worth a compilation
+    tokens = sampling.choose(logits, generator)
     while True:
-        tokens = torch.where(stopped, tokens[:, -1], sampling.choose(logits, generator))[:, None]
-        yield tokens[:, 0]
-        stopped = torch.isin(tokens[:, 0], stop_ids)
-        if stop and stopped.all():
+        yield tokens
+        stopped = torch.isin(tokens, stop_ids) if stop else None
+        if stopped is not None and stopped.all():
             return
-        length += 1
-        if length > segments.shape[1]:
-            room = max(_SHORTEST_CACHE, 1 << (length - 1).bit_length())
-            cache, segments = with_room(cache, room), F.pad(segments, (room - segments.shape[1], 0), value=-1)
-        segments = F.pad(segments[:, 1:], (0, 1))
-        logits, cache = step(model, params, tokens, segments, cache)
-
-
-def _forward(
-    model: Model, params: Params, tokens: Tensor, segments: Tensor, past: Cache | None
-) -> tuple[Tensor, Cache]:
-    """The logits [B, vocab] after tokens [B, T], which are the last of the positions in segments [B, S]."""
-    context = CachedContext.of_last(tokens.shape[1], Context.create(segments, segments, dtype=model._dtype(params)))
-    output, cache = with_cache(layers.apply, (model._module, params, tokens, context), {}, past)
-    last = replace(output, hidden=output.hidden[:, -1]).dense() if isinstance(output, Logits) else output[:, -1]
-    return last, cache
-
-
-@functools.cache
-def _decode_step(compile: bool | str) -> Callable[..., tuple[Tensor, Cache]]:
-    """Shared by all calls, so that a second prompt compiles nothing."""
-    if compile not in (True, False, "trace"):
-        raise InputError(f'compile must be True, False or "trace", got {compile!r}.')
-    return parallel.jit(_forward, inductor=compile is True) if compile else _forward
+        chosen = sampling.choose(session.advance(tokens), generator)
+        tokens = chosen if stopped is None else torch.where(stopped, tokens, chosen)
