@@ -3,14 +3,15 @@
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layers import Context, Mask
+from layers import Context, Experts, Mask
 from layers._transforms.flat import AMBIENT, setting
 from zoo._errors import InputError
+from zoo._models.block import Block
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
 from zoo._skeleton import copied
@@ -67,6 +68,8 @@ class Patched(Model):
     """As a dataclass it is searched for tensors, which its patches may hold. `jit` takes a plain model as static."""
 
     def with_options(self, **options: Any) -> Model:
+        if (options.get("precision", old := self._options["precision"]) == "float8") != (old == "float8"):
+            raise InputError("A patched model cannot change to or from float8. Set the precision, and patch it last.")
         model = super().with_options(**options)
         model.__class__ = Patched
         return model
@@ -76,7 +79,9 @@ def _tapped(model: Model, wishes: list[tuple[list[str], Patch | None]]) -> Model
     """Each wish is patterns and their patch, or None to read."""
     model = copied(model)
     root = model._module
-    modules = {name: module for name, module in root.named_modules() if name}
+    modules = dict(_by_token(root))
+    for block in (module for module in modules.values() if isinstance(module, Block)):
+        block.tile = None  # or its MLP would run several times, on some of the tokens
     needed = list(getattr(root, "_needed", ()))
     for patterns, f in wishes:
         chosen = []
@@ -90,6 +95,14 @@ def _tapped(model: Model, wishes: list[tuple[list[str], Patch | None]]) -> Model
     root = _with_mixin(root, _Root)
     root._needed, root._reads = tuple(needed), wishes[-1][1] is None
     return model
+
+
+def _by_token(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules below, but for those whose rows are sorted by expert."""
+    for name, module in parent.named_children():
+        if not (isinstance(parent, Experts) and name == "experts"):
+            yield prefix + name, module
+            yield from _by_token(module, f"{prefix}{name}.")
 
 
 def _with_mixin(obj: Any, mixin: type) -> Any:

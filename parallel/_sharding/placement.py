@@ -14,6 +14,7 @@ from layers._masks.mask import Node
 from layers._masks.resolve import Grid
 from layers._masks.structure import reach
 from layers._torch.dynamo import in_graph
+from layers._transforms.permute import permuted
 from layers._transforms.regions import keep
 from parallel._sharding.collectives import join, split
 from parallel._sharding.exchange import Axis, exchange
@@ -116,30 +117,3 @@ def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | No
         k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
     slopes = None if slopes is None else row_of(split(slopes, 1, axis.size), axis.number)
     return *(_swap(x, axis, 2, 1) for x in (q, k, v)), slopes
-
-
-@in_graph
-def permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """x[:, order]. Its gradient is a gather too, where indexing would scatter with atomic adds."""
-    return _Permute.apply(x, order, inverse)
-
-
-class _Permute(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        return x[:, order]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Any:
-        return _Permute.apply(cotangent, *ctx.saved_tensors[::-1]), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _Permute.apply(tangent, *ctx.saved_tensors)

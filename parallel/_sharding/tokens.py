@@ -13,11 +13,12 @@ from layers._masks.mask import Node
 from layers._masks.resolve import Grid
 from layers._torch.dynamo import at_trace_time
 from layers._torch.trees import tree_map
+from layers._transforms.permute import permuted
 from parallel._sharding.collectives import axes_in_scope, psum
 from parallel._sharding.exchange import Axis
 from parallel._sharding.layouts import make_layout
 from parallel._sharding.mesh import Mesh
-from parallel._sharding.placement import Placement, check_strategy, permuted
+from parallel._sharding.placement import Placement, check_strategy
 from parallel._sharding.shard_map import shard_map
 from parallel._sharding.specs import P
 

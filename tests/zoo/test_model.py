@@ -8,6 +8,7 @@ import layers
 import zoo
 from parallel import Mesh
 from tests.zoo.small import Mixer, packed_batch, raw_gradient, small_model
+from zoo._models import block
 
 MESHES = [None, Mesh.simulated(seq=2), Mesh.simulated(data=2, seq=3)]
 
@@ -112,3 +113,17 @@ def test_bad_input_is_named():
         model(params, torch.tensor([1, 31]))
     with pytest.raises(ValueError, match="'model' would idle"):
         model(params, torch.arange(4), mesh=Mesh.simulated(model=2))
+
+
+@pytest.mark.parametrize("changes", [{}, {"parallel_residual": True}, {"experts": 4, "active_experts": 2}])
+def test_a_recomputed_mlp_runs_in_tiles_with_the_same_gradient(changes, monkeypatch):
+    batch, sizes = packed_batch([9, 3, -2], [7, 7]), []
+    expected = raw_gradient(*small_model(**changes), batch)
+    monkeypatch.setattr(block, "_TILE", 24 * 8 * changes.get("active_experts", 1))
+    model, params = small_model(**changes)
+    model._module.blocks[0].mlp.register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[:-1].numel()))
+    for mesh, remat in ((None, "keep_attention"), (MESHES[1], "full")):
+        assert_close(raw_gradient(model, params, batch, mesh, remat=remat), expected)
+    assert max(sizes) == 8
+    found = zoo.activations(model.with_options(remat="full"), params, batch.tokens, names="blocks.0.*")
+    assert found["blocks.0.mlp"].shape == (2, 14, 16)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import zoo
 from layers._nn.weights import Params
@@ -12,6 +12,7 @@ from zoo._cli.flags import flag
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
+from zoo._pretrained.extend import extended
 from zoo._pretrained.save import check_savable
 from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
 from zoo.lora._peft import places_of_adapters
@@ -20,9 +21,13 @@ from zoo.lora._peft import places_of_adapters
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str = "tiny"
-    """A preset (tiny, small, 135m, 1b), a checkpoint's folder, or its name on the Hugging Face Hub."""
+    """A preset (tiny, hybrid, small, 135m, 1b), a checkpoint's folder, or its name on the Hugging Face Hub."""
     revision: str | None = None
     """The branch, tag or commit of a model on the Hub."""
+    rope_scaling: Literal["linear", "dynamic", "yarn", "llama3", "longrope"] | None = None
+    """Extend the model's context to --context-length, by scaling its RoPE."""
+    context_length: int | None = None
+    """The context that the model is for, in tokens. With --rope-scaling, by default --max-length."""
     tokenizer: str | None = None
     """A checkpoint whose tokenizer to use. By default the model's own, or bytes for a preset."""
 
@@ -31,6 +36,8 @@ class ModelSettings:
 class TrainingModelSettings(ModelSettings):
     freeze: tuple[str, ...] = ()
     """Parameters that stay as they are, by patterns such as 'embed.*'. One that starts with ! takes names out again."""
+    balancing: float | None = None
+    """The weight of the experts' balancing loss. By default the model's own."""
     lora_rank: int | None = None
     """Train only low-rank adapters of this rank. They are saved in adapter/, and merged into final/."""
     lora_alpha: float | None = None
@@ -66,10 +73,19 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> Chosen:
     """`where` is `mesh=` or `device=`."""
     if isinstance(settings, TrainingModelSettings):
         _check_adapter_flags(settings)
+    if settings.rope_scaling and settings.context_length is None:
+        settings = dataclasses.replace(settings, context_length=getattr(settings, "max_length", None))
+        if settings.context_length is None:
+            raise InputError("--rope-scaling needs the length to extend to: --max-length, or --context-length.")
     chosen = (_preset if settings.model.lower() in PRESETS else _checkpoint)(settings, seed, where)
     if not isinstance(settings, TrainingModelSettings):
         return chosen
     chosen = dataclasses.replace(chosen, freeze=settings.freeze)
+    if settings.balancing is not None:
+        if not chosen.model.config.experts:
+            raise InputError(f"{settings.model} has no experts to balance. Leave out --balancing.")
+        model = zoo.Model(dataclasses.replace(chosen.model.config, balancing=settings.balancing))
+        chosen = dataclasses.replace(chosen, model=model, identity={"the model": repr(model.config)})
     if settings.lora_rank is not None:
         chosen = _with_adapters(chosen, settings, seed)
     matching(chosen.freeze, chosen.model.shapes, "parameter")
@@ -82,7 +98,7 @@ def _preset(settings: ModelSettings, seed: int, where: dict[str, Any]) -> Chosen
     if settings.revision is not None:
         raise InputError(f"{settings.model} is a preset, which has no revisions. Leave out --revision.")
     tokenizer = zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else zoo.Tokenizer.bytes()
-    config = zoo.preset(settings.model)
+    config = extended(zoo.preset(settings.model), settings.context_length, settings.rope_scaling)
     model = zoo.Model(dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
     identity = {"the model": repr(model.config)}
     return Chosen(model, tokenizer, lambda: model.init(seed, **where), 0.4 / config.dim, identity)
@@ -91,7 +107,13 @@ def _preset(settings: ModelSettings, seed: int, where: dict[str, Any]) -> Chosen
 def _checkpoint(settings: ModelSettings, _seed: int, where: dict[str, Any]) -> Chosen:
     name = settings.model
     try:
-        model, params = zoo.load(name, revision=settings.revision, **where)
+        model, params = zoo.load(
+            name,
+            revision=settings.revision,
+            max_length=settings.context_length,
+            rope_scaling=settings.rope_scaling,
+            **where,
+        )
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None

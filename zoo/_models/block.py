@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from layers import MLP, Context, RMSNorm, SelfAttention
@@ -11,6 +12,8 @@ from layers._nn.basic import LayerNorm
 from layers._recurrent.delta_net import GatedDeltaNet
 from layers._recurrent.mamba2 import Mamba2
 from zoo._models.config import Config
+
+_TILE = 1 << 27  # of the MLP's hidden values at once: 16,384 tokens of the 1b preset
 
 
 def make_norm(config: Config, dim: int) -> nn.Module:
@@ -73,6 +76,8 @@ class Block(nn.Module):
         self.parallel_residual, self.routed = config.parallel_residual, config._has_experts(layer)
         self.mixing = "attention" if config._mixer(layer) == "attention" else "mixer"  # the name of that part
         self.has_mlp = self.routed or config.mlp_dim > 0
+        width = (config.expert_dim or config.mlp_dim) * config.active_experts if self.routed else config.mlp_dim
+        self.tile: int | None = 1 << max(_TILE // max(width, 1), 1).bit_length() - 1  # tokens
         parts = {self.mixing: _mixer(config, layer)} | ({"mlp": _mlp(config, layer)} if self.has_mlp else {})
         for name, part in parts.items():
             setattr(self, f"{name}_norm", make_norm(config, config.dim) if before else None)
@@ -80,17 +85,31 @@ class Block(nn.Module):
             setattr(self, f"{name}_out_norm", make_norm(config, config.dim) if after else None)
 
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Any:
-        def run(name: str, x: Tensor, *args: Any) -> Any:
-            norm = getattr(self, f"{name}_norm")
-            return getattr(self, name)(x.to(context.dtype) if norm is None else norm(x, context.dtype), *args)
-
-        def add(name: str, x: Tensor, out: Tensor) -> Tensor:
-            norm = getattr(self, f"{name}_out_norm")
-            return x + (out if norm is None else norm(out, x.dtype))
-
-        y = add(self.mixing, x, run(self.mixing, x, context, *([] if angles is None else [angles])))
-        source = x if self.parallel_residual else y
+        y = _branch(self._part(self.mixing), context.dtype, x, None, context, *([] if angles is None else [angles]))
+        if not self.has_mlp:
+            return y
+        feed = functools.partial(_branch, self._part("mlp"), context.dtype)
+        inputs = y, x if self.parallel_residual else None, *([context.segments >= 0] if self.routed else [])
+        tokens = y.shape[:-1].numel()
+        if context.remat == "none" or self.tile is None or tokens <= self.tile:
+            return feed(*inputs)
+        # The MLP is recomputed anyway. In tiles, its wide activations are never all there at once.
+        count, lead = -(-tokens // self.tile), y.dim() - 2
+        pieces = [[None] * count if z is None else z.flatten(0, lead).split(self.tile) for z in inputs]
+        tiles = [context.block(feed, *piece) for piece in zip(*pieces, strict=True)]
         if not self.routed:
-            return add("mlp", y, run("mlp", source)) if self.has_mlp else y
-        out, load = run("mlp", source, context.segments >= 0)
-        return add("mlp", y, out), load
+            return torch.cat(tiles).view(y.shape)
+        return torch.cat([out for out, _ in tiles]).view(y.shape), torch.stack([load for _, load in tiles]).sum(0)
+
+    def _part(self, name: str) -> tuple[Any, ...]:
+        return tuple(getattr(self, name + suffix) for suffix in ("_norm", "", "_out_norm"))
+
+
+def _branch(part: tuple[Any, ...], dtype: torch.dtype, x: Tensor, source: Tensor | None, *args: Any) -> Any:
+    """x plus what a module between two norms makes of `source`, by default x; and the load, if it gives one."""
+    before, module, after = part
+    source = x if source is None else source
+    result = module(source.to(dtype) if before is None else before(source, dtype), *args)
+    out, *load = result if isinstance(result, tuple) else (result,)
+    y = x + (out if after is None else after(out, x.dtype))
+    return (y, *load) if load else y

@@ -19,8 +19,9 @@ from parallel._sharding.placement import Strategy, check_strategy
 from zoo._data.batch import NO_TARGET
 from zoo._models.config import Config
 from zoo._models.decoder import Decoder
+from zoo._models.matrices import with_float8
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "float8"]
 
 # (what the module returned, this rank's targets) -> a tensor for each token, or a pytree of sums over the tokens
 Finish = Callable[..., Any]
@@ -33,8 +34,9 @@ class Model:
     through the `layers.Context`.
 
     Args:
-        precision: of matrix products. By default, that of the parameters.
-        remat: what the backward pass recomputes in each block: "none", "keep_attention" or "full".
+        precision: of matrix products. By default, that of the parameters. "float8" is for the linear layers of the
+            blocks, with bfloat16 elsewhere.
+        remat: what the backward pass recomputes in each block: "none", "keep_attention", "full" or "offload".
         layout: which tokens each rank of a mesh holds; see `parallel.sharded_attention`.
         strategy: how ranks reach each other's keys; likewise.
 
@@ -57,11 +59,11 @@ class Model:
                 f"Model takes a Config, as from zoo.preset(...), or an nn.Module, got {type(config).__name__}."
             )
         if precision not in (None, *get_args(Precision)):
-            raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}.')
+            raise ValueError(f'precision must be "float32", "bfloat16" or "float8", got {precision!r}.')
         check_remat(remat)
         check_layout(layout or "zigzag")
         check_strategy(strategy)
-        self._module = Decoder(config) if isinstance(config, Config) else config
+        self._module = with_float8(Decoder(config) if isinstance(config, Config) else config, precision == "float8")
         self._options: dict[str, Any] = {"precision": precision, "remat": remat, "layout": layout, "strategy": strategy}
 
     def with_options(self, **options: Any) -> "Model":
@@ -141,7 +143,7 @@ class Model:
 
     def _dtype(self, params: Params) -> torch.dtype:
         """Of matrix products."""
-        precision = self._options["precision"]
+        precision = "bfloat16" if self._options["precision"] == "float8" else self._options["precision"]
         return getattr(torch, precision) if precision else _narrowest_matrix(params)
 
     def __repr__(self) -> str:

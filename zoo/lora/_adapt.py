@@ -12,6 +12,7 @@ from layers._dtypes import at_least_float32
 from layers._nn.weights import Params, check_params, some
 from parallel._sharding.sharded import beside, placed_like
 from zoo._errors import InputError
+from zoo._models.matrices import routing_layers
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
 from zoo._skeleton import exchanged
@@ -60,7 +61,10 @@ def with_adapters(model: Model, rank: int, alpha: float | None, targets: Pattern
 def linear_layers(model: Model) -> list[str]:
     if adapters(model._module):
         raise InputError("This model has adapters already. Merge them first, with zoo.lora.merge(model, params).")
-    return [name for name, each in model._module.named_modules() if type(each) in (layers.Linear, nn.Linear)]
+    if model._options["precision"] == "float8":
+        raise InputError('A layer with an adapter has no float8 form. Use the precision "bfloat16".')
+    routing, modules = routing_layers(model._module), model._module.named_modules()
+    return [name for name, each in modules if type(each) in (layers.Linear, nn.Linear) and each not in routing]
 
 
 def adapted(model: Model, sizes: Mapping[str, tuple[int, float]]) -> Model:

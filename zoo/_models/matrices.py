@@ -1,0 +1,45 @@
+"""Which parameters are the ordinary matrices of a model, which optimizers and float8 treat apart from the rest."""
+
+from torch import Tensor, nn
+
+from layers import Experts, Linear
+from layers._nn.float8 import MULTIPLE, Float8Linear
+from layers._nn.weights import _copy
+
+_ROUTING = "router", "shared_gate"
+
+
+def is_matrix(name: str, weight: Tensor) -> bool:
+    """Experts have a row of biases each, which is no matrix."""
+    return weight.ndim > 1 and not name.endswith("bias")
+
+
+def is_hidden_matrix(name: str, weight: Tensor) -> bool:
+    """A dense map inside a block of the decoder: no embedding, router, convolution or stack of experts."""
+    owner = name.split(".")[-2:][0]
+    return name.startswith("blocks.") and weight.ndim == 2 and is_matrix(name, weight) and owner not in _ROUTING
+
+
+def routing_layers(module: nn.Module) -> list[nn.Module]:
+    found = (getattr(each, name, None) for each in module.modules() if isinstance(each, Experts) for name in _ROUTING)
+    return [layer for layer in found if layer is not None]
+
+
+def with_float8(module: nn.Module, wanted: bool) -> nn.Module:
+    """The module, with float8 products in its `layers.Linear` of suitable sizes, or in none."""
+    if wanted == any(isinstance(each, Float8Linear) for each in module.modules()):
+        return module
+    module = _copy(module, {id(p): p for p in module.parameters()})
+    exact = routing_layers(module)
+    chosen = [
+        each
+        for each in module.modules()
+        if type(each) in (Linear, Float8Linear)
+        and each not in exact
+        and not any(size % MULTIPLE for size in each.get_parameter("weight").shape)
+    ]
+    if not chosen:
+        raise ValueError(f"float8 needs layers.Linear modules whose sizes are multiples of {MULTIPLE}; there are none.")
+    for each in chosen:
+        each.__class__ = Float8Linear if wanted else Linear
+    return module
