@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._recurrent.state import as_one_step, pass_state
+from layers._transforms.permute import permuted
 from parallel._sharding.exchange import Axis, exchange
-from parallel._sharding.placement import Placement, permuted
+from parallel._sharding.placement import Placement
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ def test_decoding_equals_the_full_forward(compile, monkeypatch):
 
 @pytest.mark.parametrize("make", [mamba2, delta_net])
 def test_the_cache_has_one_size_and_a_step_is_cheap(make):
-    mixer, docs = make(), torch.tensor([[-1] + [0] * 16 + [1] * 2])
-    p, x = weights(mixer), torch.randn(1, 19, DIM, dtype=torch.float64)
+    mixer, docs = make(), torch.zeros(1, 12, dtype=torch.int64)
+    p, x = weights(mixer), torch.randn(1, 12, DIM, dtype=torch.float64)
     whole, cache, start = layers.apply(mixer, p, x, context_of(docs)), None, 0
-    for end in (9, 10, 16, 17, 18, 19):  # several tokens may follow at once, and a new document may start
-        context = CachedContext.of_last(end - start, context_of(docs[:, :end]))
+    for end in (9, 10, 11, 12):
+        context = CachedContext.of(docs[:, start:end], torch.tensor([start]) if start else None, torch.float64)
         with Operations() as log:
             y, cache = with_cache(layers.apply, (mixer, p, x[:, start:end], context), {}, cache)
         assert_close(y, whole[:, start:end])

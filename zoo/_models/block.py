@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layers import MLP, Context, RMSNorm, SelfAttention
-from layers._experts.layer import Experts
+from layers import MLP, Context, Experts, GatedDeltaNet, Mamba2, RMSNorm, SelfAttention
 from layers._nn.basic import LayerNorm
-from layers._recurrent.delta_net import GatedDeltaNet
-from layers._recurrent.mamba2 import Mamba2
 from zoo._models.config import Config
 
 _TILE = 1 << 27  # of the MLP's hidden values at once: 16,384 tokens of the 1b preset
