@@ -70,6 +70,23 @@ def in_graph(fn: F) -> F:
     return call  # type: ignore[return-value]
 
 
+def _follow_levels(module: Any) -> None:
+    """Dynamo writes the level of a torch.func transform as a constant, but a closed function runs at other depths."""
+    level_at = {"_add_batch_dim": 2, "_remove_batch_dim": 1, "_wrap_for_grad": 1, "_unwrap_for_grad": 1}
+    entered, changed = [], False
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if name.endswith("_increment_nesting"):
+            entered.append(node)
+        elif name.endswith("_decrement_nesting"):
+            entered.pop()
+        elif name in level_at and entered and isinstance(node.args[level_at[name]], int):
+            node.update_arg(level_at[name], entered[-1])
+            changed = True
+    if changed:
+        module.recompile()
+
+
 def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
     """Under Dynamo only: `with_closed_function(run)(f, *args)` records `run(closed, *tensors)`.
 
@@ -89,6 +106,7 @@ def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
 
         class Operator(BaseHOP):
             def __call__(self, subgraph: Any, *operands: Any, **kwargs: Any) -> Any:
+                _follow_levels(subgraph)
                 # Dynamo goes on to use a returned input in place of that input, so it must stay the same tensor.
                 inputs = dict(zip(subgraph.graph.find_nodes(op="placeholder"), operands, strict=True))
                 results = zip(subgraph.graph.output_node().args[0], run(subgraph, *operands, **kwargs), strict=True)

@@ -69,6 +69,12 @@ def vmap_levels() -> list[tuple[int, int]]:
     return [(i.level(), i.batch_size()) for i in stack if i.key() == _functorch.TransformType.Vmap]  # type: ignore[attr-defined]
 
 
+def vmap_randomness() -> list[str]:
+    """The `randomness` of each enclosing `vmap`, innermost first."""
+    stack = [coerce_cinterpreter(c) for c in reversed(_functorch.get_interpreter_stack() or [])]
+    return [i.randomness() for i in stack if i.key() == _functorch.TransformType.Vmap]  # type: ignore[attr-defined]
+
+
 def unwrap(x: Tensor, levels: Sequence[int] = ()) -> tuple[Tensor, Dims]:
     """The plain tensor under all wrappers, and the dimension that each of the vmap `levels` maps, if any."""
     dims = {}

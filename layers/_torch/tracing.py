@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._python_dispatch import _disable_current_modes
 
 _ONE_AT_A_TIME = threading.RLock()  # fx patches nn.Module while it traces, and Inductor has global state
+_CPU = torch.device("cpu")
 
 
 class Layout(NamedTuple):
@@ -83,8 +84,14 @@ def trace(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.G
 def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    # Without other threads, a backward pass on a GPU sees the context variables that the forward pass saw.
-    with isolated(), torch.autograd.set_multithreading_enabled(False):
+    device, grad_enabled = default_device(), torch.is_grad_enabled()
+    with (
+        isolated(),
+        torch.autograd.set_multithreading_enabled(False),  # so a GPU's backward pass sees our context variables
+        torch.inference_mode(False),  # in which a region's backward pass would come out as zeros
+        torch.set_grad_enabled(grad_enabled),
+        contextlib.nullcontext() if device == _CPU else device,
+    ):
         with (mode := FakeTensorMode(allow_fallback_kernels=True)):
             placeholders = [layout.empty() for layout in inputs]
         try:
@@ -92,18 +99,24 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
                 graph = make_fx(lambda *xs: tuple(fn(*xs)))(*placeholders)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise DependsOnValues from error
-        except (AssertionError, RuntimeError) as error:
-            if "_local_scalar_dense" in str(error):
+        except (AssertionError, RuntimeError, TypeError) as error:
+            if any(sign in str(error) for sign in ("_local_scalar_dense", ".numpy() is not", "FakeTensor.__format__")):
                 raise DependsOnValues from error
             if "convert all Tensors to FakeTensors" in str(error) or "Mixing fake modes" in str(error):
                 raise ForeignTensor from error
             if "== nullptr INTERNAL ASSERT" in str(error):  # a tensor of an enclosing torch.func transform
                 raise ForeignTensor from error
             raise
+    if any(node.kwargs.get("generator") is not None for node in graph.graph.nodes):
+        raise RuntimeError(
+            "A traced function cannot draw from a torch.Generator. Draw the numbers outside and pass them in."
+        )
     for node in graph.graph.find_nodes(op="get_attr"):
         # Only a constant made inside the function, such as torch.tensor([1, 2]), may stay.
         if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
             raise ForeignTensor
+        with isolated():  # torch.from_numpy shares the memory of an array that may change
+            setattr(graph, str(node.target), getattr(graph, str(node.target)).clone())
     return graph
 
 
@@ -111,25 +124,27 @@ def is_in_place(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def inductor(graph: fx.GraphModule, inputs: Sequence[Layout], lean: bool = False) -> Callable[..., Sequence[Tensor]]:
-    """Compile, or load from Inductor's cache on disk. No input needs to exist.
-
-    `lean` is for a loop's step: each call is some 30 µs quicker, and loading from the disk is slower.
-    """
+def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., Sequence[Tensor]]:
+    """Compile, or load from Inductor's cache on disk. No input needs to exist."""
     from torch._inductor import standalone_compile
+
+    with _examples(inputs) as examples:
+        return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+
+
+@contextlib.contextmanager
+def _examples(inputs: Sequence[Layout]) -> Iterator[list[Any]]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     with isolated(), torch.no_grad():
         with (mode := FakeTensorMode(shape_env=ShapeEnv())):
-            examples: list[Any] = [layout.empty() for layout in inputs]
+            examples = [layout.empty() for layout in inputs]
         with torch._guards.tracing(torch._guards.TracingContext(mode)):
-            if lean:
-                return _without_wrappers(graph, examples)
-            return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+            yield examples
 
 
-def _without_wrappers(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """Inductor's generated code itself, where it takes and gives just what the graph does."""
+def lean_inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., Sequence[Tensor]]:
+    """`inductor` for a loop's step: the generated code without its wrappers, where it takes and gives the same."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def arity(module: fx.GraphModule) -> tuple[int, int]:
@@ -143,12 +158,22 @@ def _without_wrappers(graph: fx.GraphModule, examples: list[Tensor]) -> Callable
         found.append(getattr(compiled, "current_callable", None) if unchanged else None)
         return compiled
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit would not call `inner`
+    # A hit in this outer cache would not call `inner`. Inductor's own cache still serves.
+    with _examples(inputs) as examples, torch._functorch.config.patch(enable_autograd_cache=False):
         wrapped: Any = compile_fx(
             copy.deepcopy(graph), examples, inner_compile=inner, config_patches={"size_asserts": False}
         )
     code = found[0] if len(found) == 1 else None
     return wrapped if code is None else lambda *tensors: code([*tensors])
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device`, quickly where none is set."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def is_fake(x: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """Stepping out of the enclosing vmaps, for code that must see plain tensors."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from layers._torch.functorch import Dims, outside_transforms, unwrap, vmap_levels, wrap
+from layers._torch.functorch import Dims, outside_transforms, unwrap, vmap_levels, vmap_randomness, wrap
 from layers._torch.tracing import Layout
 from layers._transforms.flat import Choice, Flat, Tensors, cut, select
 from layers._transforms.regions import Loop
@@ -19,7 +21,11 @@ class Batched:
     def __init__(self, flat: Flat, tensors: Tensors, each: Choice, carries: int = 0) -> None:
         levels = vmap_levels()
         unwrapped = [unwrap(x, [level for level, _ in levels]) for x in tensors]
-        used = [any(each) or any(dims[i] is not None for _, dims in unwrapped) for i in range(len(levels))]
+        randomness = vmap_randomness()
+        used = [
+            any(each) or randomness[i] == "different" or any(dims[i] is not None for _, dims in unwrapped)
+            for i in range(len(levels))
+        ]
         self.levels, self.sizes = ([pair[i] for pair in select(levels, used)] for i in (0, 1))
         self.tensors, in_dims = [], []
         with outside_transforms(), torch.no_grad():
@@ -28,9 +34,10 @@ class Batched:
                 self.tensors.append(x)
                 in_dims.append(mapped)
         self.mapped = [dims.count(0) for dims in in_dims]  # how many leading dimensions of each tensor
-        self.key, self.fn = (flat.key, tuple(in_dims)), flat.fn
-        for i in range(len(self.levels)):
-            self.fn = torch.vmap(self.fn, in_dims=tuple(dims[i] for dims in in_dims))
+        randomness = select(randomness, used)
+        self.key, self.fn = (flat.key, tuple(in_dims), tuple(self.sizes), tuple(randomness)), flat.fn
+        for i, size in enumerate(self.sizes):
+            self.fn = _vmap(self.fn, tuple(dims[i] for dims in in_dims), size, randomness[i])
 
     def _in_front(self, x: Tensor, dims: Dims, expand: bool) -> tuple[Tensor, Dims]:
         """Move the mapped dimensions to the front, the outermost level's first."""
@@ -51,6 +58,12 @@ class Batched:
         with outside_transforms(), torch.no_grad():
             stacks = [y.movedim(0, len(self.levels)) if self.levels else y for y in stacks]
         return self.wrap(stacks)
+
+
+def _vmap(fn: Callable[..., Tensors], dims: Dims, size: int, randomness: str) -> Callable[..., Tensors]:
+    """torch.vmap, also where no input is mapped."""
+    mapped = torch.vmap(lambda _, *tensors: fn(*tensors), (0, *dims), randomness=randomness)
+    return lambda *tensors: mapped(torch.empty(size), *tensors)
 
 
 class BatchedLoop(Batched):

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from layers._torch.functorch import needs_gradient
 from layers._torch.randomness import refusing_random
-from layers._transforms.lift import Build, lift
+from layers._torch.tracing import is_tracing
+from layers._transforms.lift import Build, lift, lift_result
 
 T = TypeVar("T")
 Tensors = Sequence[Tensor]
@@ -60,7 +61,7 @@ def flatten_call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Flat, l
     def fn(*tensors: Tensor) -> Tensors:
         f, args, kwargs, ambient = build(tensors)
         with setting(AMBIENT, ambient), autocast_as(autocast):
-            result = lift(f(*args, **kwargs))
+            result = (lift_result if is_tracing() else lift)(f(*args, **kwargs))
         if not results:
             results.append(result.build)
         return tuple(result.tensors)

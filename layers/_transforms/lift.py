@@ -10,6 +10,8 @@ import dataclasses
 import dis
 import enum
 import functools
+import gc
+import hashlib
 import os
 import sys
 import sysconfig
@@ -20,11 +22,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from layers._torch.tracing import is_fake
 from layers._torch.trees import SUPPORTED_NODES
 
 Build = Callable[[Sequence[Any]], Any]
 
 _VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, enum.Enum, frozenset)
+_BY_REPR, _TABLES, _CONTAINERS = (float, complex, slice), (dict, set), (list, tuple, dict, set)
 _RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace)  # besides dataclasses and the user's own classes
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _LONGEST_CAPTURED = 10_000  # a captured container beyond this is a data set, too slow to walk on every call
@@ -39,9 +43,30 @@ class Lifted(NamedTuple):
 
 def lift(obj: Any, *, sort_dicts: bool = False, freeze_captured: bool = False) -> Lifted:
     """With `freeze_captured`, a captured list, dict or object that holds no tensor is keyed by its identity."""
-    walker = _Walker(sort_dicts, freeze_captured)
-    key, build = walker.walk(obj, captured=False)
-    return Lifted(walker.leaves, key, lambda tensors: build(_Run(tensors, {})))
+    return _Walker(sort_dicts, freeze_captured).lift(obj)
+
+
+def lift_result(obj: Any) -> Lifted:
+    """`lift` for a traced result, which is rebuilt for many calls. Each gets lists and dicts of its own."""
+    walker = _Walker(sort_dicts=False, freeze_captured=False, unopened=[])
+    lifted = walker.lift(obj)
+    for leaf in walker.unopened or ():
+        if _hides_traced_tensor(leaf):
+            raise TypeError(
+                f"A traced function returned a tensor inside a {type(leaf).__name__}, which cannot be taken apart. "
+                "Return tensors in tuples, lists, dicts or dataclasses."
+            )
+    return lifted
+
+
+def _hides_traced_tensor(obj: Any) -> bool:
+    level = [obj]
+    for _ in range(4):  # enough for an object, its fields, a container among them and a closure's cell
+        level = [x for x in level if not isinstance(x, type | types.ModuleType | types.FunctionType | Tensor)]
+        level = gc.get_referents(*level[:_LONGEST_CAPTURED])
+        if any(isinstance(x, Tensor) and is_fake(x) for x in level):
+            return True
+    return False
 
 
 def substitute(obj: Any, others: Mapping[int, Any]) -> Any:
@@ -78,12 +103,31 @@ def _is_tensor(obj: Any) -> bool:
     return isinstance(obj, Tensor) and not (obj.is_meta and isinstance(obj, nn.Parameter))
 
 
+def _always_a_leaf(kind: type) -> bool:
+    return issubclass(kind, Tensor) and not issubclass(kind, nn.Parameter)
+
+
 class _Walker:
-    def __init__(self, sort_dicts: bool, freeze_captured: bool, is_leaf: Callable[[Any], bool] = _is_tensor) -> None:
-        self.sort_dicts, self.freeze_captured, self.is_leaf = sort_dicts, freeze_captured, is_leaf
+    def __init__(
+        self,
+        sort_dicts: bool,
+        freeze_captured: bool,
+        is_leaf: Callable[[Any], bool] = _is_tensor,
+        unopened: list[Any] | None = None,  # for a result: collects the objects that the walk cannot look into
+    ) -> None:
+        self.sort_dicts, self.freeze_captured, self.is_leaf, self.unopened = (
+            sort_dicts,
+            freeze_captured,
+            is_leaf,
+            unopened,
+        )
         self.leaves: list[Any] = []
         self.found = 0  # counts a leaf each time that it is reached, and each cycle, which may lead to one
         self.seen: dict[int, tuple[Any, int, _Rebuild, int]] = {}
+
+    def lift(self, obj: Any) -> Lifted:
+        key, build = self.walk(obj, captured=False)
+        return Lifted(self.leaves, key, lambda tensors: build(_Run(tensors, {})))
 
     def walk(self, obj: Any, captured: bool) -> tuple[Any, _Rebuild]:
         if isinstance(obj, _VALUES):
@@ -93,7 +137,7 @@ class _Walker:
             self.leaves.append(obj)
             self.found += 1
             return Tensor, lambda run: run.leaves[at]
-        if isinstance(obj, float | complex | slice):
+        if isinstance(obj, _BY_REPR):
             return (type(obj), repr(obj)), lambda _: obj  # repr tells -0.0 from 0.0, and nan equals itself
         if not (captured or callable(obj) or hasattr(obj, "__dict__")):
             # Whether two plain containers are one object must not change the key; a cycle through one is not legal.
@@ -122,33 +166,40 @@ class _Walker:
             return self.function(obj)
         opened = None if captured and _is_long(obj) else _open(obj, self.sort_dicts and not captured)
         if opened is None:
-            return _leaf_key(obj), lambda _: obj
+            if self.unopened is not None and not captured:
+                self.unopened.append(obj)
+            return _leaf_key(obj, captured), lambda _: obj
         static, children, close = opened
-        before = self.found
-        keys, builds = self.each(children, captured and not isinstance(obj, nn.Module))
+        before, is_module = self.found, isinstance(obj, nn.Module)
+        keys, build = self.each(children, captured and not is_module)
         key = type(obj), static, keys
-        if self.found == before and not isinstance(obj, tuple | functools.partial):
-            return _Same(obj) if captured and self.freeze_captured else key, lambda _: obj
-        return key, lambda run: close([build(run) for build in builds])
+        anew = self.unopened is not None and not captured and type(obj) in (list, dict)
+        if self.found == before and not (anew or isinstance(obj, (tuple, functools.partial))):
+            return _Same(obj) if captured and self.freeze_captured and not is_module else key, lambda _: obj
+        return key, lambda run: close(build(run))
 
-    def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], list[_Rebuild]]:
-        walked = [self.walk(child, captured) for child in children]
-        return tuple(key for key, _ in walked), [build for _, build in walked]
+    def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], Callable[[_Run], list[Any]]]:
+        children = list(children)
+        if len(children) > 4 and self.is_leaf is _is_tensor and all(map(_always_a_leaf, set(map(type, children)))):
+            start, end = len(self.leaves), len(self.leaves) + len(children)  # parameters, all in one go
+            self.leaves += children
+            self.found += len(children)
+            return (Tensor,) * len(children), lambda run: list(run.leaves[start:end])
+        keys, builds = zip(*[self.walk(child, captured) for child in children], strict=True) if children else ((), ())
+        return keys, lambda run: [build(run) for build in builds]
 
     def function(self, f: types.FunctionType) -> tuple[Any, _Rebuild]:
-        cell_names, global_names = _names_read(f.__code__)
-        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
-        names = [name for name in global_names if name in f.__globals__] if _is_users(f) else []
+        cells, cell_names, names = _scope(f)
 
         def current() -> list[Any]:
             held = [_contents(cells[name]) for name in cell_names] + [f.__globals__.get(name) for name in names]
             return [*held, f.__defaults__, f.__kwdefaults__]
 
-        keys, builds = self.each(current(), captured=True)
+        keys, build_values = self.each(current(), captured=True)
 
         def build(run: _Run) -> Any:
             # The values are those at the time of the walk, so a loop variable that has since moved on does no harm.
-            values = [build(run) for build in builds]
+            values = build_values(run)
             if all(new is old for new, old in zip(values, current(), strict=True)):
                 return f
             new_cells = {n: types.CellType(v) for n, v in zip(cell_names, values, strict=False) if v is not _UNSET}
@@ -162,6 +213,13 @@ class _Walker:
 
         assigned = tuple(_Same(cell) for name, cell in cells.items() if name not in cell_names)
         return (f.__code__, id(f.__globals__), keys, assigned), build
+
+
+def _scope(f: types.FunctionType) -> tuple[dict[str, types.CellType], list[str], list[str]]:
+    """f's cells, and the names of the cells and the globals that count as part of it."""
+    cell_names, global_names = _names_read(f.__code__)
+    cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+    return cells, cell_names, [name for name in global_names if name in f.__globals__] if _is_users(f) else []
 
 
 def _back_reference(obj: Any, number: int) -> _Rebuild | None:
@@ -181,8 +239,9 @@ def _open(obj: Any, sort_dicts: bool) -> tuple[Hashable, Iterable[Any], Callable
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return None, obj, lambda values: kind(*values)
     if kind is dict:
-        names = sorted(obj) if sort_dicts and all(isinstance(name, str) for name in obj) else list(obj)
-        return tuple(names), [obj[name] for name in names], lambda values: dict(zip(names, values, strict=True))
+        by_name = sort_dicts and all(issubclass(key_type, str) for key_type in set(map(type, obj)))
+        names = sorted(obj) if by_name else list(obj)
+        return tuple(names), list(map(obj.__getitem__, names)), lambda values: dict(zip(names, values, strict=True))
     if kind in SUPPORTED_NODES:
         node = SUPPORTED_NODES[kind]
         children, context = node.flatten_fn(obj)
@@ -203,7 +262,7 @@ def _open(obj: Any, sort_dicts: bool) -> tuple[Hashable, Iterable[Any], Callable
         name: getattr(obj, name) for name in _slots(obj.__class__) if hasattr(obj, name)
     }
     # A module has a dozen empty hook tables, which are not worth a walk.
-    names = [n for n, v in fields.items() if not (n.startswith("_") and isinstance(v, dict | set) and not v)]
+    names = [n for n, v in fields.items() if not (isinstance(v, _TABLES) and not v and n.startswith("_"))]
     items = dict(obj.items() if isinstance(obj, dict) else enumerate(obj) if isinstance(obj, list) else ())
     if not fields and not items:
         return None
@@ -228,18 +287,18 @@ def _with_fields(obj: Any, names: list[str], items: list[Any], values: list[Any]
     return new
 
 
-def _leaf_key(obj: Any) -> Any:
+def _leaf_key(obj: Any, captured: bool) -> Any:
     if isinstance(obj, set):
         return frozenset(obj)
     if isinstance(obj, Tensor):  # a skeleton's weight
         return obj.shape, obj.dtype
-    if hasattr(obj, "__array_interface__") and not isinstance(obj, type) and not _is_long(obj):
-        return type(obj), obj.shape, obj.dtype, obj.tobytes()
+    if hasattr(obj, "__array_interface__") and not isinstance(obj, type) and not (captured and _is_long(obj)):
+        return type(obj), obj.shape, obj.dtype, hashlib.sha256(obj.tobytes()).digest()
     return (type(obj), obj) if isinstance(obj, Hashable) else _Same(obj)
 
 
 def _is_long(obj: Any) -> bool:
-    if isinstance(obj, list | tuple | dict | set):
+    if isinstance(obj, _CONTAINERS):
         return len(obj) > _LONGEST_CAPTURED
     return hasattr(type(obj), "__array_interface__") and obj.size > _LONGEST_CAPTURED
 

@@ -16,6 +16,8 @@ from layers._transforms.flat import Flat, Tensors, is_inexact, replace, select
 from layers._transforms.loop import in_chunks
 from layers._transforms.regions import Loop
 
+_FIXED: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
 
 def loop_under_dynamo(
     step: Callable[[Tensors], Tensors], carry: Tensors, xs: Tensors, length: int, reverse: bool, chunk: int
@@ -50,8 +52,8 @@ def _loop(outline: fx.GraphModule, *operands: Any, length: int, reverse: bool, c
     (enter,), (leave,) = (outline.graph.find_nodes(op="call_function", target=f) for f in (_first_rows, _stacks))
     placeholders = outline.graph.find_nodes(op="placeholder")
     carries, looped_over = enter.args[0], [operands[placeholders.index(node)] for node in enter.args[2:]]
-    # Sizes that Dynamo left open are operands too. They are fixed here.
-    operands = tuple(int(x) if isinstance(x, torch.SymInt) else x for x in operands)
+    # Numbers that Dynamo left open are operands too. They are fixed here.
+    operands = tuple(_FIXED[type(x)](x) if type(x) in _FIXED else x for x in operands)
     read = [
         isinstance(x, Tensor) and any(user is not enter for user in node.users)
         for node, x in zip(placeholders, operands, strict=True)
@@ -59,8 +61,12 @@ def _loop(outline: fx.GraphModule, *operands: Any, length: int, reverse: bool, c
     read[placeholders.index(enter.args[1])] = True
     others = [None if isinstance(x, Tensor) else x for x in operands]
     count, body = len(looped_over), _between(outline, enter, leave)
-    step = Flat(body, lambda *xs: body(xs[:count], *replace(others, read, xs[count:])))
-    loop = Loop(step, carries, count - carries, length, reverse, backend)
+
+    @torch.enable_grad()  # Dynamo leaves out a switch, such as torch.func.grad's, to the mode that it traced in
+    def step(*tensors: Tensor) -> Tensors:
+        return body(tensors[:count], *replace(others, read, tensors[count:]))
+
+    loop = Loop(Flat(body, step), carries, count - carries, length, reverse, backend)
     results = in_chunks(loop, [*looped_over, *select(operands, read)], chunk)
     # Dynamo also asks for the step's intermediate values, in case the body has stored one. A loop has none to give.
     return [

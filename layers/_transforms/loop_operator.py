@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from layers._torch.functorch import outside_transforms
-from layers._torch.tracing import Layout, inductor, is_in_place, trace
+from layers._torch.tracing import Layout, is_in_place, lean_inductor, trace
 from layers._transforms.batched import BatchedLoop
 from layers._transforms.flat import Tensors, autocast_as, cut
 from layers._transforms.regions import Loop
@@ -22,7 +22,7 @@ class _Step:
 
     @functools.cached_property
     def run(self) -> Callable[..., Tensors]:
-        return inductor(self.graph, self.inputs, lean=True) if self.backend == "inductor" else self.graph.forward
+        return lean_inductor(self.graph, self.inputs) if self.backend == "inductor" else self.graph.forward
 
 
 # A compiled graph can hold only a name, and may come from a cache on disk. So the name is a digest of the step.

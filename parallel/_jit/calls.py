@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from layers._torch.tracing import Layout, is_in_place, trace
-from layers._transforms.flat import Tensors, is_inexact, replace, select
+from layers._transforms.flat import Tensors
 from parallel._jit import graphs
 
 _NUMBERS = itertools.count()
@@ -58,30 +58,8 @@ def traced(fn: Callable[..., Tensors], inputs: Sequence[Layout]) -> fx.Graph:
             node.meta["region"] = _REGIONS[node.args[1]]
         elif is_in_place(node):
             raise RuntimeError(
-                "A function under jit changed one of its arguments in place. Return the new value instead; "
-                "jit's `donate` reuses the argument's memory for it."
+                "A function under jit, or a block, remat or scan inside it, changed one of its arguments in place, or "
+                "a tensor that it closes over. Compute a new value instead (x = x + y for x += y); jit's `donate` "
+                "reuses an argument's memory."
             )
     return graph
-
-
-def joint_graph(fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:
-    """The graph that `partition` takes, and how many outputs fn has."""
-    count = 0
-
-    def both(*tensors: Tensor) -> Tensors:
-        nonlocal count
-        leaves = [x.detach().requires_grad_() for x in select(tensors, wanted)]
-        with torch.enable_grad():
-            outputs = fn(*replace(tensors, wanted, leaves))
-        count, floating = len(outputs), list(filter(is_inexact, outputs))
-        cotangents = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in floating]
-        live = [y.requires_grad for y in floating]
-        if any(live):
-            gradients = torch.autograd.grad(
-                select(floating, live), leaves, select(cotangents, live), materialize_grads=True
-            )
-        else:
-            gradients = tuple(map(torch.zeros_like, leaves))
-        return *outputs, *cotangents, *gradients
-
-    return traced(both, inputs), count

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, fx
 
+from layers._torch.tracing import Layout
 from parallel._jit import graphs
 
 
@@ -29,22 +30,23 @@ def donate(graph: fx.Graph, donated: Sequence[int]) -> None:
         warnings.warn(f"{unused} donated tensors are not reused: no result has their shape and dtype.", stacklevel=4)
 
 
-def check_unshared(tensors: Sequence[Tensor], donated: Sequence[int]) -> None:
-    given = set(donated)
+def check_unshared(tensors: Sequence[Tensor], spans: Sequence[tuple[int, bool]]) -> None:
+    """`spans` has each tensor's `span`, and whether it is donated."""
     end_of_any = end_of_donated = 0
-    for start, size, is_donated in sorted((x.data_ptr(), _span(x), i in given) for i, x in enumerate(tensors)):
+    for start, (size, is_donated) in sorted(zip(map(Tensor.data_ptr, tensors), spans, strict=True)):
         if size and start < (end_of_any if is_donated else end_of_donated):
             raise ValueError(
                 "A donated tensor shares its memory with another input, which the result would overwrite. "
                 "Clone one of them first."
             )
-        end_of_any = max(end_of_any, start + size)
-        end_of_donated = max(end_of_donated, start + size) if is_donated else end_of_donated
+        end = start + size
+        if end > end_of_any:
+            end_of_any = end
+        if is_donated and end > end_of_donated:
+            end_of_donated = end
 
 
-def _span(x: Tensor) -> int:
+def span(layout: Layout) -> int:
     """The bytes from the first element to the end of the last."""
-    if x.is_contiguous():
-        return x.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size()
+    last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return 0 if 0 in layout.shape else (last + 1) * layout.dtype.itemsize

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from layers._torch.tracing import Layout, inductor
+from layers._torch.tracing import Layout, inductor, lean_inductor
 from layers._transforms.flat import Tensors
 from parallel._jit import graphs
 from parallel._jit.calls import REGION
@@ -78,7 +78,7 @@ def _compiled(graph: fx.Graph, lean: bool) -> Executable:
         module = graphs.as_module(graph)
         for node in graph.nodes:
             node.meta = {}
-        found = _COMPILED[key] = _keeping_layouts(inductor(module, inputs, lean), promised)
+        found = _COMPILED[key] = _keeping_layouts((lean_inductor if lean else inductor)(module, inputs), promised)
     return found
 
 

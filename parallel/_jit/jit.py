@@ -2,24 +2,28 @@
 
 import functools
 import inspect
+import itertools
+import operator
 import traceback
 import types
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 from layers._torch.functorch import forward_mode_active, needs_gradient, transforms_active
-from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, is_fake
-from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_state, setting
-from layers._transforms.lift import Build, lift
+from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, default_device, is_fake
+from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_state, cut, select, setting
+from layers._transforms.lift import Build, Lifted, lift, lift_result
 from layers._transforms.regions import COMPILER
 from parallel._jit import graphs
 from parallel._jit.calls import traced
-from parallel._jit.donation import check_unshared, donate
+from parallel._jit.donation import check_unshared, donate, span
 from parallel._jit.executable import Executable, build
+from parallel._jit.reasons import History, describe_call
 from parallel._jit.regions import Compiler
 from parallel._torch.dtensor import Placed, from_local, to_local
 
@@ -29,6 +33,9 @@ R = TypeVar("R")
 _LIBRARIES = tuple(
     str(Path(p).parent) for p in (torch.__file__, Path(__file__).parent, Path(inspect.getfile(lift)).parent)
 )
+_NUMBERS = itertools.count()
+_SETTINGS = "autocast", "the default dtype", "the default device", "grad mode"
+_REQUIRES_GRAD, _SHAPE_AND_TYPE = operator.attrgetter("requires_grad"), operator.attrgetter("shape", "dtype", "device")
 
 
 def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool = True) -> "Jitted[P, R]":
@@ -45,7 +52,12 @@ def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool =
     >>> double = jit(lambda x: x * 2, inductor=False)
     >>> double(torch.ones(2)), double(torch.zeros(2)), double.compiles
     (tensor([2., 2.]), tensor([0., 0.]), 1)
+    >>> _ = double(torch.ones(3))
+    >>> double.reasons
+    ('first call', 'x: shape [2] -> [3]')
     """
+    if not callable(f):
+        raise TypeError(f"jit takes a function, got {type(f).__name__}.")
     return Jitted(f, (donate,) if isinstance(donate, int) else tuple(donate), inductor)
 
 
@@ -54,6 +66,7 @@ class _Entry(NamedTuple):
     build: Build  # the result, from its tensors
     placed: list[Placed | None]
     checks: list[Callable[[], None]]
+    spans: list[tuple[int, bool]]  # for `check_unshared`; empty if nothing is donated
 
 
 class Jitted(Generic[P, R]):
@@ -65,7 +78,10 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, f, updated=())
         self._lifted_as = f
         self._donated, self._inductor = donated, inductor
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[int, _Entry] = {}
+        self._numbers: dict[Hashable, int] = {}  # of the entries, by signature
+        self._recent: dict[Hashable, int] = {}  # the same, by the exact strides of each one's last call
+        self._history = History()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a decorator of a method, it takes `self` as one more argument."""
@@ -76,6 +92,11 @@ class Jitted(Generic[P, R]):
         """How many executables have been made."""
         return len(self._entries)
 
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Why each executable was made: how its call differed from the most similar one before it."""
+        return tuple(self._history.reasons)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         f = self._lifted_as
         if torch.compiler.is_dynamo_compiling() or COMPILER.get() or transforms_active() or forward_mode_active():
@@ -84,61 +105,100 @@ class Jitted(Generic[P, R]):
             raise TypeError(f"Argument {max(self._donated)} is donated, but only {len(args)} were passed by position.")
         # Each argument alone, so that passing one object twice is no other signature.
         parts = [lift(x, sort_dicts=True) for x in (*args, kwargs)] + [lift((f, AMBIENT.get()), freeze_captured=True)]
-        tensors = [x for part in parts for x in part.tensors]
-        if needs_gradient(*tensors) or any(map(is_fake, tensors)):
+        local = [x for part in parts for x in part.tensors]
+        plain = set(map(type, local)) <= {Tensor, nn.Parameter}
+        tracked = any(map(_REQUIRES_GRAD, local))
+        if (tracked and needs_gradient(*local)) or (not plain and any(map(is_fake, local))):
             return f(*args, **kwargs)
-        local, placed = to_local(tensors)
-        layouts = tuple(map(Layout.of, local))
-        key = tuple(part.key for part in parts), layouts, tuple(placed), autocast_state(), torch.get_default_dtype()
-        owners = [i for i, part in enumerate(parts) for _ in part.tensors]
-        donated = [n for n, owner in enumerate(owners) if owner in self._donated]
-        if donated:
-            check_unshared(local, donated)
-        if key not in self._entries:
-
-            def call(tensors: Tensors) -> Any:
-                rest = iter(tensors)
-                *args, kwargs, (f, ambient) = (part.build([next(rest) for _ in part.tensors]) for part in parts)
-                with setting(AMBIENT, ambient):
-                    return f(*args, **kwargs)
-
-            self._entries[key] = self._compile(call, layouts, placed, donated)
-        entry = self._entries[key]
+        local, placed = (local, [None] * len(local)) if plain else to_local(local)
+        if tracked or any(map(Tensor.is_conj, local)) or any(map(Tensor.is_neg, local)):
+            local = [x.detach().resolve_conj().resolve_neg() for x in local]  # a graph cannot see such lazy signs
+        static = tuple(part.key for part in parts), None if plain else tuple(placed), _settings()
+        recent = static, tuple(map(_SHAPE_AND_TYPE, local)), tuple(map(Tensor.stride, local))
+        if (number := self._recent.get(recent)) is None:
+            key = static, tuple(map(Layout.of, local))
+            if (number := self._numbers.get(key)) is None:
+                facts = describe_call(f, args, kwargs, dict(zip(_SETTINGS, _settings(), strict=True)))
+                entry, number = self._compile(parts, local, placed), next(_NUMBERS)
+                self._entries[number], self._numbers[key] = entry, number
+                self._history.add(facts)
+            for stale in [other for other, known in list(self._recent.items()) if known == number]:
+                self._recent.pop(stale, None)
+            self._recent[recent] = number
+        entry = self._entries[number]
+        if entry.spans:
+            check_unshared(local, entry.spans)
         for check in entry.checks:
             check()
         with torch.no_grad(), autocast_as(()):
-            results = entry.run(*(x.detach() if x.requires_grad else x for x in local))
+            results = entry.run(*local)
         return entry.build(from_local(results, entry.placed))
 
-    def _compile(
-        self, call: Callable[[Tensors], Any], layouts: Sequence[Layout], placed: list[Placed | None], donated: list[int]
-    ) -> _Entry:
-        found = []
+    def _compile(self, parts: list[Lifted], local: Tensors, placed: list[Placed | None]) -> _Entry:
+        if odd := [x.layout for x in local if x.layout != torch.strided]:
+            raise TypeError(f"jit takes dense tensors, got one of layout {odd[0]}. Convert it with .to_dense().")
+        layouts, found = list(map(Layout.of, local)), []
 
         def flat(*local: Tensor) -> Tensors:
-            result = lift(call(from_local(local, placed)))
+            result = lift_result(_call(parts, from_local(local, placed)))
             results, results_placed = to_local(result.tensors)
             found.append((result.build, results_placed))
             return results
 
-        try:
-            with setting(COMPILER, (compiler := Compiler())):
-                graph = traced(flat, layouts)
-        except DependsOnValues as error:
-            raise RuntimeError(
-                f"Under jit a tensor has no value yet, but the code needed one{_where(error)}\nUse torch.where in "
-                "place of a branch, keep shapes fixed, or pass the value as a Python number, which is static."
-            ) from error.__cause__
-        except ForeignTensor as error:
-            raise RuntimeError(
-                f"Code under jit used a tensor that is neither an argument nor found in a closure{_where(error)}\n"
-                "It would be frozen into the graph. Pass it as an argument."
-            ) from error.__cause__
+        graph, checks = _traced(flat, layouts)
         graphs.drop_dead(graph)
-        if donated:
-            donate(graph, donated)
+        given = [i in self._donated for i, part in enumerate(parts) for _ in part.tensors]
+        if any(given):
+            donate(graph, select(range(len(given)), given))
+        spans = list(zip(map(span, layouts), given, strict=True)) if any(given) else []
         ((result, results_placed),) = found
-        return _Entry(build(graph, self._inductor), result, results_placed, list(compiler.checks.values()))
+        return _Entry(build(graph, self._inductor), result, results_placed, checks, spans)
+
+
+def _settings() -> tuple[Hashable, ...]:
+    return autocast_state(), torch.get_default_dtype(), default_device(), torch.is_grad_enabled()
+
+
+def _call(parts: list[Lifted], tensors: Tensors) -> Any:
+    """The call again, on these tensors."""
+    given = cut(tensors, *(len(part.tensors) for part in parts[:-1]))
+    *args, kwargs, (f, ambient) = (part.build(own) for part, own in zip(parts, given, strict=True))
+    held = lift(f).tensors
+    with setting(AMBIENT, ambient):
+        result = f(*args, **kwargs)
+    if set(map(id, held)) - set(map(id, lift(f).tensors)):
+        warnings.warn(
+            "A function under jit replaced a tensor in a list, dict or object that it closes over. It ran on a copy, "
+            "so the change is lost. Pass the state as an argument and return the new one.",
+            stacklevel=1,
+        )
+    return result
+
+
+def _traced(flat: Callable[..., Tensors], layouts: list[Layout]) -> tuple[fx.Graph, list[Callable[[], None]]]:
+    before = torch.get_rng_state()
+    try:
+        with setting(COMPILER, (compiler := Compiler())):
+            graph = traced(flat, layouts)
+    except DependsOnValues as error:
+        raise RuntimeError(
+            f"Under jit a tensor has no value yet, but the code needed one{_where(error)}\nUse torch.where in "
+            "place of a branch, x[i[None]][0] in place of x[i], keep shapes fixed, or pass the value as a Python "
+            "number, which is static."
+        ) from error.__cause__
+    except ForeignTensor as error:
+        raise RuntimeError(
+            f"Code under jit used a tensor that is neither an argument nor found in a closure{_where(error)}\n"
+            "It would be frozen into the graph. Pass it as an argument."
+        ) from error.__cause__
+    # A trace draws nothing, so only seeding moves the generator to the start of a sequence.
+    after = torch.get_rng_state()
+    if not after.equal(before) and after.equal(torch.Generator().manual_seed(torch.initial_seed()).get_state()):
+        raise RuntimeError(
+            "A function under jit seeded torch's generator, which would happen only when it is traced. "
+            "Seed it before the call."
+        )
+    return graph, list(compiler.checks.values())
 
 
 def _where(error: Exception) -> str:

@@ -1,16 +1,14 @@
 """A loop's first derivative, from values that each forward step keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from layers._torch.tracing import Layout
 from layers._transforms.flat import Choice, Tensors, cut, replace, select
 from layers._transforms.regions import Loop
 from parallel._jit import graphs
-from parallel._jit.calls import joint_graph
 from parallel._jit.graphs import aten
 from parallel._jit.loops import Step, varying
 from parallel._jit.partition import affected, forward_part, may_save, partition, without
@@ -21,12 +19,10 @@ _CUTS = aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor
 
 
 class LoopGradient:
-    """`wanted` must hold for every floating carry."""
+    """From a step's joint graph, which has `count` outputs. `wanted` must hold for every floating carry."""
 
-    def __init__(
-        self, fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: Choice, carries: int, xs: int
-    ) -> None:
-        joint, self.count = joint_graph(fn, inputs, wanted)
+    def __init__(self, joint: fx.Graph, count: int, wanted: Choice, carries: int, xs: int) -> None:
+        self.count, inputs = count, graphs.placeholders(joint)
         saveable = _worth_saving(joint, self.count, carries + xs)
         self.halves = halves = partition(joint, len(inputs), self.count, "none", saveable)
         self.wanted, self.carries, self.xs = wanted, carries, xs

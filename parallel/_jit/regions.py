@@ -1,9 +1,10 @@
 """What `jit` offers `layers` while it traces: blocks and loops that compile once, with their backward passes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
 from layers._torch.functorch import outside_transforms, versions
 from layers._torch.tracing import Layout
@@ -12,7 +13,7 @@ from layers._transforms.flat import Choice, Flat, Tensors, cut, is_inexact, repl
 from layers._transforms.lift import Build
 from layers._transforms.regions import Loop, Remat, Shortcut
 from parallel._jit import graphs
-from parallel._jit.calls import Region, joint_graph, traced
+from parallel._jit.calls import Region, traced
 from parallel._jit.loop_gradient import LoopGradient
 from parallel._jit.loops import Step
 from parallel._jit.partition import Halves, partition, without
@@ -45,7 +46,7 @@ class Compiler:
         batched = Batched(flat, tensors, wanted)
 
         def make() -> tuple[Region, Halves, int, dict[Choice, tuple[Region, list[int]]]]:
-            joint, count = joint_graph(batched.fn, inputs, wanted)
+            joint, count = _joint(batched.fn, inputs, wanted)
             halves = partition(joint, len(inputs), count, remat)
             return Region(halves.forward, halves.saved), halves, count, {}
 
@@ -93,7 +94,7 @@ class Compiler:
         with outside_transforms(), torch.no_grad():
             gradient = self.cached(
                 ("loop", batched.key, batched.inputs, each),
-                lambda: LoopGradient(batched.fn, batched.inputs, each, loop.carries, loop.xs),
+                lambda: LoopGradient(*_joint(batched.fn, batched.inputs, each), each, loop.carries, loop.xs),
             )
             results = gradient.forward.looped(loop.length, loop.reverse, batched.tensors)
         untouched = versions(results)
@@ -118,3 +119,26 @@ def _backward(halves: Halves, live: Choice) -> tuple[Region, list[int]]:
     read = [bool(node.users) for node in graphs.placeholders(graph)]
     graph = graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph))
     return Region(graph), select(halves.reads, read)
+
+
+def _joint(fn: Callable[..., Tensors], inputs: Sequence[Layout], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:
+    """The graph that `partition` takes, and how many outputs fn has."""
+    count = 0
+
+    def both(*tensors: Tensor) -> Tensors:
+        nonlocal count
+        leaves = [x.detach().requires_grad_() for x in select(tensors, wanted)]
+        with torch.enable_grad():
+            outputs = fn(*replace(tensors, wanted, leaves))
+        count, floating = len(outputs), list(filter(is_inexact, outputs))
+        cotangents = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in floating]
+        live = [y.requires_grad for y in floating]
+        if any(live):
+            gradients = torch.autograd.grad(
+                select(floating, live), leaves, select(cotangents, live), materialize_grads=True
+            )
+        else:
+            gradients = tuple(map(torch.zeros_like, leaves))
+        return *outputs, *cotangents, *gradients
+
+    return traced(both, inputs), count

@@ -56,6 +56,13 @@ def test_attention_and_the_head_inside(transform, mode):
     check(lambda *xs: layers.remat(f)(*xs), f, [torch.randn(6, 2, 4).double(), inputs()[1]], transform, mode)
 
 
+def test_vmap_inside_under_torch_compile():
+    def f(wrap):
+        return lambda x, w: wrap(vmap(lambda row: (row @ w).sin()))(x)
+
+    check(f(layers.remat), f(lambda g: g), inputs(), "backward", "compile")
+
+
 def test_a_pullback_that_outlives_its_vjp():
     x, w = inputs()
     ours, theirs = (torch.func.vjp(vmap(model(wrap), (0, None)), x, w)[1] for wrap in (layers.remat, lambda f: f))

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from torch.func import grad
+from torch.func import grad, vmap
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -13,7 +13,7 @@ import layers
 import parallel
 from parallel import P
 from parallel._jit import calls, loops
-from tests.layers.battery import MODES, check, in_mode, peak_bytes
+from tests.layers.battery import MODES, assert_near, check, in_mode, peak_bytes
 from tests.ranks import run_ranks
 
 jit = functools.partial(parallel.jit, inductor=False)
@@ -128,6 +128,39 @@ def test_nested_and_inside_a_block_and_around_remat():
 
     for mode in ("eager", "jit"):
         check(f(layers.scan, layers.remat), f(python_loop, lambda g: g), inputs(3), "grad", mode)
+
+
+def test_transforms_in_the_body_under_torch_compile():
+    def f(scan):
+        def body(w):
+            return lambda h, x: (vmap(lambda row: row @ w)(x) + grad(lambda h: (h @ w).sin().sum())(h), None)
+
+        return lambda xs, w: scan(body(w), xs[0], xs)[0]
+
+    check(f(layers.scan), f(python_loop), inputs(), "backward", "compile")
+
+
+def test_results_that_are_inputs_views_or_repeated():
+    def f(scan):
+        def body(w):
+            return lambda c, x: ((c[1], c[0].T), (x, w, x, c[0].T, x[0].expand(2, 3), x[0] @ w))
+
+        return lambda xs, w: scan(body(w), (w, w * 2), xs.mT.contiguous().mT)
+
+    check(f(layers.scan), f(python_loop), inputs(), "grad", "jit")
+
+
+def test_a_gru_equals_torchs():
+    gru, xs = torch.nn.GRU(3, 3).double(), inputs()[0]
+    cell = torch.nn.GRUCell(3, 3, device="meta")
+    params = {name.removesuffix("_l0"): w.detach() for name, w in gru.named_parameters()}
+
+    def loss(params):
+        body = lambda h, x: (layers.apply(cell, params, x, h),) * 2  # noqa: E731
+        return layers.scan(body, torch.zeros_like(xs[0]), xs)[1].sin().sum()
+
+    ours = jit(grad(loss))(params)
+    assert_near([ours[name] for name in params], torch.autograd.grad(gru(xs)[0].sin().sum(), list(gru.parameters())))
 
 
 def test_attention_in_the_body():

@@ -1,6 +1,9 @@
 import dataclasses
 import functools
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.func import grad, jacrev, jvp, vmap
@@ -8,6 +11,7 @@ from torch.testing import assert_close
 
 import layers
 import parallel
+import zoo
 from parallel._jit import calls, executable
 
 jit = functools.partial(parallel.jit, inductor=False)
@@ -240,3 +244,154 @@ def test_without_a_compiler_the_error_names_the_way_out(monkeypatch):
     executable.check_compiler.cache_clear()
     with pytest.raises(RuntimeError, match=r"C\+\+ compiler.*--no-compile"):
         parallel.jit(lambda x: x.sin().cos() + 17)(torch.ones(3))
+
+
+def block(f, *args):
+    return layers.Context.create(torch.zeros(1, dtype=torch.long)).block(f, *args)
+
+
+def test_reasons_name_what_changed():
+    scale, table = 2, {"w": torch.ones(2)}
+    f = jit(lambda batch, mode="a": batch["x"].sum() * scale + table["w"].sum())
+    x = torch.ones(2, 3)
+    f({"x": x}), f({"x": x + 1}), f({"x": x[:1]}), f({"x": x.double()}), f({"x": x.T.contiguous().T})
+    f({"x": x, "y": None}), f({"x": x}, "b"), f({"x": x}, "c")
+    scale = 3
+    f({"x": x}, "c")
+    table["w"] = torch.ones(4)
+    f({"x": x}, "c")
+    with torch.autocast("cpu"):
+        f({"x": x}, "c")
+    assert f.reasons == (
+        "first call",
+        "batch['x']: shape [2, 3] -> [1, 3]",
+        "batch['x']: dtype float32 -> float64",
+        "batch['x']: strides [3, 1] -> [1, 2]",
+        "batch['y'] is new",
+        "mode is new",
+        "mode: 'b' -> 'c'",
+        "scale (captured by <lambda>): 2 -> 3",
+        "table (captured by <lambda>)['w']: shape [2] -> [4]",
+        "autocast: off -> (('cpu', torch.bfloat16),)",
+    )
+
+
+def test_a_train_step_says_why_it_compiled_again():
+    def loss(model, params, batch, *, mesh, seed):
+        return (params["weight"] * batch["x"]).sum(), 1, {}
+
+    optimizer = zoo.optim.sgd(0.1)
+    step = zoo.train_step(torch.nn.Identity(), optimizer, loss=loss, compile="trace")
+    for n, dtype in ((2, torch.float32), (3, torch.float32), (3, torch.float64)):
+        step(zoo.TrainState.create({"weight": torch.ones((), dtype=dtype)}, optimizer), {"x": torch.ones(n)})
+    assert step._step.reasons[1:] == (
+        "batch['x']: shape [2] -> [3]",
+        "state.params['weight']: dtype float32 -> float64",
+    )
+
+
+def test_it_keeps_no_input_alive():
+    f, x = jit(lambda d: d["x"] * 2), torch.ones(3)
+    alive = weakref.ref(x)
+    f({"x": x})
+    del x
+    gc.collect()
+    assert alive() is None
+
+
+def test_each_call_gets_lists_and_dicts_of_its_own():
+    f = jit(lambda x: (x, {"log": []}))
+    f(torch.ones(1))[1]["log"].append(1)
+    assert f(torch.ones(1))[1] == {"log": []}
+
+    def twice(x):
+        g = layers.remat(lambda x: (x * 2, []))
+        g(x)[1].append(1)
+        return g(x)[1]
+
+    assert jit(twice)(torch.ones(1)) == []
+
+
+def test_a_block_has_its_gradient_in_inference_mode():
+    x = torch.randn(3)
+    with torch.inference_mode():
+        assert_close(jit(grad(lambda x: block(torch.sin, x).sum()))(x), x.cos())
+
+
+def test_a_blocks_result_may_be_changed_in_place():
+    def f(w):
+        y, z = block(lambda w: (y := w @ w, (y + 1).sin()), w)
+        return (y.mul_(2) + z).sum()
+
+    w = torch.randn(2, 2)
+    assert_close(jit(grad(f))(w), grad(f)(w))
+
+
+@pytest.mark.parametrize("call", [block, lambda f, x: layers.remat(f)(x)])
+def test_an_unused_result_with_an_infinite_derivative_does_no_harm(call):
+    f, x = grad(lambda x: call(lambda x: (x * 2, x.sqrt()), x)[0]), torch.zeros(())
+    assert jit(f)(x) == f(x) == 2
+
+
+@pytest.mark.parametrize(("randomness", "distinct"), [("different", 3), ("same", 1)])
+def test_a_block_draws_as_the_enclosing_vmap_says(randomness, distinct):
+    f = vmap(lambda x: x + block(lambda: torch.rand(())), randomness=randomness)
+    assert len(jit(f)(torch.zeros(3)).unique()) == distinct
+
+
+def test_grad_mode_and_the_default_device_are_part_of_the_signature():
+    f = jit(lambda: torch.full((), torch.is_grad_enabled()))
+    with torch.no_grad():
+        assert not f()
+    assert f()
+    with torch.device("meta"):
+        assert f().is_meta
+
+
+def test_a_closed_over_module_is_followed_into_eval_mode():
+    dropout, x = torch.nn.Dropout(1.0), torch.ones(3)
+    f = jit(lambda x: dropout(x))
+    assert f(x).sum() == 0
+    dropout.eval()
+    assert f(x).sum() == 3
+
+
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_an_array_argument_is_static_by_value(size):
+    f, array = jit(lambda a: torch.from_numpy(a) * 1), np.ones(size)
+    f(array)
+    array[:] = 2
+    assert f(array)[0] == 2 and f(np.ones(size))[0] == 1
+
+
+def test_a_lazy_conjugate_is_seen():
+    f, z = jit(lambda z: z.imag * 2), torch.tensor(1 + 2j)
+    assert (f(z), f(z.conj())) == (4, -4)
+
+
+def test_replacing_a_closed_over_tensor_warns():
+    state = {"h": torch.zeros(1)}
+    with pytest.warns(UserWarning, match="the change is lost"):
+        jit(lambda x: state.update(h=state["h"] + x))(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: torch.distributions.Normal(x, x, validate_args=False), "inside a Normal"),
+        (lambda x: (x * i for i in range(2)), "inside a generator"),
+        (lambda x: torch.randn(2, generator=torch.Generator()), "cannot draw from a torch.Generator"),
+        (lambda x: (torch.manual_seed(1), torch.randn(2))[1], "Seed it before the call"),
+        (lambda x: x.numpy(), "has no value yet"),
+        (lambda x: f"{x:.2f}", "has no value yet"),
+        (lambda x: block(torch.relu_, x + 1), "or a block"),
+    ],
+)
+def test_what_a_graph_cannot_do_is_refused(f, message):
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        jit(f)(torch.ones(()))
+
+
+def test_a_sparse_tensor_is_refused():
+    with pytest.raises(TypeError, match="to_dense"):
+        jit(torch.sin)(torch.eye(2).to_sparse())
