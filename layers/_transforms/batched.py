@@ -1,6 +1,6 @@
 """Stepping out of the enclosing vmaps, for code that must see plain tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -35,7 +35,8 @@ class Batched:
                 in_dims.append(mapped)
         self.mapped = [dims.count(0) for dims in in_dims]  # how many leading dimensions of each tensor
         randomness = select(randomness, used)
-        self.key, self.fn = (flat.key, tuple(in_dims), tuple(self.sizes), tuple(randomness)), flat.fn
+        self.key: Hashable = flat.key, tuple(in_dims), tuple(self.sizes), tuple(randomness)
+        self.fn = flat.fn
         for i, size in enumerate(self.sizes):
             self.fn = _vmap(self.fn, tuple(dims[i] for dims in in_dims), size, randomness[i])
 

@@ -69,10 +69,8 @@ def _loop(outline: fx.GraphModule, *operands: Any, length: int, reverse: bool, c
     loop = Loop(Flat(body, step), carries, count - carries, length, reverse, backend)
     results = in_chunks(loop, [*looped_over, *select(operands, read)], chunk)
     # Dynamo also asks for the step's intermediate values, in case the body has stored one. A loop has none to give.
-    return [
-        results[node.args[1]] if node.target is operator.getitem and node.args[0] is leave else None
-        for node in outline.graph.output_node().args[0]  # type: ignore[union-attr]
-    ]
+    asked: Any = outline.graph.output_node().args[0]
+    return [results[n.args[1]] if n.target is operator.getitem and n.args[0] is leave else None for n in asked]
 
 
 def _between(outline: fx.GraphModule, enter: fx.Node, leave: fx.Node) -> fx.GraphModule:

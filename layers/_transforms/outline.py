@@ -13,7 +13,7 @@ from layers._transforms.lift import _VALUES, _contents, _is_long, _open, _scope,
 
 def outline(obj: Any, path: str, captured: bool = False) -> Iterator[tuple[str, Any, Hashable]]:
     """What `jit` keys on in obj, as (path, part, key), for messages. A part that holds others has its type as key."""
-    key: Hashable
+    key: Any
     seen, pending = {}, [(path, obj, captured)]
     while pending:
         path, obj, captured = pending.pop()

@@ -99,7 +99,7 @@ class _Step(NamedTuple):
         return [y if isinstance(y, Tensor) else _number_like(y, x) for y, x in pairs], result[1]
 
 
-def _run_step(tensors: Tensors, step: _Step) -> tuple[list[Tensor], _Form]:
+def _run_step(tensors: Tensors, step: _Step) -> tuple[Tensors, _Form]:
     """[*carry, *x] -> [*carry, *y], and y's form."""
     count = sum(step.carry.present)
     new, y = step.call(tensors[:count], tensors[count:])
@@ -115,7 +115,8 @@ def _run_step(tensors: Tensors, step: _Step) -> tuple[list[Tensor], _Form]:
 
 
 def _eager(step: _Step, state: Tensors, xs: Tensors, length: int, reverse: bool) -> tuple[Tensors, _Form]:
-    rows, order, ys, forms = [x.unbind() for x in xs], -1 if reverse else 1, [], []
+    rows, order, ys = [x.unbind() for x in xs], -1 if reverse else 1, []
+    forms: list[_Form] = []
     for t in range(length)[::order]:
         results, form = _run_step([*state, *(x[t] for x in rows)], step)
         state, y = results[: len(state)], results[len(state) :]

@@ -134,7 +134,7 @@ class Jitted(Generic[P, R]):
             results = entry.run(*local)
         return entry.build(from_local(results, entry.placed))
 
-    def _compile(self, parts: list[Lifted], local: Tensors, placed: list[Placed | None]) -> _Entry:
+    def _compile(self, parts: list[Lifted], local: Tensors, placed: Sequence[Placed | None]) -> _Entry:
         if odd := [x.layout for x in local if x.layout != torch.strided]:
             raise TypeError(f"jit takes dense tensors, got one of layout {odd[0]}. Convert it with .to_dense().")
         layouts, found = list(map(Layout.of, local)), []

@@ -40,7 +40,8 @@ class LoopGradient:
                 i = len(inputs) + carries + stacks.index(stack)  # type: ignore[arg-type]
             self.places.append(i)
         self.is_constant = [carries + xs <= i < len(inputs) for i in self.places]
-        self.forward = Step(halves.forward, *cut(arguments, carries, xs), results[:carries], stacks, [])
+        carry, rows, constants = cut(arguments, carries, xs)
+        self.forward = Step(halves.forward, carry, rows, constants, results[:carries], stacks, [])
 
     def backward(
         self, loop: Loop, inputs: Tensors, results: Tensors, cotangents: Tensors, live: Choice

@@ -72,7 +72,8 @@ class Step:
         self.added = sorted({i for i, _ in terms})  # these sums ride along with the carry
 
         self.ahead: list[tuple[int, int, slice]] = []  # slots[i] = slots[j] @ weight + bias, which are weights[k]
-        results, weights = [*new_carry, *(term for _, term in terms)], []
+        results = [*new_carry, *(term for _, term in terms)]
+        weights: list[Node] = []
         for node in graphs.needed(graphs.operations(graph), [*results, *(node for node, _ in slots)]):
             if found := loop_products.row_product(node, rows, changing):
                 place = slice(len(weights), len(weights) + len(found[1]))

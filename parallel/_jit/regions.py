@@ -77,9 +77,9 @@ class Compiler:
 
         def make() -> Step:
             graph = traced(batched.fn, batched.inputs)
-            carry, ys = cut(graphs.outputs(graph), loop.carries)
-            inputs = cut(graphs.placeholders(graph), loop.carries, loop.xs)
-            return Step(graph, *inputs, carry, [(y, graphs.layout(y).dense()) for y in ys], [])
+            new, ys = cut(graphs.outputs(graph), loop.carries)
+            carry, rows, constants = cut(graphs.placeholders(graph), loop.carries, loop.xs)
+            return Step(graph, carry, rows, constants, new, [(y, graphs.layout(y).dense()) for y in ys], [])
 
         with outside_transforms(), torch.no_grad():
             step = self.cached(("loop", batched.key, batched.inputs), make)
