@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent.parent
 TEXT = (ROOT / "LICENSE").read_text()
 SETTINGS = """
 model = "model"
-data = ["text.txt"]
+data = "text.txt"
 max-length = 32
 tokens_per_step = 64
 held_out_tokens = 0
@@ -106,6 +106,14 @@ def test_more_steps_stretch_the_cosine_and_keep_the_warmup(capsys):
     assert f"step 11 has the learning rate {rate:.3g} in place of 5e-06" in capsys.readouterr().err
     assert len(losses(OUT)) == 20 and losses(OUT)[:10] == before
     assert (OUT / "final/model.safetensors").read_bytes() != model
+
+
+@pytest.mark.parametrize("flags", ["--lora-rank 2", "--streaming --context-schedule 0:16,5:32 --optimizer muon"])
+def test_other_kinds_of_run_resume_bit_for_bit(flags):
+    for out, steps in [("twice", 3), ("twice", 7), ("once", 7)]:
+        train(f"{flags} --out {out} --steps {steps} --decay-steps 7 --save-every 1 --lr 0.01")
+    assert losses("twice") == losses("once")
+    assert Path("twice/final/model.safetensors").read_bytes() == Path("once/final/model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(

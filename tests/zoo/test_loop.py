@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -17,6 +18,7 @@ from tests.zoo.forked import Job, metrics
 from tests.zoo.small import packed_batch, small_model
 from zoo._errors import InputError
 from zoo._training import checkpoints, readings, saving
+from zoo._training.step import TrainStep
 
 OPTIMIZER = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(zoo.optim.warmup_cosine(0.05, 2, 6)))
 DOCUMENTS = [[(n * k) % 31 for k in range(n % 5 * 9 + 3)] for n in range(60)]  # most are cut across rows
@@ -138,6 +140,24 @@ def test_the_place_in_the_data_comes_back(tmp_path):
     train(stream, steps=2, out=tmp_path)
     train(stream, steps=3, out=tmp_path)
     assert asked == [(0, None), (2, {"offset": 20})]
+
+
+def test_the_next_batch_is_made_while_a_step_runs(monkeypatch):
+    batches, made = data(), [threading.Event() for _ in range(4)]
+    make, call = type(batches).__getitem__, TrainStep.__call__
+
+    def once_the_next_is_made(self, state, batch):
+        assert made[int(state.step) + 1].wait(60)
+        return call(self, state, batch)
+
+    def noting(self, n):
+        time.sleep(0.05)  # so that the step has begun
+        made[n].set()
+        return make(self, n)
+
+    monkeypatch.setattr(type(batches), "__getitem__", noting)
+    monkeypatch.setattr(TrainStep, "__call__", once_the_next_is_made)
+    assert int(train(batches, steps=3).step) == 3
 
 
 def test_an_iterator_is_not_read_beyond_the_last_step(tmp_path):

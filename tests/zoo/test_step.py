@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import parallel
 import zoo
-from parallel._jit import executable, regions
+from parallel._jit import calls, executable
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 
 BATCH = packed_batch([5, 6, -2], [13])
@@ -40,9 +40,9 @@ def test_steps_equal_torch_optim(compile):
 def attention_calls(monkeypatch):
     from layers._attention import cpu
 
-    calls, forward = [], cpu.forward
-    monkeypatch.setattr(cpu, "forward", lambda *args: calls.append(None) or forward(*args))
-    return calls
+    made, forward = [], cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda *args: made.append(None) or forward(*args))
+    return made
 
 
 @pytest.mark.parametrize(("remat", "passes"), [("none", 1), ("keep_attention", 1), ("full", 2)])
@@ -54,9 +54,9 @@ def test_remat_changes_what_is_recomputed_and_not_the_gradient(remat, passes, at
 
 
 def test_each_kind_of_block_compiles_once_at_any_depth(monkeypatch):
-    compiled, traced, trace = [], [], regions.trace
+    compiled, traced, trace = [], [], calls.trace
     monkeypatch.setattr(executable, "inductor", lambda graph, inputs: compiled.append(graph.code) or graph.forward)
-    monkeypatch.setattr(regions, "trace", lambda *args: traced.append(None) or trace(*args))
+    monkeypatch.setattr(calls, "trace", lambda *args: traced.append(None) or trace(*args))
     counts = []
     for depth in (4, 10):
         monkeypatch.setattr(executable, "_COMPILED", {})

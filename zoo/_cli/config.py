@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,15 +12,26 @@ from zoo._cli.flags import flag
 from zoo._errors import InputError
 from zoo._training.folder import FORMAT
 
+# What other trainers call these settings.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "batch_size": "tokens_per_step",
+    "seq_len": "max_length",
+    "max_steps": "steps",
+    "output_dir": "out",
+    "save_steps": "save_every",
+    "resume": "out",
+}
+
 
 def with_file(settings: type, flags: Sequence[str]) -> list[str]:
     """The flags, after those that the file named by --config adds."""
     hints = get_type_hints(settings)
     names = [field.name for field in dataclasses.fields(settings)]
     given = {text.partition("=")[0].replace("_", "-"): i for i, text in enumerate(flags) if text.startswith("--")}
-    known = [*map(flag, names), *(flag(f"no_{name}") for name in names if _is_switch(hints[name])), "--help"]
+    known = [*map(flag, names), *(flag(f"no_{name}") for name in names if hints[name] is bool), "--help"]
     for name in given:
-        if name not in (*known, "--"):
+        if name not in known and re.fullmatch(r"--(?!tyro)[\w-]+", name):
             raise InputError(f"There is no flag {name}.{_suggestion(name, known)} --help lists them all.")
     if "--config" not in given:
         return list(flags)
@@ -61,13 +73,9 @@ def _as_flags(name: str, value: Any, hint: Any, path: str) -> list[str]:
     if isinstance(value, bool) != (bool in kinds) or (isinstance(value, list) and not several):
         wanted = "true or false" if bool in kinds else "a list" if several else "one number or string"
         raise InputError(f"{name} in {path} must be {wanted}, got {value!r}.")
-    if _is_switch(hint):
+    if hint is bool:
         return [flag(name if value else f"no_{name}")]
     return [flag(name), *map(str, value)] if isinstance(value, list) else [f"{flag(name)}={value}"]
-
-
-def _is_switch(hint: Any) -> bool:
-    return hint is bool
 
 
 def _suggestion(name: str, known: Sequence[str]) -> str:
@@ -75,15 +83,3 @@ def _suggestion(name: str, known: Sequence[str]) -> str:
     meant = _OTHER_NAMES.get(name.lstrip("-").replace("-", "_"), "")
     close = [each for each in known if each in (meant, flag(meant))] or close
     return f" Did you mean {close[0]}?" if close else ""
-
-
-# What other trainers call them.
-_OTHER_NAMES = {
-    "learning_rate": "lr",
-    "batch_size": "tokens_per_step",
-    "seq_len": "max_length",
-    "max_steps": "steps",
-    "output_dir": "out",
-    "save_steps": "save_every",
-    "resume": "out",
-}

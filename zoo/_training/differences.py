@@ -51,7 +51,7 @@ def model_identity(model: Model) -> dict[str, Any]:
 
 
 def _changed_fields(config: Any, prefix: str) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         value, name = getattr(config, field.name), prefix + field.name
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

@@ -77,7 +77,8 @@ class Feed:
             while len(self._ahead) < wanted:
                 self._ahead.append(self._thread.submit(next, self._source, _END))
         elif not self._ahead:
-            self._ahead.append(future := Future())
+            future: Future[Any] = Future()
+            self._ahead.append(future)
             try:
                 future.set_result(next(self._source, _END))
             except Exception as error:

@@ -76,7 +76,7 @@ def load_state(folder: str | os.PathLike[str], like: TrainState | None = None, *
 
 def first_good(checkpoints: Sequence[Path], load: Callable[[Path], T]) -> tuple[T, dict[Path, str]]:
     """The first that loads, and what is wrong with those before it."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for checkpoint in checkpoints:
         try:
             return load(checkpoint), damaged

@@ -79,7 +79,8 @@ def train(
     channel = channel_for(state, step._mesh)
     report = Report(silent=channel.rank > 0)
     with ExitStack() as stack:
-        run, position, trace = None, {}, None
+        run = trace = None
+        position: dict[str, Any] = {}
         if out is not None:
             identity = model_identity(step._model) | data_identity(batches) if identity is None else identity
             options = Options(save_every, keep, identity, settings, tensorboard)
@@ -123,7 +124,9 @@ def _take_steps(
 ) -> TrainState:
     """An ordinary step never waits for the device to finish it."""
     device, done, skips = state.step.device, int(state.step), 0
-    readings, last = Readings(device), feed.ended
+    if run:
+        run.before_steps()
+    readings, last = Readings(device), feed.ended or bool(run and run.stopping)
     while not last:
         done += 1
         if trace:
@@ -136,7 +139,8 @@ def _take_steps(
         if run:
             run.after_step(done)
         last = feed.ended or bool(run and run.stopping)
-        measure = (feed.ended and not feed.error) or bool(eval_every and done % eval_every == 0)
+        # A run that is told to stop may have little time left, and saves without measuring.
+        measure = (feed.ended and not feed.error) or bool(eval_every and done % eval_every == 0 and not last)
         pause = last or measure or bool(run and run.save_due) or bool(trace and trace.ends_with(done))
         for line in readings.lines(catch_up=pause):
             if line["step"] == done and trace and (last or trace.ends_with(done)) and trace.close():

@@ -11,7 +11,7 @@ from zoo._errors import InputError
 from zoo._training.files import write_whole
 from zoo._training.metrics import METRICS, read_metrics
 
-_POINTS = 100  # a longer curve is drawn faintly, under its means over about this many stretches
+_POINTS = 40  # a longer curve is drawn faintly, under its means over about this many stretches
 
 
 def can_plot() -> bool:
@@ -32,6 +32,7 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
     axes = figure.subplots()
     names = [(run.parent if run.is_file() else run).resolve().name for run in runs]
     names = names if len(set(names)) == len(names) else list(map(str, runs))
+    held_out = False
     for number, (run, name) in enumerate(zip(runs, names, strict=True)):
         colour, curves = f"C{number}", _curves(run, metric, against)
         x, y = curves[metric]
@@ -42,12 +43,12 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
                 np.r_[np.geomspace(1, 4 * width, 12).astype(int) - 1, np.arange(5 * width, len(y), width)]
             )
             x, y = (np.add.reduceat(values, starts) / np.diff(starts, append=len(values)) for values in (x, y))
-        label = name if len(runs) > 1 else "training" if metric == "loss" else name
+        label = "training" if len(runs) == 1 and metric == "loss" else name
         axes.plot(x, y, color=colour, linewidth=1.5, marker="." if len(y) < 20 else None, label=label)
         if metric == "loss" and "held_out_loss" in curves:
             axes.plot(*curves["held_out_loss"], "o", color=colour, markerfacecolor="white", markersize=5, zorder=3)
-            names[number] = ""  # it has such marks
-    if "" in names:
+            held_out = True
+    if held_out:
         axes.plot([], [], "o", color="grey" if len(runs) > 1 else "C0", markerfacecolor="white", label="held out")
     axes.set(xlabel=against, ylabel="loss (nats a token)" if metric == "loss" else metric.replace("_", " "))
     axes.set(yscale="log" if log else "linear")

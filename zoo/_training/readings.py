@@ -60,8 +60,8 @@ class Readings:
         while len(self._waiting) > (0 if catch_up else self._behind):
             facts, copies, start, end = self._waiting.popleft()
             seconds = end.wait_and_subtract(start)
-            line = {"step": facts["step"]} | {name: x.tolist() for name, x in copies.items()} | facts
-            line["seconds"] = seconds
+            values: dict[str, Any] = {name: x.tolist() for name, x in copies.items()}
+            line = {"step": facts["step"]} | values | facts | {"seconds": seconds}
             if "tokens" in line:
                 line["tokens_per_second"] = line["tokens"] / seconds
             if not (math.isfinite(line["loss"]) and math.isfinite(line["grad_norm"])):

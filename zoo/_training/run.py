@@ -39,7 +39,13 @@ def opened(
     with ExitStack() as stack:
         stack.enter_context(folder.claimed(path, channel))
         on_first(channel, lambda: folder.check_same_run(path, options.identity))
-        yield Run(path, channel, options, say, stack)
+        run = Run(path, channel, options, say, stack)
+        try:
+            yield run
+        except RuntimeError as error:
+            if run._signals.received == signal.SIGINT:  # a terminal sends Ctrl-C to the compiler too
+                raise KeyboardInterrupt from error
+            raise
 
 
 class Run:
@@ -82,6 +88,10 @@ class Run:
         if self._metrics:
             self._metrics.write(line)
 
+    def before_steps(self) -> None:
+        """Sets `stopping`, so that a signal need not wait for the first step to compile."""
+        self.stopping = max(self._channel.exchange(self._signals.received))
+
     def after_step(self, done: int) -> None:
         """Sets `stopping` and `save_due`. Several ranks vote now and count after the next step, so none waits."""
         every = self._options.save_every
@@ -104,7 +114,7 @@ class Run:
         done = int(state.step)
         self._poll()
         self.checkpoints.wait()
-        if self._options.keep and self.checkpoints.newest != done:
+        if self._options.keep and done and self.checkpoints.newest != done:
             self.save(state, feed)
             self.checkpoints.wait()
         if self._channel.rank == 0 and not self.stopping and can_plot():
@@ -113,6 +123,7 @@ class Run:
             except (InputError, OSError) as error:
                 warnings.warn(f"loss.png was not drawn: {error}", stacklevel=2)
         if number := max(self._channel.exchange(self._signals.received)):
-            saved = f"saved in {self.out}, from where the same command goes on" if self._options.keep else "not saved"
+            kept = self.checkpoints.newest == done
+            saved = f"saved in {self.out}, from where the same command goes on" if kept else "nothing is saved"
             self._say(f"stopped by {signal.Signals(number).name} after step {done}; {saved}")
             self._signals.deliver(number)
