@@ -55,7 +55,7 @@ def test_remat_changes_what_is_recomputed_and_not_the_gradient(remat, passes, at
 
 def test_each_kind_of_block_compiles_once_at_any_depth(monkeypatch):
     compiled, traced, trace = [], [], calls.trace
-    monkeypatch.setattr(executable, "inductor", lambda graph, inputs: compiled.append(graph.code) or graph.forward)
+    monkeypatch.setattr(executable, "inductor", lambda graph, *_: compiled.append(graph.code) or graph.forward)
     monkeypatch.setattr(calls, "trace", lambda *args: traced.append(None) or trace(*args))
     counts = []
     for depth in (4, 10):
@@ -69,6 +69,22 @@ def test_each_kind_of_block_compiles_once_at_any_depth(monkeypatch):
         counts.append(len(compiled))
         compiled.clear(), traced.clear()
     assert counts[0] == counts[1]
+
+
+def test_the_guard_against_nan_fuses_into_the_update(monkeypatch):
+    def pieces():
+        compiled, (model, params) = [], small_model(layers=4)
+        monkeypatch.setattr(executable, "inductor", lambda graph, *_: compiled.append(graph.code) or graph.forward)
+        monkeypatch.setattr(executable, "_COMPILED", {})
+        optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(1e-2))
+        zoo.train_step(model, optimizer, donate=True)(zoo.TrainState.create(params, optimizer), BATCH)
+        return compiled
+
+    guarded = pieces()
+    monkeypatch.setattr("zoo._training.step._if", lambda finite, new, old: new)
+    assert len(guarded) == len(pieces())
+    updates = [code for code in guarded if "aten.lerp" in code]
+    assert updates and all("aten.where" in code for code in updates)
 
 
 def test_twelve_buckets_compile_twelve_times():
