@@ -13,7 +13,9 @@ from zoo._models.presets import preset
 from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
+from zoo._training.loading import load_state
 from zoo._training.loop import train
+from zoo._training.saving import save_state
 from zoo._training.state import TrainState
 from zoo._training.step import train_step
 
@@ -29,6 +31,7 @@ __all__ = [
     "batches",
     "generate",
     "load",
+    "load_state",
     "load_tokenizer",
     "lora",
     "loss",
@@ -36,6 +39,7 @@ __all__ = [
     "patch",
     "preset",
     "save",
+    "save_state",
     "token_losses",
     "train",
     "train_step",

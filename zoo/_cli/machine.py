@@ -43,7 +43,14 @@ class MachineSettings:
             mesh = parallel.Mesh(device=self.device, timeout=None, **axes)
         except ValueError as error:
             raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
-        agree(mesh, {flag(k): v for k, v in dataclasses.asdict(self).items() if k not in ("data", "out", "config")})
+        agree(
+            mesh,
+            {
+                flag(k): v
+                for k, v in dataclasses.asdict(self).items()
+                if k not in ("data", "eval_data", "out", "config")
+            },
+        )
         return mesh
 
     def check_compiler(self, mesh: parallel.Mesh) -> None:
