@@ -1,5 +1,6 @@
 """The layer: route each token, sort the tokens by expert, multiply in groups, and put them back."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -20,7 +21,7 @@ class Experts(nn.Module):
     """x [..., dim] -> (y [..., dim], load [2, experts]): gated MLPs, of which a router picks `active` for each token.
 
     No token is dropped, and no shape depends on the routing. `load` has two sums over the tokens for each expert: how
-    many chose it, and the probability that they gave it. Add the loads of all layers for `balancing_loss`.
+    many chose it, and the probability that they gave it. Add up the loads of all layers for `balanced`.
 
     Args:
         hidden: the width of one expert.
@@ -95,12 +96,28 @@ class Experts(nn.Module):
         tokens = load[1].detach().sum().clamp(min=0.5)  # each token's probabilities sum to 1
         return load.shape[1] * (load[0] / tokens * load[1] / tokens).sum()
 
+    @staticmethod
+    def balanced(logits: Logits, load: Tensor, balancing: float = 0.001) -> Logits:
+        """The logits for your module to return, so that `zoo.train_step` adds `balancing` × the balancing loss.
+
+        `load` [2, experts] is summed over the layers. On a mesh, the zoo sums it over the ranks too.
+        """
+        if not isinstance(logits, Logits):
+            raise TypeError(f"logits must be layers.Logits(hidden, weight), got {type(logits).__name__}.")
+        if not isinstance(load, Tensor) or load.dim() != 2 or len(load) != 2:
+            got = tuple(load.shape) if isinstance(load, Tensor) else type(load).__name__
+            raise ValueError(f"load must be the sum of the layers' loads, [2, experts], got {got}.")
+        if not (isinstance(balancing, int | float) and 0 <= balancing < math.inf):
+            raise ValueError(f"balancing must be a number of at least 0, got {balancing!r}.")
+        return RoutedLogits(logits.hidden, logits.weight, logits.softcap, load=load, balancing=balancing)
+
 
 @dataclass(frozen=True, eq=False)
 class RoutedLogits(Logits):
     """What a model with experts returns."""
 
     load: Tensor = field(kw_only=True)  # [2, experts], summed over the layers
+    balancing: float = field(kw_only=True)
 
 
 class _GroupedMLP(nn.Module):

@@ -8,6 +8,7 @@ import torch
 from torch.func import grad, jvp
 from torch.testing import assert_close
 
+import layers
 import zoo
 from parallel import Mesh
 from parallel._jit import calls
@@ -33,6 +34,25 @@ def check_step(model, params, mesh=None, **options):
 
 def test_a_simulated_mesh_changes_nothing():
     check_step(*small_model(**ROUTED), Mesh.simulated(data=2, seq=3), compile=False, remat="full")
+
+
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mlp = layers.Embedding(31, 8, std=1), layers.Experts(8, 8, experts=3, active=2, std=0.5)
+
+    def forward(self, tokens, context):
+        y, load = context.block(self.mlp, self.embed(tokens), context.segments >= 0)
+        return layers.Experts.balanced(layers.Logits(y, self.embed.weight), load, 0.5)
+
+
+def test_a_module_of_ones_own_is_balanced():
+    model = zoo.Model(Routed())
+    params = model.init(dtype=torch.float64)
+    check_step(model, params, Mesh.simulated(seq=2))
+    p = (params["embed.weight"][BATCH.tokens[BATCH.segments >= 0]] @ params["mlp.router.weight"].T).softmax(-1)
+    chosen = (p > p.amin(-1, keepdim=True)).double()
+    assert_close(balancing_loss(model, params, BATCH), 3 * chosen.mean(0) @ p.mean(0))
 
 
 def with_sharded_parameters():

@@ -5,8 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from layers import Context, Embedding, Linear, Logits
-from layers._experts.layer import RoutedLogits
+from layers import Context, Embedding, Experts, Linear, Logits
 from zoo._models.block import Block, make_norm
 from zoo._models.config import Config
 
@@ -41,8 +40,8 @@ class Decoder(nn.Module):
                 x, load = x
                 loads.append(load)
         head = self.embed if self.head is None else self.head
-        parts = self.norm(x, context.dtype), head.weight, config.logit_softcap
-        return RoutedLogits(*parts, load=torch.stack(loads).sum(0)) if loads else Logits(*parts)
+        logits = Logits(self.norm(x, context.dtype), head.weight, config.logit_softcap)
+        return Experts.balanced(logits, torch.stack(loads).sum(0), config.balancing) if loads else logits
 
     def _embed(self, tokens: Tensor, context: Context) -> Tensor:
         x = self.embed(tokens)

@@ -34,7 +34,7 @@ def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: 
     return _run(_each, model, params, batch, mesh)
 
 
-def balancing_loss(model: Model, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+def balancing_loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
     """How unevenly the experts are loaded, over all layers and all tokens but padding: `active_experts` if evenly.
 
     It runs the model once, without the head. `train_step`'s default loss has it already, times `config.balancing`.
@@ -57,9 +57,8 @@ def next_token_loss(
     count = _count(batch)
     if not loads:
         return total, count, {}
-    balance = Experts.balancing_loss(loads[0]) * count  # the step divides by the count
-    metrics = {"cross_entropy": total, "balancing_loss": balance}
-    return total + as_model(model).config.balancing * balance, count, metrics
+    balance, weighted = (Experts.balancing_loss(load) * count for load in loads)  # the step divides by the count
+    return total + weighted, count, {"cross_entropy": total, "balancing_loss": balance}
 
 
 def _count(batch: Batch) -> Tensor:
@@ -91,9 +90,16 @@ def _total(output: Logits | Tensor, targets: Tensor) -> Tensor:
 
 def _load(output: Logits | Tensor, targets: Tensor) -> Tensor:
     if not isinstance(output, RoutedLogits):
-        raise InputError("The balancing loss needs the zoo's decoder with experts, as from preset(..., experts=8).")
+        raise InputError(
+            "The balancing loss needs a decoder with experts, as from preset(..., experts=8), or a module that returns "
+            "layers.Experts.balanced(logits, load)."
+        )
     return output.load
 
 
 def _total_and_load(output: Logits | Tensor, targets: Tensor) -> list[Tensor]:
-    return [_total(output, targets), *([output.load] if isinstance(output, RoutedLogits) else [])]
+    if not isinstance(output, RoutedLogits):
+        return [_total(output, targets)]
+    # Only sums leave a mesh, so the weight travels in a second load. The loss is linear in its first row.
+    chosen, probabilities = output.load
+    return [_total(output, targets), output.load, torch.stack([chosen * output.balancing, probabilities])]
