@@ -6,6 +6,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -189,6 +190,20 @@ def test_transformers_loads_what_is_saved(case, tmp_path):
     assert len({p.untyped_storage().data_ptr() for p in params.values()}) == len(params)
 
 
+@battery
+def test_peft_loads_the_default_adapters(case, tmp_path):
+    model, params = zoo.lora.add(case.model, case.params, rank=2)
+    params = {name: torch.randn_like(x) / 8 if "lora_b" in name else x for name, x in params.items()}
+    zoo.lora.save(model, params, tmp_path)
+    agree(peft.PeftModel.from_pretrained(read(case.folder), tmp_path), model, params)
+
+
+@pytest.mark.parametrize("name", ["mamba2"])
+def test_an_adapter_that_peft_refuses_is_not_written(case, tmp_path):
+    with pytest.raises(InputError, match=r"peft has no layer .*out_proj"):
+        zoo.lora.save(*zoo.lora.add(case.model, case.params, targets="blocks.*"), tmp_path)
+
+
 @with_variants
 def test_keys_of_transformers_4_mean_the_same(case):
     assert _parse(case.keys, "the old keys") == case.model.config
@@ -269,9 +284,9 @@ def test_cached_logits_equal_the_full_forward(case, monkeypatch):
 def test_only_attention_makes_the_cache_grow(case, attending):
     def size(length):
         tokens = TOKENS[:1, :length]
-        context = CachedContext.of_last(length, layers.Context.create(tokens))
+        context = CachedContext.of(tokens, None, torch.float32)
         cache = with_cache(layers.apply, (case.model._module, case.params, tokens, context), {}, None)[1]
-        return sum(x.numel() for x in tree_leaves(cache))
+        return sum(x.numel() for x in tree_leaves(cache) if isinstance(x, torch.Tensor))
 
     config = case.model.config
     assert size(24) - size(4) == attending * 20 * 2 * config.kv_heads * config.head_dim

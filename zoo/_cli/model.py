@@ -135,7 +135,7 @@ def _check_adapter_flags(settings: TrainingModelSettings) -> None:
 
 def _with_adapters(chosen: Chosen, settings: TrainingModelSettings, seed: int) -> Chosen:
     assert settings.lora_rank is not None
-    model = with_adapters(chosen.model, settings.lora_rank, settings.lora_alpha, settings.lora_targets or "blocks.*")
+    model = with_adapters(chosen.model, settings.lora_rank, settings.lora_alpha, settings.lora_targets or None)
     places_of_adapters(model)  # now, not after the training
     folder = Path(settings.model).expanduser()
     return dataclasses.replace(

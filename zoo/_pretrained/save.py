@@ -43,6 +43,7 @@ def save(
     """
     folder = Path(os.path.expanduser(folder))
     check_savable(model, folder, tokenizer)
+    _check_plain(model)
     _check_params(model, params)
     dtype = functools.reduce(torch.promote_types, {p.dtype for p in params.values()})
     texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None)
@@ -75,6 +76,16 @@ def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None
             if "model_type" in read_json(folder / CONFIG):
                 return
         raise InputError(f"{folder / CONFIG} is not a model's and would be overwritten. Move it or save elsewhere.")
+
+
+def _check_plain(model: Model) -> None:
+    if hasattr(model._module, "_needed"):
+        raise InputError("This model is patched, and a checkpoint cannot hold patches. Save the plain one.")
+    if any(name.endswith(".lora_a") for name in model.shapes):
+        raise InputError(
+            "This model has adapters, which a checkpoint has no place for. Merge them first, with "
+            "zoo.save(*zoo.lora.merge(model, params), folder), or write only them with zoo.lora.save."
+        )
 
 
 def _check_params(model: Model, params: Mapping[str, Tensor]) -> None:

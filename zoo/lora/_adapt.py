@@ -12,6 +12,7 @@ from layers._dtypes import at_least_float32
 from layers._nn.weights import Params, check_params, some
 from parallel._sharding.sharded import beside, placed_like
 from zoo._errors import InputError
+from zoo._models.decoder import Decoder
 from zoo._models.matrices import routing_layers
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
@@ -27,14 +28,14 @@ def add(
     *,
     rank: int = 8,
     alpha: float | None = None,
-    targets: Patterns = "blocks.*",
+    targets: Patterns | None = None,
     seed: int = 0,
 ) -> tuple[Model, Params]:
     """The model and `params`, with an adapter on each linear layer whose name fits `targets`. They compute the same.
 
     A layer's weight becomes `weight + alpha / rank * lora_b @ lora_a`, with the new parameters `lora_a` [rank, inputs]
     and `lora_b` [outputs, rank]. `alpha` is `2 * rank` by default. To train only those, create the `TrainState` with
-    `freeze=["*", "!*.lora_?"]`.
+    `freeze=["*", "!*.lora_?"]`. The default targets are all the linear layers in the blocks that peft can adapt.
 
     >>> model = Model(preset("tiny", layers=1))
     >>> model, params = add(model, model.init(), rank=4, targets="*.attention.q")
@@ -47,12 +48,13 @@ def add(
     return model, with_first_values(model, params, seed)
 
 
-def with_adapters(model: Model, rank: int, alpha: float | None, targets: Patterns) -> Model:
+def with_adapters(model: Model, rank: int, alpha: float | None, targets: Patterns | None) -> Model:
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise InputError(f"An adapter's rank must be a positive whole number, got {rank!r}.")
     if alpha is not None and not 0 < alpha < math.inf:
         raise InputError(f"An adapter's alpha must be positive, got {alpha!r}.")
-    names = matching(targets, linear_layers(model), "linear layer")
+    names = matching("blocks.*" if targets is None else targets, linear_layers(model), "linear layer")
+    names = [name for name in names if targets is not None or not refused_by_peft(model, name)]
     if not names:
         raise InputError(f"The targets {targets!r} leave no layer to adapt.")
     return adapted(model, dict.fromkeys(names, (rank, alpha or 2 * rank)))
@@ -65,6 +67,11 @@ def linear_layers(model: Model) -> list[str]:
         raise InputError('A layer with an adapter has no float8 form. Use the precision "bfloat16".')
     routing, modules = routing_layers(model._module), model._module.named_modules()
     return [name for name, each in modules if type(each) in (layers.Linear, nn.Linear) and each not in routing]
+
+
+def refused_by_peft(model: Model, name: str) -> bool:
+    """transformers' fused Mamba kernel reads this layer's weight, and would skip its adapter."""
+    return isinstance(model._module, Decoder) and model.config.family == "mamba2" and name.endswith(".out_proj")
 
 
 def adapted(model: Model, sizes: Mapping[str, tuple[int, float]]) -> Model:

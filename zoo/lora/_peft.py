@@ -22,7 +22,7 @@ from zoo._pretrained.family import Link
 from zoo._pretrained.source import find
 from zoo._pretrained.staging import staged
 from zoo._pretrained.tensors import _read_header
-from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers
+from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers, refused_by_peft
 from zoo.lora._layer import adapters
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -70,7 +70,8 @@ def _places(model: Model, names: list[str]) -> dict[str, _Place]:
 def places_of_adapters(model: Model) -> dict[str, _Place]:
     found = list(adapters(model._module))
     places = _places(model, found)
-    if homeless := sorted({*found} - {name for place in places.values() for name in place.layers}):
+    housed = {name for place in places.values() for name in place.layers if not refused_by_peft(model, name)}
+    if homeless := sorted({*found} - housed):
         raise InputError(f"peft has no layer for the adapters of {some(homeless)}. Leave them out, or merge and save.")
     return places
 
