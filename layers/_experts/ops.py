@@ -13,9 +13,13 @@ from torch import Tensor
 
 from layers._transforms.flat import autocast_as
 
+loops = 0  # how many products have run group by group. Each waits for the device, so no CUDA graph can hold one.
+
 
 def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
     """The rows of each group that has any."""
+    global loops
+    loops += 1
     bounds = itertools.pairwise([0, *ends.tolist()])
     return ((group, slice(start, end)) for group, (start, end) in enumerate(bounds) if end > start)
 
@@ -28,9 +32,9 @@ def _has_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
     if fits and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10):
         return True
     warnings.warn(
-        "Experts run one after another here, and each product waits for the device. One kernel serves them all on a "
-        "Hopper or Blackwell data-centre GPU, with bfloat16 products, widths that are multiples of 8 and fewer than "
-        "1,024 experts.",
+        "Experts run one after another here, and each product waits for the device, which rules out CUDA graphs. One "
+        "kernel serves them all on a Hopper or Blackwell data-centre GPU, with bfloat16 products, widths that are "
+        "multiples of 8 and fewer than 1,024 experts.",
         stacklevel=1,
     )
     return False

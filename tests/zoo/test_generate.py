@@ -69,6 +69,8 @@ def test_rows_stop_at_a_stop_token():
     assert [row.tolist() for row in zoo.generate(model, params, list(prompt), 12, stop=stop, compile=False)] == cut
     filled = [row + row[-1:] * (14 - len(row)) for row in cut]
     assert zoo.generate(model, params, prompt, 12, stop=stop, compile=False).tolist() == filled
+    assert zoo.generate(model, params, prompt, 12, stop=torch.tensor(stop), compile=False).tolist() == filled
+    assert zoo.generate(model, params, [prompt[0]], 12, stop=free[0][2], compile=False)[0].tolist() == free[0][:3]
     assert zoo.generate(model, params, prompt, 0).tolist() == prompt.tolist()
 
 
@@ -96,11 +98,37 @@ def test_the_seed_alone_decides_a_sample():
 
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
-    [("text", {}, "token ids"), ([[1], []], {}, "at least one id"), ([[1]], {"top_k": 5}, "Give a temperature")],
+    [
+        ("text", {}, "token ids"),
+        (["text"], {}, "token ids"),
+        ([[1]], {"stop": ["."]}, "stop must be"),
+        ([[1]], {"seed": None}, "seed must be"),
+        ([[1]], {"top_k": 2.5}, "top_k must be"),
+        ([[1], []], {}, "at least one id"),
+        ([[1]], {"top_k": 5}, "Give a temperature"),
+    ],
 )
 def test_bad_input_is_named(prompt, options, message):
     with pytest.raises(ValueError, match=message):
         zoo.generate(*small_model(), prompt, **options)
+
+
+def test_learned_positions_are_used_to_the_last_and_no_further():
+    model, params = small_model(learned_positions=True, rope=None, max_length=6)
+    assert len(zoo.generate(model, params, [[1, 2]], 5, compile=False)[0]) == 7
+    with pytest.raises(ValueError, match="Ask for at most 5"):
+        zoo.generate(model, params, [[1, 2]], 6)
+
+
+@pytest.mark.parametrize(("experts", "captures"), [(0, 1), (3, 0)])
+def test_a_step_that_waits_for_the_device_is_not_captured(experts, captures, monkeypatch):
+    captured = []
+    monkeypatch.setattr(session, "_captured", lambda f, device: captured.append(f) or f)
+    run = session.Session(*small_model(experts=experts), [torch.arange(3)], False)
+    run._replays = True  # as on a GPU
+    for _ in range(3):
+        run.advance(torch.tensor([1]))
+    assert len(captured) == captures
 
 
 def test_the_command_prints_what_transformers_generates(capsys):

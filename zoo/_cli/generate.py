@@ -8,7 +8,7 @@ import torch
 
 import zoo
 from zoo._errors import InputError
-from zoo._generation.generate import stream
+from zoo._generation.generate import check_positions, stream
 from zoo._generation.sampling import Sampling
 
 
@@ -32,6 +32,8 @@ class Settings:
     """For sampling."""
     device: Literal["cpu", "cuda"] | None = None
     """By default the GPU where there is one."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the weights. By default bfloat16 on a GPU, and float32 on a CPU."""
     compile: bool = True
     """Compile the decode step."""
 
@@ -41,8 +43,11 @@ def run(settings: Settings) -> None:
     if not settings.prompt or settings.max_new_tokens < 0:
         raise InputError("--prompt must not be empty, and --max-new-tokens must be 0 or more.")
     tokenizer = zoo.load_tokenizer(settings.model)
-    model, params = zoo.load(settings.model, device=settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = getattr(torch, settings.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    model, params = zoo.load(settings.model, device=device, dtype=dtype)
     ids, stop = tokenizer.encode(settings.prompt), [tokenizer.eos_id]
+    check_positions(model, len(ids), settings.max_new_tokens)
     steps = stream(model, params, [torch.tensor(ids)], stop, sampling, settings.seed, settings.compile)
     print(settings.prompt, end="", flush=True)
     shown = text = tokenizer.decode(ids)

@@ -1,6 +1,7 @@
 """Choosing tokens until every row has stopped."""
 
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from layers._masks.segments import check_integers
 from zoo._errors import InputError
 from zoo._generation.sampling import Sampling
 from zoo._generation.session import Session
+from zoo._models.decoder import Decoder
 from zoo._models.model import Model, as_model
 
 Prompt = Tensor | Sequence[Tensor | Sequence[int]]
@@ -23,7 +25,7 @@ def generate(
     prompt: Prompt,
     max_new_tokens: int = 20,
     *,
-    stop: Collection[int] = (),
+    stop: int | Collection[int] = (),
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -36,7 +38,7 @@ def generate(
     prompts of any lengths gives a list of tensors, each ending at its stop token.
 
     Args:
-        stop: the ids that end a row, such as `[tokenizer.eos_id]`.
+        stop: the id or ids that end a row, such as `tokenizer.eos_id`.
         top_k, top_p: sample among the k likeliest tokens, and then among the fewest that hold p of the probability.
         compile: as for `train_step`. The step compiles once for each batch size and doubling of the length. On a
             GPU, True also replays it as a CUDA graph.
@@ -47,11 +49,13 @@ def generate(
     """
     if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
         raise InputError(f"max_new_tokens must be a whole number of at least 0, got {max_new_tokens!r}.")
-    rows = _rows(prompt)
-    steps = stream(as_model(model), params, rows, stop, Sampling(temperature, top_k, top_p), seed, compile)
-    columns = [
-        ids.tolist() for ids in list(itertools.islice(steps, max_new_tokens))
-    ]  # no wait for the device in between
+    if not isinstance(seed, int):
+        raise InputError(f"seed must be a whole number, got {seed!r}.")
+    model, rows, stop = as_model(model), _rows(prompt), _stop_ids(stop)
+    check_positions(model, max(map(len, rows)), max_new_tokens)
+    steps = stream(model, params, rows, stop, Sampling(temperature, top_k, top_p), seed, compile)
+    chosen = list(itertools.islice(steps, max_new_tokens))  # with no wait for the device in between
+    columns = [ids.tolist() for ids in chosen]
     if isinstance(prompt, Tensor):
         columns += columns[-1:] * (max_new_tokens - len(columns))
     results = []
@@ -64,7 +68,7 @@ def generate(
 
 
 def _rows(prompt: Prompt) -> list[Tensor]:
-    rows = [] if isinstance(prompt, str) else [torch.as_tensor(row) for row in prompt]
+    rows = [] if any(isinstance(row, str) for row in prompt) else [torch.as_tensor(row) for row in prompt]
     if not rows or any(row.dim() != 1 or not len(row) for row in rows):
         raise InputError(
             "prompt must be token ids [B, T], or a list of lists of ids, with at least one id in each row."
@@ -72,6 +76,26 @@ def _rows(prompt: Prompt) -> list[Tensor]:
     for row in rows:
         check_integers(row, "prompt")
     return [row.long() for row in rows]
+
+
+def _stop_ids(stop: Any) -> list[int]:
+    ids = stop.tolist() if isinstance(stop, Tensor) else stop
+    try:
+        return list(map(operator.index, ids if isinstance(ids, Collection) else [ids]))
+    except TypeError:
+        raise InputError(f"stop must be token ids, such as [tokenizer.eos_id], got {stop!r}.") from None
+
+
+def check_positions(model: Model, prompt: int, new: int) -> None:
+    """Before any work: the lookup would fail at the last position, and on a GPU take the process with it."""
+    if isinstance(model._module, Decoder) and model.config.learned_positions:
+        limit = model.config.max_length
+        if prompt + new - 1 > limit:  # the last token is chosen, and never read
+            fix = f"Ask for at most {limit + 1 - prompt}." if prompt <= limit else "Shorten the prompt."
+            raise InputError(
+                f"This model has learned positions for {limit} tokens, too few for a prompt of {prompt} and {new} new "
+                f"ones. {fix}"
+            )
 
 
 @torch.no_grad()

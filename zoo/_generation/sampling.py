@@ -18,8 +18,10 @@ class Sampling:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"temperature must be 0 (greedy) or positive, got {self.temperature}.")
-        if (self.top_k is not None and self.top_k < 1) or (self.top_p is not None and not 0 < self.top_p <= 1):
-            raise InputError(f"top_k must be at least 1 and top_p in (0, 1], got {self.top_k} and {self.top_p}.")
+        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
+            raise InputError(f"top_k must be a whole number of at least 1, got {self.top_k}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
         if not self.temperature and (self.top_k or self.top_p):
             raise InputError("top_k and top_p have no effect on greedy decoding. Give a temperature too, such as 1.0.")
 

@@ -11,7 +11,8 @@ from torch import Tensor
 import layers
 import parallel
 from layers import Logits
-from layers._nn.weights import Params
+from layers._experts import ops as experts
+from layers._nn.weights import Params, check_params
 from zoo._errors import InputError
 from zoo._generation.cache import Cache, CachedContext, joined, store_, with_cache, with_room
 from zoo._models.model import Model
@@ -25,6 +26,7 @@ class Session:
     first_logits: Tensor  # [B, vocab], after the prompts
 
     def __init__(self, model: Model, params: Params, prompts: Sequence[Tensor], compile: bool | str) -> None:
+        check_params(model._module, params)
         device = next(iter(params.values())).device
         self._step = functools.partial(_decode_step(compile), model, params)
         self._replays = compile is True and device.type == "cuda"
@@ -54,8 +56,10 @@ class Session:
         self._tokens.copy_(tokens)
         if self._run is not None:
             return self._run()
+        loops = experts.loops
         logits = self._advance()  # compiles, which cannot happen during a capture
-        self._run = _captured(self._advance, logits.device) if self._replays else None
+        if self._replays and experts.loops == loops:  # otherwise the experts have warned
+            self._run = _captured(self._advance, logits.device)
         return logits
 
     def _advance(self) -> Tensor:
@@ -70,10 +74,16 @@ def _room_for(position: int) -> int:
     return max(_SHORTEST_CACHE, 1 << position.bit_length())
 
 
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def _captured(f: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """f's kernels as one launch. Capturing runs none of them."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
+    # torch's own stream for captures stays on the first device that used it. Other threads may be saving or loading.
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local"):
         result = f()
 
     def replay() -> Tensor:
