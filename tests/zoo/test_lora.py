@@ -1,6 +1,7 @@
 """Adapters and frozen parameters, against peft and plain gradients."""
 
 import json
+import warnings
 
 import peft
 import pytest
@@ -163,13 +164,33 @@ def test_adapters_on_sharded_parameters():
     run_ranks(on_two_ranks, 2)
 
 
-def test_train_py_writes_an_adapter_and_the_merged_model(tmp_path):
-    plain = zoo.Model(zoo.preset("tiny", layers=1))
+def train_adapters(tmp_path, *more):
+    plain = zoo.Model(zoo.preset("tiny", layers=1, max_length=16))
     zoo.save(plain, plain.init(), tmp_path / "base", tokenizer=zoo.Tokenizer.bytes())
     (tmp_path / "text.txt").write_text("to be, or not to be\n" * 30)
     flags = f"--model {tmp_path}/base --data {tmp_path}/text.txt --out {tmp_path}/run --max-length 32 --steps 3"
-    run("train", [*flags.split(), "--tokens-per-step", "64", "--lora-rank", "2", "--lr", "0.01", "--no-compile"])
-    model, params = zoo.load(tmp_path / "run/final")
+    run("train", [*flags.split(), *more, "--tokens-per-step", "64", "--lora-rank", "2", "--lr", "0.01", "--no-compile"])
+    return plain, *zoo.load(tmp_path / "run/final")
+
+
+def test_adapters_of_an_extended_context_do_not_pass_for_those_of_the_base(tmp_path):
+    _, model, params = train_adapters(tmp_path, "--rope-scaling", "yarn")
+    base, adapter = tmp_path / "base", tmp_path / "run/adapter"
+    assert peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path is None
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "run/final")
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(base, config=config)
+    assert_close(
+        peft.PeftModel.from_pretrained(oracle, adapter)(TOKENS).logits, model(params, TOKENS), atol=1e-4, rtol=0
+    )
+    with pytest.warns(UserWarning, match="trained with the RoPE.*yarn"):
+        zoo.lora.load(*zoo.load(base), adapter)
+    with warnings.catch_warnings(action="error"):
+        again, values = zoo.lora.load(*zoo.load(base, max_length=32, rope_scaling="yarn"), adapter)
+    assert_close(again(values, TOKENS), model(params, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_train_py_writes_an_adapter_and_the_merged_model(tmp_path):
+    plain, model, params = train_adapters(tmp_path)
     assert torch.equal(params["embed.weight"], plain.init()["embed.weight"])
     assert (model(params, TOKENS) - plain(plain.init(), TOKENS)).abs().max() > 0.01
     oracle = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")

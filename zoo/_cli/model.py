@@ -55,6 +55,7 @@ class Chosen:
     identity: dict[str, Any]  # JSON values, by a name fit for a message, that settle what is trained
     freeze: tuple[str, ...] = ()  # for `TrainState.create`
     base: str | None = None  # the checkpoint that the model's adapters were added to, if it has any
+    rescaled: bool = False  # whether the RoPE may differ from that checkpoint's
 
     def check_export(self, out: Path) -> None:
         check_savable(self.model, out / "final", self.tokenizer)
@@ -63,8 +64,10 @@ class Chosen:
         """Write the trained model, from whole tensors, and say where."""
         model, also = self.model, ""
         if self.base is not None:
-            zoo.lora.save(model, params, out / "adapter", base=self.base)
+            # Given the base's name, peft would load it with the old angles, and say nothing.
+            zoo.lora.save(model, params, out / "adapter", base=None if self.rescaled else self.base)
             (model, params), also = zoo.lora.merge(model, params), f", its adapters in {out / 'adapter'}"
+            also += f" (for {self.base} with the config.json of final/)" * self.rescaled
         zoo.save(model, params, out / "final", tokenizer=self.tokenizer)
         return f"the model in {out / 'final'}{also}"
 
@@ -145,4 +148,5 @@ def _with_adapters(chosen: Chosen, settings: TrainingModelSettings, seed: int) -
         default_lr=2e-4,
         freeze=ALL_BUT_ADAPTERS,
         base=str(folder.resolve()) if folder.is_dir() else settings.model,
+        rescaled=settings.rope_scaling is not None,
     )

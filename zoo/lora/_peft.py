@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -76,6 +77,12 @@ def places_of_adapters(model: Model) -> dict[str, _Place]:
     return places
 
 
+def _rope(model: Model) -> str:
+    """What extending a context changes. Adapters fit the angles that they were trained with, and peft records none."""
+    ropes = dict.fromkeys(filter(None, model.config._ropes()))
+    return json.dumps([{"theta": float(x.theta), "scaling": x.scaling, "factor": float(x.factor)} for x in ropes])
+
+
 def save(
     model: Model, params: Mapping[str, Tensor], folder: str | os.PathLike[str], *, base: str | None = None
 ) -> None:
@@ -120,7 +127,9 @@ def save(
     try:
         with staged(Path(folder).expanduser(), (), marker=CONFIG) as new:
             (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-            save_file(tensors, new / WEIGHTS, metadata={"format": "pt", "funczoo_format": _FORMAT})
+            save_file(
+                tensors, new / WEIGHTS, metadata={"format": "pt", "funczoo_format": _FORMAT, "rope": _rope(model)}
+            )
             shutil.copymode(new / CONFIG, new / WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
@@ -141,6 +150,7 @@ def load(
     config = source.read_json(CONFIG)
     _check_config(config, source.name)
     stored = _read_header(source.fetch(WEIGHTS))
+    _check_metadata(source.fetch(WEIGHTS), model, source.name)
     sizes, new = {}, {}
     for theirs, place in _places(model, linear_layers(model)).items():
         keys = [f"{_PREFIX}{theirs}.lora_{key}.weight" for key in "AB"]
@@ -165,6 +175,19 @@ def load(
         )
     model = adapted(model, sizes)
     return model, joined(model, params, new)
+
+
+def _check_metadata(path: Path, model: Model, origin: str) -> None:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if (version := metadata.get("funczoo_format", _FORMAT)) != _FORMAT:
+        raise InputError(f"{origin} has format {version}, and this version reads format {_FORMAT}. Upgrade funczoo.")
+    if (trained := metadata.get("rope", _rope(model))) != _rope(model):
+        warnings.warn(
+            f"The adapters in {origin} were trained with the RoPE {trained}, but this model has {_rope(model)}. For "
+            "the model that was trained, give zoo.load the same max_length and rope_scaling.",
+            stacklevel=3,
+        )
 
 
 def _check_config(config: dict[str, Any], origin: str) -> None:
