@@ -1,5 +1,8 @@
 """Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024): a decaying table in which each token overwrites its key."""
 
+import functools
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +13,11 @@ from layers._nn.context import Context
 from layers._recurrent.conv import ShortConv, check_sizes
 from layers._recurrent.decay import Decays, check_dt_range, draw_rates
 from layers._recurrent.recurrence import Summary, zero_where
+from layers._transforms.flat import Tensors
+from layers._transforms.regions import COMPILER
+from layers._transforms.tiled import SUMS, Tile, TiledSum, tiled
+
+_TILE = 1 << 18  # pairs of tokens, over all heads, that a CPU works on at once
 
 
 class GatedDeltaNet(nn.Module):
@@ -73,7 +81,7 @@ class GatedDeltaNet(nn.Module):
         beta, dt = (y.flatten(-2) for y in self._parts(self.in_proj_ba(x).to(wide), self.heads, self.heads))
         q, k, v = self.conv1d(torch.cat([y.flatten(-2) for y in qkv], -1), context).split([keys, keys, values], -1)
         q, k = (_unit_length(y.unflatten(-1, (self.key_heads, -1)).to(wide)) for y in (q, k))
-        q, k, v = (q * q.shape[-1] ** -0.5).to(dtype), k.to(dtype), v.unflatten(-1, (self.heads, -1))
+        q, k, v = (q * q.shape[-1] ** -0.5).to(v.dtype), k.to(v.dtype), v.unflatten(-1, (self.heads, -1))
         log_decay = -F.softplus(dt + self.dt_bias.to(wide)) * self.A_log.to(wide).exp()
         y = context.recur(
             q, k, v, beta.sigmoid(), log_decay,
@@ -92,7 +100,17 @@ def _unit_length(x: Tensor) -> Tensor:
 
 
 def _summarize(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Summary:
-    """q and k are [N, C, G, K], v is [N, C, H, V], beta is [N, C, H], and the state is [N, H, K, V].
+    """q and k are [N, C, G, K], v is [N, C, H, V], beta is [N, C, H], and the state is [N, H, K, V]."""
+    if v.is_cpu and not torch.compiler.is_dynamo_compiling() and COMPILER.get() is not None:
+        # One opaque operator. Inductor would compile a C++ kernel for each gap between some forty products.
+        transition, update, reading, own = tiled("delta_net", "", "", [q, k, v, beta, log_decay], [starts])
+    else:
+        transition, update, reading, own = _chunks(starts, q, k, v, beta, log_decay)
+    return transition, update, lambda state: (reading @ state.to(v.dtype) + own).transpose(1, 2)
+
+
+def _chunks(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensors:
+    """Each chunk's transition and update, and the parts of its outputs [N, H, C, V], which are `reading @ S + own`.
 
     Given the state S before the chunk, its tokens write the rows of `fresh + erasing @ S` under their keys.
     """
@@ -113,14 +131,26 @@ def _summarize(starts: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, lo
     surviving = (k[:, :, None] * to_end[..., None]).mT
     transition, update = (surviving @ x.to(beta.dtype) for x in (erasing, fresh))
     kept = from_start[..., -1, None, None] * torch.eye(k.shape[-1], dtype=beta.dtype, device=beta.device)
+    scores = ((q @ k.mT)[:, :, None] * between).to(dtype)
+    reading = (q[:, :, None] * from_start[..., None] + scores @ erasing).to(dtype)
+    return [x.flatten(1, 2) for x in (kept + transition, update, reading, scores @ fresh)]
 
-    def read(state: Tensor) -> Tensor:
-        state = state.to(dtype).unflatten(1, (groups, -1))
-        scores = ((q @ k.mT)[:, :, None] * between).to(dtype)
-        y = (q[:, :, None] * from_start[..., None]).to(dtype) @ state + scores @ (fresh + erasing @ state)
-        return y.flatten(1, 2).transpose(1, 2)
 
-    return (kept + transition).flatten(1, 2), update.flatten(1, 2), read
+def _like_chunks(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensors:
+    (n, size, heads, values), keys = v.shape, k.shape[-1]
+    parts = (beta, keys, keys), (beta, keys, values), (v, size, keys), (v, size, values)
+    return [like.new_empty(n, heads, *shape) for like, *shape in parts]
+
+
+def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
+    (starts,), (n, size, heads, _) = constants, inputs[2].shape
+    count = max(_TILE // (heads * size * size), 1)
+    for first in range(0, n, count):
+        some = slice(first, first + count)
+        yield {"n": (some,)}, functools.partial(_chunks, starts[some])
+
+
+SUMS["delta_net"] = TiledSum("nnnnn", "nnnn", _like_chunks, _tiles)
 
 
 def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:

@@ -151,6 +151,22 @@ def test_transforms(make, transform, mode):
     check(make(), torch.stack([segments(8), segments(-1, 2, 5)]), transform, mode)
 
 
+@pytest.mark.parametrize("transform", ["vmap of grad", "jvp", "grad of grad"])
+def test_delta_net_under_jit_is_one_operator_over_tiles(transform, monkeypatch):
+    monkeypatch.setattr("layers._recurrent.delta_net._TILE", 3 * 4 * 4 * 4)  # three of the four chunks
+    check(delta_net(), torch.stack([segments(8), segments(-1, 2, 5)]), transform, "jit")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_delta_net_under_jit_in_bfloat16(autocast):
+    mixer, docs = delta_net(std=0.4), segments(8)[None]
+    p, x = layers.init(mixer), torch.randn(1, 8, DIM).bfloat16()
+    with torch.autocast("cpu", enabled=autocast):
+        y = jit(lambda p, x: layers.apply(mixer, p, x, context_of(docs)))(p, x.float() if autocast else x)
+    wanted = by_token({name: w.double() for name, w in p.items()}, x.double(), docs)
+    assert (y - wanted).norm() < 4 * torch.finfo(x.dtype).eps * wanted.norm()
+
+
 @each_mixer
 def test_vmap_over_documents(make):
     mixer, docs = make(), torch.stack([segments(7), segments(-2, 5), segments(3, 3, -1)])

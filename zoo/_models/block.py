@@ -40,7 +40,8 @@ def _mixer(config: Config, layer: int) -> nn.Module:
     shared: dict[str, Any] = {"heads": heads, "head_dim": head_dim, "conv_width": config.conv_width}
     shared |= {"activation": config.activation, "eps": config.norm_eps, "std": config.init_std}
     if config._mixer(layer) == "delta_net":
-        return GatedDeltaNet(config.dim, key_heads=groups, key_dim=state_dim, **shared)
+        chunk_size = 16 if state_dim <= 32 else 64  # a small state is cheaper to pass on than a long chunk is to solve
+        return GatedDeltaNet(config.dim, key_heads=groups, key_dim=state_dim, chunk_size=chunk_size, **shared)
     shared |= {"conv_bias": config.conv_bias, "bias": config.mixer_bias, "dt_limit": config.dt_limit}
     return Mamba2(config.dim, groups=groups, state_dim=state_dim, **shared)
 
