@@ -121,8 +121,8 @@ def test_other_kinds_of_run_resume_bit_for_bit(flags):
     [
         ("--steps 12 --model deeper", "the model's layers was 1 and is now 2"),
         ("--steps 12 --model other", "the checksum of --model's weights was"),
-        ("--steps 12 --data other.txt", "fingerprint was"),
-        ("--steps 12 --tokens-per-step 128", "--tokens-per-step was 64 and is now 128"),
+        ("--steps 12 --data other.txt", "the data was 1 documents"),
+        ("--steps 12 --tokens-per-step 128", "tokens a step was 64 and is now 128"),
         ("--steps 12 --seed 1", "--seed was 0 and is now 1"),
         ("--steps 12 --optimizer muon", "--optimizer was adamw and is now muon"),
         ("--lr 0.1", "finished run: --lr was 5e-05 and is now 0.1"),
@@ -152,6 +152,24 @@ def test_another_run_is_refused_with_the_difference(flags, message, capsys):
 def test_a_wrong_file_of_settings(text, message, capsys):
     Path("wrong.toml").write_text(text)
     assert message in error_of("train", "--config wrong.toml", capsys)
+
+
+def test_damage_to_the_small_files_is_passed_over_and_reported(capsys):
+    train(f"--out {OUT} --steps 12")
+    manifest = OUT / "checkpoints/step-00000012/state.json"
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3', 1))
+    (OUT / "run.json").write_text('{"format": 1, "identity": []}')
+    (OUT / "settings.toml").write_bytes(bytes(9)), (OUT / "metrics.jsonl").write_bytes(bytes(9))
+    train(f"--out {OUT} --steps 13")
+    output = capsys.readouterr().err
+    for text in ("does not match its checksum", "lacks steps 1 to 10", "settings.toml was missing or damaged"):
+        assert text in output
+
+
+def test_a_users_own_settings_are_not_overwritten(capsys):
+    Path("settings.toml").write_text(SETTINGS)
+    assert "would be overwritten" in error_of("train", "--config settings.toml --out .", capsys)
+    assert Path("settings.toml").read_text() == SETTINGS
 
 
 def test_eval_gives_each_documents_own_losses_by_position(capsys):

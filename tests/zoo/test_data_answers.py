@@ -10,8 +10,8 @@ import transformers
 
 import zoo
 from parallel import Buckets
+from tests.zoo.corpora import load_corpus
 from zoo._data import limits
-from zoo._data.corpus import load_corpus
 from zoo._errors import InputError
 
 INSTRUCT, BYTES = "HuggingFaceTB/SmolLM2-135M-Instruct", zoo.Tokenizer.bytes()

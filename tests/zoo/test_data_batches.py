@@ -10,22 +10,19 @@ from hypothesis import strategies as st
 
 from parallel._buckets import Buckets
 from zoo._data.batches import batches
-from zoo._data.corpus import load_corpus
 from zoo._data.packing import pack
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
 
 BYTES, END = Tokenizer.bytes(), 256
+WIDE = Tokenizer.bytes()
+WIDE.vocab_size = 2**31
 
 
 def numbered(lengths):
     """Documents of these lengths, the end-of-text id included, whose other ids are all distinct."""
     ids = itertools.count(1000)
     return [[*itertools.islice(ids, length - 1), END] for length in lengths]
-
-
-def corpus_of(documents):
-    return load_corpus(documents, BYTES, vocab_size=2**31)
 
 
 def pieces_of(batch):
@@ -75,7 +72,7 @@ def test_an_epoch_holds_every_token_and_target_once_with_little_padding(groups, 
         numbered([n for n, count in groups for _ in range(count)]),
         Buckets(lengths, rows * lengths[-1]),
     )
-    data = batches(corpus_of(documents), BYTES, buckets, epochs=2)
+    data = batches(documents, WIDE, buckets, epochs=2)
     steps, size = list(data)[epoch * data.steps_per_epoch :][: data.steps_per_epoch], buckets.tokens_per_step
     assert all(x.dtype == torch.int64 and x.numel() == size and x.shape[1] in lengths for step in steps for x in step)
     assert {n: len(list(run)) for n, run in itertools.groupby(sorted(s.tokens.shape[1] for s in steps))} == (
@@ -95,9 +92,7 @@ def test_an_epoch_holds_every_token_and_target_once_with_little_padding(groups, 
 
 
 def count_cuts(lengths, buckets):
-    return sum(len(list(pieces_of(step))) for step in batches(corpus_of(numbered(lengths)), BYTES, buckets)) - len(
-        lengths
-    )
+    return sum(len(list(pieces_of(step))) for step in batches(numbered(lengths), WIDE, buckets)) - len(lengths)
 
 
 def test_documents_stay_whole_where_they_can():
@@ -114,27 +109,27 @@ def test_only_as_many_are_cut_as_the_bound_needs():
 
 
 def test_short_documents_go_to_short_buckets():
-    data = batches(corpus_of(numbered([64] * 20 + [32] * 12 + [8] * 64)), BYTES, Buckets([16, 32, 64], 128))
+    data = batches(numbered([64] * 20 + [32] * 12 + [8] * 64), WIDE, Buckets([16, 32, 64], 128))
     assert data.steps_by_length == {64: 10, 32: 3, 16: 4}
     assert "96 documents, 2,176 tokens; steps an epoch: 10 of 2×64, 3 of 4×32, 4 of 8×16; 0.00% padding" in repr(data)
 
 
 def test_the_first_steps_visit_each_bucket_and_then_they_mix_evenly():
-    corpus = corpus_of(numbered([64] * 160 + [32] * 40 + [16] * 80))
+    corpus = numbered([64] * 160 + [32] * 40 + [16] * 80)
     for seed in range(5):
-        lengths = [step.tokens.shape[1] for step in batches(corpus, BYTES, Buckets([16, 32, 64], 128), seed=seed)]
+        lengths = [step.tokens.shape[1] for step in batches(corpus, WIDE, Buckets([16, 32, 64], 128), seed=seed)]
         assert lengths[:3] == [64, 32, 16]
         assert all(1 <= lengths[start : start + 25].count(n) <= 4 for start in range(0, 100, 25) for n in (16, 32))
 
 
 def test_a_step_depends_on_its_index_and_the_seed_alone():
-    corpus, buckets = corpus_of(numbered(range(2, 90))), Buckets([32, 64], 128)
-    steps = list(batches(corpus, BYTES, buckets, seed=3, epochs=3))
-    endless, n = batches(corpus, BYTES, buckets, seed=3, epochs=None), len(steps) // 3
+    corpus, buckets = numbered(range(2, 90)), Buckets([32, 64], 128)
+    steps = list(batches(corpus, WIDE, buckets, seed=3, epochs=3))
+    endless, n = batches(corpus, WIDE, buckets, seed=3, epochs=None), len(steps) // 3
     assert all(same(endless[i], steps[i]) for i in np.random.default_rng(0).permutation(len(steps)))
     assert all(map(same, endless, steps))
     assert sum(map(same, steps[:n], steps[n:])) <= 2
-    assert sum(map(same, steps[:n], batches(corpus, BYTES, buckets, seed=4))) <= 2
+    assert sum(map(same, steps[:n], batches(corpus, WIDE, buckets, seed=4))) <= 2
     assert endless[10**12].tokens.numel() == 128
 
 

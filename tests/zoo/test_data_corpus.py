@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.zoo.corpora import load_corpus
 from zoo._data import corpus as module
-from zoo._data.corpus import load_corpus
 from zoo._data.files import standard_library
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
@@ -203,9 +203,8 @@ def test_cached_ids_are_checked_against_each_vocabulary():
     path = write("a.jsonl", jsonl([{"input_ids": [1]}, {"input_ids": [70_000]}, {"input_ids": [2]}]))
     corpus = load_corpus(path, BYTES, vocab_size=70_001)
     assert ids_of(corpus) == [[1, 256], [70_000, 256], [2, 256]]
-    for source in (path, corpus):
-        with pytest.raises(InputError, match=r"line 2.*token id 70000"):
-            load_corpus(source, BYTES, vocab_size=70_000)
+    with pytest.raises(InputError, match=r"line 2.*token id 70000"):
+        load_corpus(path, BYTES, vocab_size=70_000)
 
 
 def test_the_cache_is_used_until_something_changes(writes):
@@ -224,8 +223,11 @@ def test_the_cache_is_used_until_something_changes(writes):
     write("tokenizer/tokenizer_config.json", '{"eos_token": "!"}')
     changed = Tokenizer.from_folder("tokenizer")
     assert ids_of(load_corpus("d", changed)) == [list(b"other!"), list(b"more!")]
-    with pytest.raises(InputError, match="not tokenized by"):
-        load_corpus(before, changed)
+
+
+def test_a_run_inside_the_folder_of_its_data_is_not_data():
+    write("d/a.txt", "text"), write("d/runs/a/run.json", "{}"), write("d/runs/a/metrics.jsonl", '{"step": 1}')
+    assert read("d") == ["text"]
 
 
 @pytest.mark.parametrize(("name", "content"), [("ids.bin", b"\1\0"), ("lengths.bin", b""), ("meta.json", b"{")])
@@ -251,7 +253,7 @@ def test_where_the_cache_lies(monkeypatch):
 def test_ranks_that_start_together_tokenize_once_and_only_that_one_imports_datasets():
     datasets.Dataset.from_dict({"text": TEXTS}).to_parquet("a.parquet")
     program = (
-        "import sys; from zoo._data.corpus import Tokenizer, load_corpus;"
+        "import sys; from zoo import Tokenizer; from tests.zoo.corpora import load_corpus;"
         "print(load_corpus('a.parquet', Tokenizer.bytes()).fingerprint, 'datasets' in sys.modules)"
     )
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}

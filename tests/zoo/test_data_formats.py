@@ -8,8 +8,8 @@ import json
 import pytest
 import zstandard
 
+from tests.zoo.corpora import load_corpus
 from zoo._data import json_rows, limits, tokenizer
-from zoo._data.corpus import load_corpus
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
 

@@ -205,6 +205,13 @@ def test_a_separate_evaluation_set_and_the_table():
         from_flags(data=(Path("."),), eval_data=(Path("b.jsonl"),), max_length=128)
 
 
+def test_no_document_is_cut_to_save_padding_where_a_loss_is_measured():
+    folder = (save("a", [[7] * 40] * 30),)
+    held_out = from_flags(data=(save("b", numbered(9)),), eval_data=folder).held_out
+    for batches in (held_out, evaluation_data(DataSettings(data=folder, max_length=64), BYTES, VOCAB).batches):
+        assert sum(int((step.positions == 40).sum()) for step in batches) == 30
+
+
 def test_the_identity_changes_with_the_batches_and_with_nothing_else():
     documents = numbered(40), numbered(40, first=100_000)
     here, there = (tuple(save(f"{name}{n}", documents[n]) for n in (0, 1)) for name in "ab")

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import signal
+import subprocess
 import threading
 import time
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ import parallel
 import zoo
 from tests.zoo.forked import Job, metrics
 from tests.zoo.small import packed_batch, small_model
+from zoo._data import encoding, streams, windows
 from zoo._errors import InputError
 from zoo._training import checkpoints, readings, saving
 from zoo._training.step import TrainStep
@@ -69,10 +71,12 @@ def test_three_steps_and_three_more_are_six(kind, donate, tmp_path):
     ("change", "message"),
     [
         (lambda: {"changes": {"norm_eps": 0.1}}, "the model's norm_eps was unset and is now 0.1"),
-        (lambda: {"batches": data(DOCUMENTS[1:])}, "the data's fingerprint was"),
-        (lambda: {"batches": data(tokens=64)}, "tokens_per_step was 32 and is now 64"),
+        (lambda: {"batches": data(DOCUMENTS[1:])}, "the data was 60 documents of .* is now 59 documents"),
+        (lambda: {"batches": data(tokens=64)}, "tokens a step was 32 and is now 64"),
         (lambda: {"batches": data(seed=1)}, "the data's seed was 0 and is now 1"),
-        (lambda: {"batches": data(pack=False)}, "step 3 had another batch"),
+        (lambda: {"batches": data(pack=False)}, "packing was unset and is now off"),
+        (lambda: {"batches": iter(data(seed=1)), "identity": data()._identity()}, "step 3 had another batch"),
+        (lambda: {"identity": {"mine": 1}}, "another run: mine was unset and is now 1. Undo"),
         (lambda: {"seed": 1}, "the seed was 0 and is now 1"),
         (lambda: {"freeze": "norm.*"}, "another model or optimizer"),
         (lambda: {"steps": 1}, "at step 2, beyond the 1"),
@@ -178,6 +182,81 @@ def test_a_fault_in_the_data_or_ctrl_c_saves_and_then_raises(fault, tmp_path):
         train(batches(), steps=9, out=tmp_path)
     assert_same(zoo.load_state(tmp_path), train(steps=4 if fault == "ctrl-c" else 3))
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.fixture
+def streamed(tmp_path, monkeypatch):
+    """A file of which a run has read little more than it has trained on."""
+    monkeypatch.setattr(windows, "_MOST_STEPS", 2)
+    monkeypatch.setattr(streams, "_FEWEST_SAMPLED", 16)
+    monkeypatch.setattr(encoding, "_GROUP_RECORDS", 2)
+    monkeypatch.setattr("zoo._data.columns._SAMPLE_ROWS", 2)
+    (path := tmp_path / "a.jsonl").write_text("".join(f'{{"text": "record number {n}"}}\n' for n in range(40)))
+    return path
+
+
+def test_a_stream_goes_on_once_its_broken_record_is_mended(streamed, tmp_path):
+    good, out = streamed.read_text(), tmp_path / "run"
+    streamed.write_text(good.replace('15"}', "15"))
+    with pytest.raises(InputError, match=r"line 16 is not valid JSON.*the same command goes on"):
+        train(data(streamed, streaming=True), steps=12, out=out)
+    assert 0 < int(zoo.load_state(out).step) == len(metrics(out)) < 12
+    streamed.write_text(good)
+    assert_same(*(train(data(streamed, streaming=True), steps=12, out=folder) for folder in (out, None)))
+    streamed.write_text(good + good)  # nobody was told to do that
+    with pytest.raises(InputError, match="other sizes than at step 12"):
+        train(data(streamed, streaming=True), steps=13, out=out)
+
+
+@pytest.mark.parametrize("end", [300, 310], ids=["between records", "within one"])
+def test_a_file_that_changes_under_a_run_stops_it(end, streamed, tmp_path):
+    batches, good = data(streamed, streaming=True), streamed.read_text()
+    streamed.write_text(good[:end])
+    with pytest.raises(InputError, match=f"bytes at the start, and now has {end}"):
+        train(batches, steps=30, out=tmp_path / "run")
+
+
+def data_that_fails_on_one_rank(out):
+    mesh = parallel.Mesh(device="cpu", data=2)
+    model, params = small_model(layers=1, vocab_size=257)
+    step, state = zoo.train_step(model, OPTIMIZER, mesh, compile=False), zoo.TrainState.create(params, OPTIMIZER)
+    for good, saved in [(1, 0), (2, 2), (5, 5)]:
+        batches = (data()[n] if n < good or mesh.rank == 0 else 1 / 0 for n in range(9))
+        with pytest.raises(ZeroDivisionError if mesh.rank else InputError, match="division by zero"):
+            zoo.train(step, state, batches, out=out)
+        assert len(metrics(out)) == saved and (not saved or int(zoo.load_state(out).step) == saved)
+    with pytest.raises(RuntimeError, match="the data's seed is 0 on rank 0 and 1 on rank 1"):
+        zoo.train(step, state, data(seed=mesh.rank), steps=1)
+
+
+def test_all_ranks_save_and_stop_when_one_lacks_its_data(tmp_path):
+    Job(data_that_fails_on_one_rank, tmp_path, world=2).finish()
+
+
+def test_a_compiler_outlives_the_signal_that_stops_the_run(tmp_path, monkeypatch):
+    call = TrainStep.__call__
+
+    def compiling(self, state, batch):
+        with monkeypatch.context() as patch, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as compiler:
+            compiler.terminate(), os.kill(os.getpid(), signal.SIGTERM)
+            compiler.communicate()
+            assert compiler.returncode == 0
+            patch.setattr(self, "_compile", False)
+            return call(self, state, batch)
+
+    model, params = small_model(layers=1, vocab_size=257)
+    step = zoo.train_step(model, OPTIMIZER, compile=False)
+    monkeypatch.setattr(TrainStep, "__call__", compiling)
+    monkeypatch.setattr(TrainStep, "compiles", 0)
+    step._compile = True
+    with pytest.raises(SystemExit):
+        zoo.train(step, zoo.TrainState.create(params, OPTIMIZER), data(), steps=3, out=tmp_path)
+    assert int(zoo.load_state(tmp_path).step) == 1
+
+
+def test_batches_that_end_early_are_reported(capsys):
+    assert int(train([data()[0]], steps=3).step) == 1
+    assert "ended after step 1 of 3" in capsys.readouterr().err
 
 
 def scaled(model, params, batch, *, mesh, seed):

@@ -59,8 +59,11 @@ class TrainingDataSettings(DataSettings):
 class Data(NamedTuple):
     batches: Batches
     held_out: Batches | None
-    identity: dict[str, Any]  # JSON values, by a name fit for a message, that settle which tokens form step n
     summary: str
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.batches._identity()
 
 
 def check_data(settings: DataSettings, accumulate: int = 1) -> None:
@@ -104,34 +107,22 @@ def training_data(
     rows = [(name, each, share if mixed else None) for name, each, share in zip(names, sources, shares, strict=True)]
     held_out = None
     if held:
-        corpus = joined(held, tokenizer, vocab_size) if len(held) > 1 else held[0]
+        corpus = joined(held, vocab_size) if len(held) > 1 else held[0]
         longest = parallel.Buckets(buckets.lengths[-1:], buckets.tokens_per_step // accumulate)  # one compilation
-        held_out = Epochs(corpus, longest, 0, 1, settings.pack)
+        held_out = Epochs(corpus, longest, 0, 1, settings.pack, whole=True)
         rows.append(("held out" + f": {_name(settings.eval_data)}" * bool(separate), corpus, None))
     summary = sources_table(rows, buckets.lengths[-1]) + "\nnothing is held out" * (not held)
 
-    identity = {
-        "the data's fingerprint": ", ".join(source.fingerprint for source in sources),
-        "--tokens-per-step": buckets.tokens_per_step,
-        "the row lengths": list(buckets.lengths),
-    }
-    options = {
-        "--data-weights": mixed and shares,
-        "--streaming": settings.streaming,
-        "--no-pack": not settings.pack,
-        "--context-schedule": len(phases) > 1 and ",".join(f"{n}:{each.lengths[-1]}" for n, each in phases.items()),
-    }
-    identity |= {name: value for name, value in options.items() if value}
-    return Data(batches, held_out, identity, f"{summary}\n{steps_table(batches)}")
+    return Data(batches, held_out, f"{summary}\n{steps_table(batches)}")
 
 
 def evaluation_data(settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size: int) -> Data:
-    """One pass over all of the data."""
+    """One pass over all of the data. A cut to save padding would make the result depend on the size of a step."""
     ((documents,), _), phases = _open(settings), _phases(settings, 1)
     corpus = tokenize(documents, tokenizer, vocab_size)
-    batches = arrange([corpus], [1.0], phases, 0, 1, settings.pack)
+    batches = Epochs(corpus, phases[0], 0, 1, settings.pack, whole=True)
     summary = sources_table([(_name(settings.data), corpus, None)], phases[0].lengths[-1])
-    return Data(batches, None, {"the data's fingerprint": corpus.fingerprint}, f"{summary}\n{steps_table(batches)}")
+    return Data(batches, None, f"{summary}\n{steps_table(batches)}")
 
 
 def _open(settings: DataSettings) -> tuple[list[Documents], Documents | None]:

@@ -12,7 +12,7 @@ from zoo._cli.flags import flag
 from zoo._cli.settings import Settings
 from zoo._errors import InputError
 from zoo._training.differences import differences
-from zoo._training.folder import as_json, check_same_run, read_record, read_settings
+from zoo._training.folder import RECORD, SETTINGS, as_json, check_same_run, read_record, read_settings
 from zoo._training.manifest import saved_steps
 from zoo.optim._schedules import Schedule
 
@@ -24,8 +24,8 @@ def resolved(settings: Settings, default_lr: float, identity: Mapping[str, Any],
     """With the defaults filled in, apart from those that depend on the machine or follow --steps."""
     end = settings.decay_steps or settings.steps
     defaults = {"lr": default_lr, "warmup_steps": min(old.get("warmup_steps", end // 10), end)}
-    defaults["tokens_per_step"] = identity.get("--tokens-per-step")
-    defaults["max_length"] = max(identity.get("the row lengths", ()), default=None)
+    defaults["tokens_per_step"] = identity["the number of tokens a step"]
+    defaults["max_length"] = max(identity["the list of row lengths"])
     return dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
 
 
@@ -62,6 +62,8 @@ def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     check_same_run(out, identity)
     if saved_steps(out) or read_record(out).get("exported"):
         return read_settings(out)
+    if (out / SETTINGS).exists() and not (out / RECORD).exists():
+        raise InputError(f"{out / SETTINGS} is not a run's, and would be overwritten. Rename it, or change --out.")
     return {}
 
 

@@ -3,12 +3,14 @@
 import math
 import numbers
 import operator
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from parallel._buckets import Buckets
 from zoo._data.columns import Columns
-from zoo._data.corpus import Corpus, Source, load_corpus, tokenize
+from zoo._data.corpus import Corpus, tokenize
 from zoo._data.epochs import Epochs
 from zoo._data.sources import open_sources
 from zoo._data.steps import Batches
@@ -16,6 +18,11 @@ from zoo._data.streams import Stream
 from zoo._data.tokenizer import Tokenizer
 from zoo._data.windows import Windows
 from zoo._errors import InputError
+
+if TYPE_CHECKING:
+    import datasets
+
+Source: TypeAlias = "str | os.PathLike[str] | Sequence[Any] | datasets.Dataset | datasets.IterableDataset | None"
 
 
 def batches(
@@ -64,15 +71,10 @@ def batches(
         given = list(dataset)
     shares, phases = shares_of(weights, len(given)), phases_of(schedule, buckets)
     columns = Columns(text_column, prompt_column, completion_column)
-    sources: list[Corpus | Stream]
-    if isinstance(dataset, Corpus) and not streaming:
-        columns.check("a corpus that is already tokenized")
-        sources = [load_corpus(dataset, tokenizer)]
-    else:
-        sources = [
-            (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
-            for each in open_sources(given, columns)
-        ]
+    sources: list[Corpus | Stream] = [
+        (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
+        for each in open_sources(given, columns)
+    ]
     return arrange(sources, shares, phases, operator.index(seed), epochs, pack)
 
 

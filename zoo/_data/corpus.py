@@ -2,45 +2,35 @@
 
 import hashlib
 import io
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import numpy as np
 
 from zoo._data.batch import NO_TARGET
 from zoo._data.cache import Entry, cached
-from zoo._data.columns import Columns
 from zoo._data.encoding import Group, Summary, check_id, encode, with_progress, write_ids
 from zoo._data.packing import ranges
 from zoo._data.shuffle import permutation
-from zoo._data.sources import Documents, open_sources
+from zoo._data.sources import Documents
 from zoo._data.tokenizer import Tokenizer
 from zoo._errors import InputError
-
-if TYPE_CHECKING:
-    import datasets
-
-Source: TypeAlias = (
-    "str | os.PathLike[str] | Sequence[Any] | datasets.Dataset | datasets.IterableDataset | Corpus | None"
-)
 
 _FEWEST_HELD_OUT = 16  # tokens
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
-    """Documents as spans of one array of ids. Made by `load_corpus`."""
+    """Documents as spans of one array of ids. Made by `tokenize`."""
 
     _ids: np.ndarray  # shared by the parts of a split
     _ignored: np.ndarray | None  # for each id, whether it gets no loss; None if all do
     _starts: np.ndarray  # [documents], ascending
     _lengths: np.ndarray  # [documents]
     _summary: Summary  # of all the ids
-    _tokenizer: str  # its fingerprint
 
     @property
     def documents(self) -> int:
@@ -69,6 +59,12 @@ class Corpus:
         """A hash of the documents' ids. It does not depend on where the files lie or how they were saved."""
         spans = np.stack([self._starts, self._lengths]).astype("<i8")
         return hashlib.sha256(self._summary.fingerprint.encode() + spans.tobytes()).hexdigest()[:32]
+
+    @property
+    def identity(self) -> str:
+        held = self._summary.tokens - self.tokens
+        size = f"{self._summary.documents:,} documents of {self._summary.tokens:,} tokens"
+        return f"{size} ({f'{held:,} held out, ' * bool(held)}hash {self.fingerprint[:16]})"
 
     @property
     def has_answers(self) -> bool:
@@ -106,56 +102,40 @@ class Corpus:
         return f"Corpus({self.documents:,} documents, {self.tokens:,} tokens, {self.empty_records:,} empty records)"
 
 
-def load_corpus(
-    source: Source, tokenizer: Tokenizer, *, text_column: str | None = None, vocab_size: int | None = None
-) -> Corpus:
-    """Tokenize `source`, or find it in the cache. Ids must lie under `vocab_size`, by default the tokenizer's."""
-    if not isinstance(source, Corpus):
-        (documents,) = open_sources([source], Columns(text_column))
-        return tokenize(documents, tokenizer, tokenizer.vocab_size if vocab_size is None else vocab_size)
-    Columns(text_column).check("a corpus that is already tokenized")
-    if source._tokenizer != tokenizer.fingerprint:
-        raise InputError(f"This corpus was not tokenized by {tokenizer}. Load it again with that tokenizer.")
-    # A Corpus was checked when it was loaded, perhaps against a model with more ids than its tokenizer.
-    if vocab_size is not None:
-        check_id(source._summary.largest_id, source._summary.largest_at, vocab_size)
-    return source
-
-
 def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
     if source.name is None:
-        return in_memory(encode(source.read(), tokenizer, vocab_size), tokenizer, vocab_size)
+        return in_memory(encode(source.read(), tokenizer, vocab_size), vocab_size)
 
     def write(*files: BinaryIO) -> Summary:
         with closing(with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
             return write_ids(encode(records, tokenizer, vocab_size), vocab_size, *files)
 
-    corpus = _corpus(cached([source.name, tokenizer.fingerprint], source.state, write), tokenizer)
+    corpus = _corpus(cached([source.name, tokenizer.fingerprint], source.state, write))
     check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size)
     return corpus
 
 
-def in_memory(groups: Iterable[Group], tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+def in_memory(groups: Iterable[Group], vocab_size: int) -> Corpus:
     ids, lengths, ignored = io.BytesIO(), io.BytesIO(), io.BytesIO()
     summary = write_ids(groups, vocab_size, ids, lengths, ignored)
     arrays = np.frombuffer(ids.getbuffer(), summary.dtype), np.frombuffer(lengths.getbuffer(), "<i8")
     mask = np.frombuffer(ignored.getbuffer(), bool) if summary.ignored else None
-    return _corpus((summary, *arrays, mask), tokenizer)
+    return _corpus((summary, *arrays, mask))
 
 
-def joined(parts: Sequence[Corpus], tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+def joined(parts: Sequence[Corpus], vocab_size: int) -> Corpus:
     """A copy in memory of the documents of all the parts."""
     groups = []
     for part in parts:
         places, largest = ranges(part._starts, part._lengths), (part._summary.largest_id, part._summary.largest_at)
         ignored = None if part._ignored is None else part._ignored[places]
         groups.append(Group(part._ids[places].astype("<u4"), ignored, part._lengths, largest))
-    return in_memory(groups, tokenizer, vocab_size)
+    return in_memory(groups, vocab_size)
 
 
-def _corpus(entry: Entry, tokenizer: Tokenizer) -> Corpus:
+def _corpus(entry: Entry) -> Corpus:
     summary, ids, lengths, ignored = entry
-    return Corpus(ids, ignored, np.cumsum(lengths) - lengths, lengths, summary, tokenizer.fingerprint)
+    return Corpus(ids, ignored, np.cumsum(lengths) - lengths, lengths, summary)
 
 
 def _held_out_lengths(lengths: np.ndarray, target: int, whole: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 from parallel._buckets import Buckets
 from zoo._data.batch import Batch
 from zoo._data.corpus import Corpus
-from zoo._data.steps import Batches, Layout, Order
+from zoo._data.steps import Batches, Layout, Order, identity
 
 
 class Epochs(Batches):
@@ -16,9 +16,12 @@ class Epochs(Batches):
     steps_per_epoch: int
     padding: float  # the fraction of an epoch's slots that hold no token
 
-    def __init__(self, corpus: Corpus, buckets: Buckets, seed: int, epochs: int | None, packed: bool) -> None:
-        self._corpus, self._buckets, self._seed, self._epochs = corpus, buckets, seed, epochs
-        self._layout = layout = Layout(corpus._starts, corpus._lengths, buckets, packed, corpus.has_answers)
+    def __init__(
+        self, corpus: Corpus, buckets: Buckets, seed: int, epochs: int | None, packed: bool, whole: bool = False
+    ) -> None:
+        """With `whole`, as for any corpus of answers, no document that fits a row is cut to save padding."""
+        self._corpus, self._buckets, self._seed, self._epochs, self._packed = corpus, buckets, seed, epochs, packed
+        self._layout = layout = Layout(corpus._starts, corpus._lengths, buckets, packed, whole or corpus.has_answers)
         self._latest: tuple[int, Order] | None = None
         self.steps_by_length, self.steps_per_epoch, self.padding = layout.steps_by_length, layout.steps, layout.padding
 
@@ -26,6 +29,9 @@ class Epochs(Batches):
         if self._epochs is None:
             raise TypeError("Batches with epochs=None never end, so they have no length. See steps_per_epoch.")
         return self._epochs * self.steps_per_epoch
+
+    def _identity(self) -> dict[str, Any]:
+        return identity([self._corpus.identity], [1.0], {0: self._buckets}, self._seed, self._packed)
 
     def _from(self, step: int, place: Any = None) -> Iterator[Batch]:
         return map(self.__getitem__, itertools.count(step) if self._epochs is None else range(step, len(self)))

@@ -32,6 +32,7 @@ _REFUSED = {
 }
 _PATH = re.compile(r".*/\*.*|[\w.~-]*(/[\w.@-]+)+/?(:.*)?")  # also a name on the Hub
 _CLUTTER = re.compile(r"\..*|__pycache__|__MACOSX|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_OF_A_RUN = "run.json", "metrics.jsonl"  # a run that lies among its data must find the same data when it resumes
 _ABOUT_THE_DATA = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
 
 
@@ -128,8 +129,12 @@ def _walk(folder: Path, skip: tuple[str, ...] = (), above: tuple[Path, ...] = ()
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for entry in entries:
-        if not _CLUTTER.fullmatch(entry.name) and entry.name not in skip:
-            yield from _walk(Path(entry), skip, (*above, real)) if entry.is_dir() else [Path(entry)]
+        if _CLUTTER.fullmatch(entry.name) or entry.name in skip:
+            continue
+        if not entry.is_dir():
+            yield Path(entry)
+        elif not all(Path(entry, name).exists() for name in _OF_A_RUN):
+            yield from _walk(Path(entry), skip, (*above, real))
 
 
 def _regular_file(path: Path) -> Path:

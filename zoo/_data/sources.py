@@ -29,6 +29,10 @@ Read = Callable[[], Iterator[Record]]
 _BY_ROW = {f"{kind}ExamplesIterable" for kind in ("", "Arrow", "RebatchedArrow", "Formatted", "Mapped", "Filtered")}
 
 
+class Changed(InputError):
+    """The data is not what it was earlier in the run."""
+
+
 class Documents(NamedTuple):
     read: Read
     shards: Callable[[], Sequence[Read]]  # the same documents, in parts that a stream can start from
@@ -105,9 +109,27 @@ def _of_files(files: Sequence[Path], read: Callable[[Sequence[Path]], Iterator[R
     state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     sizes = [stat.st_size for _, stat in stats]
     measured = not any(file_format(file) in ("parquet", "arrow") or compressed(file) for file in files)
+
+    def check(chosen: slice) -> None:
+        for file, size in zip(files[chosen], sizes[chosen], strict=True):
+            if (now := f"has {file.stat().st_size:,}" if file.exists() else "is gone") != f"has {size:,}":
+                raise Changed(
+                    f"{file} had {size:,} bytes at the start, and now {now}. Data must not change while it is read. "
+                    "Restore it, or wait until it is complete and start another run."
+                )
+
+    def unchanged(chosen: slice) -> Iterator[Record]:
+        check(chosen)
+        try:
+            yield from read(files[chosen])
+        except InputError:
+            check(chosen)  # a record that is half written is not broken
+            raise
+        check(chosen)
+
     return Documents(
-        partial(read, files),
-        lambda: [partial(read, [file]) for file in files],
+        partial(unchanged, slice(None)),
+        lambda: [partial(unchanged, slice(i, i + 1)) for i in range(len(files))],
         name,
         state,
         size=sum(sizes) if measured else None,

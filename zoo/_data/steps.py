@@ -1,6 +1,6 @@
 """What all kinds of batches share: from a plan of rows to steps in a random order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ ReadPieces = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 class Batches:
     """A sequence of `Batch`, each [rows, length]. `batches[n]` depends on the data, options, seed and n alone."""
 
+    _versions: Sequence[str] = ()  # for each stream, a hash of its files' sizes or of its commit
+
     def __len__(self) -> int:
         """TypeError if the batches never end, or come from a stream."""
         raise NotImplementedError
@@ -31,6 +33,10 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         return self._from(0)
 
+    def _identity(self) -> dict[str, Any]:
+        """JSON values, by a name fit for a message, that settle which tokens form step n. A run stores them."""
+        raise NotImplementedError
+
     def _place(self, step: int) -> Any:
         """The JSON value that a checkpoint stores after `step` steps, for `_from`. None if `step` alone is enough.
 
@@ -41,6 +47,24 @@ class Batches:
     def _from(self, step: int, place: Any = None) -> Iterator[Batch]:
         """The batches from `step` on. With `place`, from `_place(step)`, a stream need not be read from its start."""
         raise NotImplementedError
+
+
+def identity(
+    sources: Sequence[str], shares: Sequence[float], phases: Mapping[int, Buckets], seed: int, packed: bool
+) -> dict[str, Any]:
+    """What is at its default is left out, as an option that is added later must be, so that old runs resume."""
+    schedule = ",".join(f"{step}:{buckets.lengths[-1]}" for step, buckets in phases.items())
+    options = {
+        "the mixture": len(sources) > 1 and list(shares),
+        "the context's schedule": len(phases) > 1 and schedule,
+        "packing": not packed and "off",
+    }
+    return {
+        "the data": " with ".join(sources),
+        "the data's seed": seed,
+        "the number of tokens a step": phases[0].tokens_per_step,
+        "the list of row lengths": sorted({length for buckets in phases.values() for length in buckets.lengths}),
+    } | {name: value for name, value in options.items() if value}
 
 
 class Order(NamedTuple):

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class Stream:
 
     sample: Corpus
     held_out: Corpus | None
-    fingerprint: str  # of what can be known without reading it all
+    identity: str  # of its start
+    version: str  # of what is known of the rest without reading it: the files' sizes, or the commit
 
     def __init__(self, source: Documents, tokenizer: Tokenizer, vocab_size: int, held_out_tokens: int = 0) -> None:
         self._shards, self._tokenizer, self._vocab_size = source.shards(), tokenizer, vocab_size
@@ -38,12 +39,14 @@ class Stream:
             places += [(shard, record)] * (len(ids) > 0)
             if (size := size + len(ids)) >= max(_FEWEST_SAMPLED, 20 * held_out_tokens):
                 break
-        self.sample = in_memory(groups, tokenizer, vocab_size)
+        self.sample = in_memory(groups, vocab_size)
         _, self.held_out = self.sample.split(held_out_tokens, whole=True)
         if self.held_out:
             self._held = {places[i] for i in np.searchsorted(self.sample._starts, self.held_out._starts)}
-        facts = [source.version, self.shards, tokenizer.fingerprint, self.sample.fingerprint, sorted(self._held)]
-        self.fingerprint = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+        start = _digest([tokenizer.fingerprint, self.sample.fingerprint, sorted(self._held)])
+        held = f"{self.held_out.tokens:,} tokens held out, " if self.held_out else ""
+        self.identity = f"a stream in {self.shards:,} part{'s' * (self.shards > 1)} ({held}hash {start})"
+        self.version = _digest(source.version)
 
     @property
     def shards(self) -> int:
@@ -57,3 +60,7 @@ class Stream:
                 if (shard, number := next(numbers)) not in self._held:
                     ignored = None if group.ignored is None else group.ignored[start:end]
                     yield Streamed(number, group.ids[start:end], ignored)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -18,7 +18,8 @@ from parallel._buckets import Buckets
 from zoo._data.batch import Batch
 from zoo._data.corpus import Corpus
 from zoo._data.readers import CorpusReader, Pieces, StreamReader
-from zoo._data.steps import Batches, Layout, Order
+from zoo._data.sources import Changed
+from zoo._data.steps import Batches, Layout, Order, identity
 from zoo._data.streams import Stream
 from zoo._errors import InputError
 
@@ -51,7 +52,8 @@ class Windows(Batches):
         """`shares` of the tokens add up to 1. `phases` gives the buckets from each step on, in order from step 0."""
         self._sources, self._shares, self._phases = sources, shares, phases
         self._seed, self._epochs, self._packed = seed, epochs, packed
-        self._streams = any(isinstance(source, Stream) for source in sources)
+        self._versions = [source.version for source in sources if isinstance(source, Stream)]
+        self._streams = bool(self._versions)
         self._places: dict[int, dict[str, Any]] = {}  # of recent windows, by their first step
         self._cursor: tuple[Window, Iterator[Window]] | None = None
 
@@ -82,6 +84,10 @@ class Windows(Batches):
             f"Batches(weights=[{shares}], schedule={schedule}, streaming={self._streams}, "
             f"seed={self._seed}, epochs={self._epochs})"
         )
+
+    def _identity(self) -> dict[str, Any]:
+        sources = [source.identity for source in self._sources]
+        return identity(sources, self._shares, self._phases, self._seed, self._packed)
 
     def _place(self, step: int) -> Any:
         return self._nearest(step) or (self._seek(step).place if step else None)
@@ -152,7 +158,7 @@ class Windows(Batches):
                 return
             place["checksum"] = zlib.crc32(pieces.targets.data, zlib.crc32(pieces.tokens.data))
             if saved and saved["step"] == step and saved["checksum"] != place["checksum"]:
-                raise InputError(
+                raise Changed(
                     f"The data after step {step:,} is not what it was when the run was saved. Restore the data; "
                     "a stream must give the same records in the same order each time."
                 )

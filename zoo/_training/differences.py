@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._data.epochs import Epochs
-from zoo._data.windows import Windows
 from zoo._models.model import Model
 
 _MOST = 5
@@ -23,23 +21,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
 
 def _shown(value: Any) -> str:
     return "unset" if value is None else str(value)
-
-
-def data_identity(batches: Any) -> dict[str, Any]:
-    """Empty for batches that are not the zoo's."""
-    if isinstance(batches, Epochs):
-        sources, shares, phases = [batches._corpus.fingerprint], [1.0], {0: batches._buckets}
-    elif isinstance(batches, Windows):
-        sources, shares, phases = [x.fingerprint for x in batches._sources], list(batches._shares), batches._phases
-    else:
-        return {}
-    return {
-        "the data's fingerprint": ", ".join(sources),
-        "the data's weights": shares,
-        "the data's seed": batches._seed,
-        "tokens_per_step": phases[0].tokens_per_step,
-        "the row lengths from each step on": {step: buckets.lengths for step, buckets in phases.items()},
-    }
 
 
 def model_identity(model: Model) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Feed:
         self._batches, self._done, self._last = batches, done, last
         self._thread: ThreadPoolExecutor | None = None
         self._ahead: deque[Future[Any]] = deque()
+        self.versions = list(batches._versions) if isinstance(batches, Batches) else []
         if isinstance(batches, Batches):
             self._source, self._thread = batches._from(done, place), ThreadPoolExecutor(1, "zoo-batches")
         else:
@@ -43,7 +44,12 @@ class Feed:
     @property
     def error(self) -> BaseException | None:
         """Why a batch that is needed cannot be made."""
-        return None if self._reached_last() else self._next().exception()
+        return self.error_within(1)
+
+    def error_within(self, count: int) -> BaseException | None:
+        """The same for any of the next `count`."""
+        count = count if self._last is None else min(count, self._last - self._done)
+        return next((error for n in range(count) if (error := self._next(n).exception())), None)
 
     @property
     def ended(self) -> bool:
@@ -66,24 +72,24 @@ class Feed:
         place = None
         if isinstance(self._batches, Batches) and self._thread:
             place = self._thread.submit(self._batches._place, self._done).result()  # never beside the making of a batch
-        return {"place": place, "next_batch": self.next_checksums()}
+        return {"place": place, "next_batch": self.next_checksums(), "versions": self.versions}
 
     def _reached_last(self) -> bool:
         return self._last is not None and self._done >= self._last
 
-    def _next(self) -> Future[Any]:
+    def _next(self, later: int = 0) -> Future[Any]:
         if self._thread:
             wanted = _AHEAD if self._last is None else max(min(_AHEAD, self._last - self._done + 1), 1)
             while len(self._ahead) < wanted:
                 self._ahead.append(self._thread.submit(next, self._source, _END))
-        elif not self._ahead:
+        while len(self._ahead) <= later:
             future: Future[Any] = Future()
             self._ahead.append(future)
             try:
                 future.set_result(next(self._source, _END))
             except Exception as error:
                 future.set_exception(error)
-        return self._ahead[0]
+        return self._ahead[later]
 
 
 def sent_to(batch: Any, device: torch.device) -> Any:

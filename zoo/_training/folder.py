@@ -47,7 +47,7 @@ def read_record(out: Path) -> dict[str, Any]:
         record = json.loads((out / RECORD).read_bytes())
     except (OSError, ValueError):
         return {}
-    if not isinstance(record, dict) or "identity" not in record:
+    if not isinstance(record, dict) or not isinstance(record.get("identity"), dict):
         return {}
     if record.get("format") != FORMAT:
         raise InputError(f"{out / RECORD} has format {record.get('format')}, not {FORMAT}. Upgrade funczoo.")

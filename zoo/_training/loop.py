@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Iterable, Mapping, Sized
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+from parallel._sharding.agreement import agree
 from zoo._data.steps import Batches
 from zoo._errors import InputError
-from zoo._training.differences import data_identity, model_identity
+from zoo._training.differences import model_identity
 from zoo._training.feed import Feed, sent_to
 from zoo._training.metrics import check_tensorboard
 from zoo._training.profile import Profile
@@ -16,6 +17,7 @@ from zoo._training.readings import Readings
 from zoo._training.report import Report
 from zoo._training.run import Options, Run, opened
 from zoo._training.saving import channel_for
+from zoo._training.signals import kept_from_children
 from zoo._training.state import TrainState
 from zoo._training.step import TrainStep
 
@@ -51,7 +53,7 @@ def train(
         out: a folder for the checkpoints and for `metrics.jsonl`, which gets one line a step.
         save_every: steps between checkpoints; by default, ten minutes. The last step is saved too.
         keep: how many checkpoints stay. With 0 none is written.
-        identity: JSON values, by name, that must not change on a resume. By default, of the model and the data.
+        identity: JSON values, by name, that must not change on a resume, beside the model and the data.
         settings: values to record in `settings.toml`. A resume shows those that changed.
         tensorboard: also write the metrics to `tensorboard/`.
         profile: write a trace of three steps to `profile/`.
@@ -77,12 +79,15 @@ def train(
     given = int(state.step)
     steps = _last_step(batches, given) if steps is None else steps
     channel = channel_for(state, step._mesh)
+    of_data = batches._identity() if isinstance(batches, Batches) else {}
+    if channel.mesh is not None and isinstance(batches, Batches):
+        agree(channel.mesh, of_data | {"the hash of the streams' sizes": batches._versions})
     report = Report(silent=channel.rank > 0)
     with ExitStack() as stack:
         run = trace = None
         position: dict[str, Any] = {}
         if out is not None:
-            identity = model_identity(step._model) | data_identity(batches) if identity is None else identity
+            identity = model_identity(step._model) | of_data | dict(identity or {})
             options = Options(save_every, keep, identity, settings, tensorboard)
             run = stack.enter_context(opened(out, channel, options, report.say))
             state, position = run.checkpoints.restore(state, overwrite=step._donate)
@@ -90,8 +95,9 @@ def train(
         if done > given and steps is not None and done > steps:
             raise InputError(f"The run in {out} is at step {done}, beyond the {steps} asked for. Ask for more steps.")
         feed = stack.enter_context(Feed(batches, done, steps, done - given, position.get("place")))
-        if error := feed.error:
-            raise error
+        if run and position:
+            run.check_streams(position["versions"], feed, done)
+        _check_data(feed, run, done)
         if done > given or isinstance(batches, Batches):
             _check_next_batch(position.get("next_batch"), feed, done, out)
         if run:
@@ -99,15 +105,16 @@ def train(
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
         if held_out is not None and done == given:
-            report.held_out(done, step.evaluate(state, held_out))
+            with _compiling(step, run, state):
+                report.held_out(done, step.evaluate(state, held_out))
         report.start(done, steps, step.compiles)
         stack.callback(report.close)
         state = _take_steps(step, state, feed, report, run, trace, held_out, eval_every, max_skips)
-        # The other ranks may not have had this rank's error, and would never join a save.
-        if run and (channel.size == 1 or not feed.error):
+        if run:
             run.finish(state, feed)
-        if error := feed.error:
-            raise error
+        _check_data(feed, run, done := int(state.step))
+        if steps is not None and done < steps:
+            report.say(f"warning: the batches ended after step {done} of {steps}. epochs=None repeats them.")
     return state
 
 
@@ -125,20 +132,21 @@ def _take_steps(
     """An ordinary step never waits for the device to finish it."""
     device, done, skips = state.step.device, int(state.step), 0
     if run:
-        run.before_steps()
-    readings, last = Readings(device), feed.ended or bool(run and run.stopping)
+        run.before_steps(feed)
+    readings, last = Readings(device), feed.ended or bool(run and run.must_stop)
     while not last:
         done += 1
         if trace:
             trace.before(done)
         batch, compiles, started = feed.take(), step.compiles, time.perf_counter()
-        state, metrics = step(state, sent_to(batch, device))
+        with _compiling(step, run, state):
+            state, metrics = step(state, sent_to(batch, device))
         readings.add(done, batch, metrics, step.compiles)
         if step.compiles > compiles:
             report.compiled(batch, time.perf_counter() - started)
         if run:
-            run.after_step(done)
-        last = feed.ended or bool(run and run.stopping)
+            run.after_step(done, feed)
+        last = feed.ended or bool(run and run.must_stop)
         # A run that is told to stop may have little time left, and saves without measuring.
         measure = (feed.ended and not feed.error) or bool(eval_every and done % eval_every == 0 and not last)
         pause = last or measure or bool(run and run.save_due) or bool(trace and trace.ends_with(done))
@@ -146,7 +154,8 @@ def _take_steps(
             if line["step"] == done and trace and (last or trace.ends_with(done)) and trace.close():
                 report.say(f"wrote a trace of steps {trace.first} to {done} in {trace.path.parent}")
             if line["step"] == done and measure and held_out is not None:
-                line["held_out_loss"] = step.evaluate(state, held_out)
+                with _compiling(step, run, state):
+                    line["held_out_loss"] = step.evaluate(state, held_out)
             if run:
                 run.record(line)
             report.step(line)
@@ -161,6 +170,11 @@ def _take_steps(
     return state
 
 
+def _compiling(step: TrainStep, run: Run | None, state: TrainState) -> AbstractContextManager[None]:
+    """Around a call that may start a C++ compiler. A GPU's compilers are workers that must stay able to be ended."""
+    return kept_from_children() if run and step._compile is True and state.step.is_cpu else nullcontext()
+
+
 def _not_finite(done: int, skips: int, run: Run | None) -> InputError:
     if run:
         run.checkpoints.wait()
@@ -169,6 +183,13 @@ def _not_finite(done: int, skips: int, run: Run | None) -> InputError:
         "Lower the learning rate, look at the data, or allow more with --max-skips (max_skips=)."
         + (f" {run.checkpoints.way_back()}" if run else "")
     )
+
+
+def _check_data(feed: Feed, run: Run | None, done: int) -> None:
+    if run:
+        run.check_data(feed, done)
+    elif error := feed.error:
+        raise error
 
 
 def _check_next_batch(expected: list[int] | None, feed: Feed, done: int, out: Any) -> None:

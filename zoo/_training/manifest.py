@@ -105,11 +105,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise Damaged(f"{path} cannot be read ({getattr(error, 'strerror', 'it is not JSON')}).") from None
-    intact = isinstance(manifest, dict) and manifest.pop("crc32", None) == _own_checksum(manifest)
-    version = manifest.get("format") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT:
+    manifest = manifest if isinstance(manifest, dict) else {}
+    crc32, version = manifest.pop("crc32", None), manifest.get("format")
+    # A later format may have another kind of checksum. If ours fits, it is only the version that is damaged.
+    if isinstance(version, int) and version > FORMAT and crc32 != _own_checksum(manifest | {"format": FORMAT}):
         raise InputError(f"{path} has format {version}, and this funczoo reads up to {FORMAT}. Upgrade funczoo.")
-    if not intact or not all(WEIGHTS.fullmatch(name) for name in manifest["files"]):
+    if crc32 != _own_checksum(manifest) or not all(WEIGHTS.fullmatch(name) for name in manifest["files"]):
         raise Damaged(f"{path} does not match its checksum.")
     return manifest
 

@@ -3,12 +3,29 @@
 import os
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, after the run has saved and said so."""
+
+
+@contextmanager
+def kept_from_children() -> Iterator[None]:
+    """A terminal or a scheduler signals every process of a job. A compiler that died of it would fail the step.
+
+    New processes inherit this thread's mask. Our own handler still runs, through another thread or at the end.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Signals:
