@@ -1,154 +1,210 @@
-"""Our train step beside compiled transformers, on one GPU, in one run.
+"""Our train step beside its peers, on one device, in one run.
 
-    python benchmarks/train_step.py
+    python benchmarks/train_step.py [--cases short dense] [--systems funczoo compiled] [--plot FILE]
+    python benchmarks/train_step.py --device cpu
 
-Llama-3.2-1B's shape, 32,768 tokens a step, float32 weights and optimizer state, bfloat16 products, clipping, AdamW.
-The peer compiles each block and its loss, uses fused AdamW, and runs SDPA on dense rows and FlexAttention on packed
-ones. Each system runs in a process of its own.
+A GPU trains Llama-3.2-1B's shape with float32 weights and optimizer state, bfloat16 products, clipping and AdamW. A CPU
+trains SmolLM2-135M's in float32. Each system has a process of its own, and on a CPU so has each case.
+
+Utilisation is tokens/s × (6 × parameters + 12 × layers × heads × d × mean keys seen) ÷ 989 TFLOP/s, the dense bfloat16
+peak of an H100 or H200. Recomputation does not count.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
+import resource
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import train_peers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import zoo
 
-TOKENS = 32768
-CASES = {"8 × 4,096": (4096, False), "1 × 32,768": (32768, False), "1 × 32,768, packed": (32768, True)}
+PEAK_FLOPS = 989e12
+GIB = 1 << 30
 
 
-def make_batch(length, packed, vocab):
-    """Packed rows hold documents of log-normal lengths, with a median of about 1,500 tokens."""
-    tokens = torch.randint(vocab, (TOKENS // length, length), generator=torch.Generator().manual_seed(0))
+class Case(NamedTuple):
+    rows: int
+    length: int
+    packed: bool
+    systems: tuple[str, ...]
+    memory_limit: float | None = None  # GiB, for our choice of what to recompute
+    peers_recompute: bool = False
+
+    def __str__(self):
+        return f"{self.rows} × {self.length:,}" + ", packed" * self.packed
+
+
+CASES = {
+    "cuda": {
+        "short": Case(8, 4096, False, ("funczoo", "float8", "compiled", "liger", "jax"), 56),
+        "dense": Case(1, 32768, False, ("funczoo", "compiled", "liger", "jax"), 56),
+        "packed": Case(1, 32768, True, ("funczoo", "compiled"), 56),
+        "long": Case(1, 131072, False, ("funczoo", "compiled+liger"), 43, peers_recompute=True),
+        "longest": Case(1, 524288, True, ("funczoo",)),
+    },
+    "cpu": {
+        "dense": Case(1, 2048, False, ("funczoo", "eager", "compiled")),
+        "packed": Case(1, 2048, True, ("funczoo", "eager", "compiled")),
+    },
+}
+
+
+def make_batch(case, vocab):
+    """Packed documents have log-normal lengths, with a median of about 1,500 tokens; in a short row, of 200."""
+    tokens = torch.randint(vocab, (case.rows, case.length), generator=torch.Generator().manual_seed(0))
     rng, sizes = random.Random(0), []
-    while packed and sum(sizes) < length:
-        sizes.append(min(length - sum(sizes), max(16, int(rng.lognormvariate(7.3, 1.2)))))
-    segments = torch.repeat_interleave(torch.tensor(sizes))[None] if packed else None
-    return zoo.Batch.from_tokens(tokens, segments).to("cuda")
+    while case.packed and sum(sizes) < case.length:
+        size = int(rng.lognormvariate(7.3 if case.length > 2048 else 5.3, 1.2))
+        sizes.append(min(case.length - sum(sizes), max(16, size)))
+    return zoo.Batch.from_tokens(tokens, torch.repeat_interleave(torch.tensor(sizes))[None] if case.packed else None)
 
 
-def funczoo(config):
+def funczoo(config, device, precision=None):
     model = zoo.Model(config)
-    optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(1e-4))
-    state = zoo.TrainState.create(model.init(device="cuda"), optimizer)
-    step = zoo.train_step(model, optimizer, donate=True)
+    optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(train_peers.LR))
+    state = zoo.TrainState.create(model.init(device=device), optimizer)
 
-    def run(batch, packed):
+    @functools.cache
+    def step(limit):
+        return zoo.train_step(model, optimizer, precision=precision, remat="auto", memory_limit=limit, donate=True)
+
+    def run(batch, case):
         nonlocal state
-        state, metrics = step(state, batch)
-        return metrics["loss"]
+        state, metrics = step(case.memory_limit)(state, batch)
+        return metrics["loss"].item()
 
     return run
 
 
-def transformers(config):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    shape = LlamaConfig(
-        vocab_size=config.vocab_size,
-        hidden_size=config.dim,
-        intermediate_size=config.mlp_dim,
-        num_hidden_layers=config.layers,
-        num_attention_heads=config.heads,
-        num_key_value_heads=config.kv_heads,
-        max_position_embeddings=config.max_length,
-        tie_word_embeddings=True,
-        use_cache=False,
-    )
-    with torch.device("cuda"):
-        model = LlamaForCausalLM(shape).train()
-    for block in model.model.layers:
-        block.compile(dynamic=False)
-    model.loss_function = torch.compile(model.loss_function, dynamic=False)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def run(batch, packed):
-        model.config._attn_implementation = "flex_attention" if packed else "sdpa"
-        positions = batch.positions if packed else None  # it finds the documents where positions restart
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(batch.tokens, position_ids=positions, labels=batch.tokens, shift_labels=batch.targets).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return run
+OURS = {"funczoo": funczoo, "float8": functools.partial(funczoo, precision="float8")}
+SYSTEMS = OURS | {
+    "eager": functools.partial(train_peers.transformers, compiled=False),
+    "compiled": functools.partial(train_peers.transformers, compiled=True),
+    "liger": functools.partial(train_peers.transformers, compiled=False, liger=True),
+    "compiled+liger": functools.partial(train_peers.transformers, compiled=True, liger=True),
+    "jax": train_peers.jax,
+}
 
 
-SYSTEMS = {"funczoo": funczoo, "transformers": transformers}
-
-
-def time_case(run, batch, packed, repeats):
-    seconds = []
-    for number in range(2 + repeats):
-        if number == 1:
+def time_case(run, batch, case, flags):
+    """A long step is timed twice, and a short one `repeats` times after one more to warm up."""
+    seconds, on_gpu = [], batch.tokens.is_cuda
+    for number in range(3 if case.length > 32768 else 2 + flags.repeats):
+        if number == 1 and on_gpu:
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        run(batch, packed).item()
-        torch.cuda.synchronize()
+        loss = run(batch, case)
+        if on_gpu:
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    memory = torch.cuda.max_memory_allocated() / 2**30
-    return {"rate": TOKENS / statistics.median(seconds[2:]), "first": seconds[0], "memory": memory}
+    if flags.device == "cpu":
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    else:
+        memory = getattr(run, "peak_bytes", torch.cuda.max_memory_allocated)()
+    rate = batch.tokens.numel() / statistics.median(seconds[1 if case.length > 32768 else 2 :])
+    return {"rate": rate, "first": seconds[0], "memory": memory / GIB, "loss": loss}
 
 
-def measure(system, repeats, profile):
-    config = zoo.preset("1b")
-    run = SYSTEMS[system](config)
-    for case, (length, packed) in CASES.items():
-        batch = make_batch(length, packed, config.vocab_size)
-        print(json.dumps({"case": case} | time_case(run, batch, packed, repeats)), flush=True)
-        if profile:
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-                run(batch, packed).item()
-            table = profiler.key_averages().table(sort_by="self_cuda_time_total", row_limit=45)
-            with open(profile, "a") as file:
-                print(system, case, table, sep="\n", file=file)
+def measure(flags):
+    """One system's cases, as JSON lines."""
+    config = zoo.preset("1b" if flags.device == "cuda" else "135m")
+    size = sum(shape.numel() for shape in zoo.Model(config).shapes.values())
+    run = SYSTEMS[flags.only](config, flags.device)
+    for name in flags.cases:
+        case = CASES[flags.device][name]
+        batch = make_batch(case, config.vocab_size)
+        keys = batch.positions.double().mean().item() + 1
+        flops = 6 * size + 12 * config.layers * config.heads * config.head_dim * keys
+        batch = batch if flags.only == "jax" else batch.to(flags.device)
+        result = time_case(run, batch, case, flags)
+        print(json.dumps({"case": name, "utilisation": result["rate"] * flops / PEAK_FLOPS} | result), flush=True)
+        if flags.profile and flags.only != "jax":
+            with torch.profiler.profile() as profiler:
+                run(batch, case)
+            order = "self_cuda_time_total" if flags.device == "cuda" else "self_cpu_time_total"
+            with open(flags.profile, "a") as file:
+                print(flags.only, case, profiler.key_averages().table(sort_by=order, row_limit=45), sep="\n", file=file)
         torch.cuda.empty_cache()
 
 
-def in_own_process(system):
+def in_own_process(system, cases):
     """Its results by case. Each is shown as it comes, and those before a failure are kept."""
-    # The peer nearly fills an 80 GB card, and runs out of memory there if its cache fragments.
-    env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    results = {}
-    with subprocess.Popen([sys.executable, *sys.argv, "--only", system], stdout=subprocess.PIPE, env=env) as process:
+    # The compiled peer nearly fills an 80 GB card, and runs out of memory there if its cache fragments.
+    env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
+    command, results = [sys.executable, *sys.argv, "--only", system, "--cases", *cases], {}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
         for result in (json.loads(line) for line in process.stdout if line.startswith(b"{")):
             print(system, result, file=sys.stderr, flush=True)
-            results[result["case"]] = result
+            results[result["case"], system] = result
     return results
+
+
+def table(results, wanted, flags):
+    print("| case | system | tokens/s | ÷ fastest peer | utilisation | peak GiB | first step, s |\n" + "|---" * 7 + "|")
+    for name, system in wanted:
+        start = f"| {CASES[flags.device][name]} | {system} |"
+        if (result := results.get((name, system))) is None:
+            print(start, "failed |")
+            continue
+        peers = [other["rate"] for (case, peer), other in results.items() if case == name and peer not in OURS]
+        ratio = f"{result['rate'] / max(peers):.2f}" if peers else ""
+        used = f"{result['utilisation']:.1%}" if flags.device == "cuda" else ""
+        print(start, f"{result['rate']:,.0f} | {ratio} | {used} | {result['memory']:.1f} | {result['first']:.0f} |")
+
+
+def plot(results, title, flags):
+    from matplotlib.figure import Figure
+
+    cases = list(dict.fromkeys(case for case, _ in results))
+    figure = Figure((7, 0.6 + 1.4 * len(cases)), layout="constrained")
+    for name, axes in zip(cases, figure.subplots(len(cases), squeeze=False)[:, 0], strict=True):
+        rates = {system: result["rate"] for (case, system), result in results.items() if case == name}
+        bars = axes.barh(list(rates), list(rates.values()), color=["C0" if x in OURS else "0.7" for x in rates])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(title=str(CASES[flags.device][name]), xlim=(0, 1.15 * max(rates.values())), xticks=[])
+        axes.invert_yaxis()
+    figure.suptitle(f"Tokens/s: {title}")
+    figure.savefig(flags.plot)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=CASES, default="cuda")
+    parser.add_argument("--cases", nargs="+", choices=CASES["cuda"])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system in this process, and print JSON lines")
     parser.add_argument("--repeats", type=int, default=5, help="timed steps; the median counts")
     parser.add_argument("--profile", metavar="FILE", help="append each case's slowest kernels to this file")
+    parser.add_argument("--plot", metavar="FILE", help="also draw the table; needs matplotlib")
     flags = parser.parse_args()
+    cases = CASES[flags.device]
+    flags.cases = flags.cases or list(cases)
+    if unknown := set(flags.cases) - set(cases):
+        parser.error(f"a CPU has no case {unknown.pop()}")
     if flags.only:
-        return measure(flags.only, flags.repeats, flags.profile)
-    results = {system: in_own_process(system) for system in SYSTEMS}
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| case | funczoo, tokens/s | transformers, tokens/s | ratio | GiB, ours / theirs | first step, s |")
-    print("|---|---|---|---|---|---|")
-    for case in CASES:
-        if failed := [system for system in SYSTEMS if case not in results[system]]:
-            print(f"| {case} | {' and '.join(failed)} failed |")
-            continue
-        ours, peer = (results[system][case] for system in SYSTEMS)
-        print(
-            f"| {case} | {ours['rate']:,.0f} | {peer['rate']:,.0f} | {ours['rate'] / peer['rate']:.2f}× "
-            f"| {ours['memory']:.1f} / {peer['memory']:.1f} | {ours['first']:.0f} / {peer['first']:.0f} |"
-        )
+        return measure(flags)
+    wanted = [(name, system) for name in flags.cases for system in cases[name].systems if system in flags.systems]
+    results = {}
+    for system in dict.fromkeys(system for _, system in wanted):
+        own = [name for name, other in wanted if other == system]
+        for group in [own] if flags.device == "cuda" else [[name] for name in own]:
+            results |= in_own_process(system, group)
+    where = torch.cuda.get_device_name() if flags.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(title := f"{where}, torch {torch.__version__}", end="\n\n")
+    table(results, wanted, flags)
+    if flags.plot and results:
+        plot(results, title, flags)
 
 
 if __name__ == "__main__":

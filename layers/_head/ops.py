@@ -12,10 +12,14 @@ from layers._transforms.flat import autocast_as
 NO_TARGET = -100
 
 
+def tokens_in_chunk(vocab: int, gpu: bool) -> int:
+    """How many tokens' logits are held at once: up to 1 GiB in bfloat16 on a GPU, 64 MiB in float32 on a CPU."""
+    return 1 << (max(64, (1 << (29 if gpu else 24)) // vocab).bit_length() - 1)
+
+
 def chunks(hidden: Tensor, vocab: int) -> Iterator[tuple[int, slice]]:
-    """(group, tokens) whose logits are held at once: 1 GiB in bfloat16 on a GPU, 64 MiB in float32 on a CPU."""
-    size = max(64, (1 << (29 if hidden.is_cuda else 24)) // vocab)
-    size = 1 << (size.bit_length() - 1)
+    """Each chunk's (group, tokens)."""
+    size = tokens_in_chunk(vocab, hidden.is_cuda)
     for group in range(hidden.shape[0]):
         yield from ((group, slice(start, start + size)) for start in range(0, hidden.shape[1], size))
 

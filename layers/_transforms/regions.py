@@ -12,8 +12,8 @@ from layers._transforms.flat import Choice, Flat, Tensors
 from layers._transforms.lift import Build
 
 # What the backward pass recomputes. "none": only cheap elementwise work; "keep_attention": all but attention's
-# output and log-sum-exp; "full": everything.
-Remat = Literal["none", "keep_attention", "full"]
+# output and log-sum-exp; "full": everything; "offload": everything, from inputs that wait in the host's memory.
+Remat = Literal["none", "keep_attention", "full", "offload"]
 
 # (cotangents, which floating outputs they are for) -> gradients, from what the forward pass kept; None if it cannot
 # serve these cotangents.
@@ -32,6 +32,8 @@ class Loop(NamedTuple):
 
 
 class RegionCompiler(Protocol):
+    offloads: bool  # whether a region has asked for the policy "offload"
+
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         """flat.fn(*tensors) as one opaque call, with no derivatives."""
 

@@ -15,6 +15,7 @@ from parallel._jit.calls import REGION
 from parallel._jit.graphs import Copier
 from parallel._jit.loops import LoopCall
 from parallel._jit.pieces import Piece, extract, pieces
+from parallel._jit.products import spell_out_thin_products
 from parallel._jit.schedule import schedule
 from parallel._torch.collectives import ALL_GATHER, all_gather
 from parallel._torch.tracing import has_cpp_compiler
@@ -32,9 +33,13 @@ class NoCompiler(RuntimeError):
 def build(
     graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | None = None, lean: bool = False
 ) -> Executable:
-    """Without Inductor the same operations run in the same order, on torch's own kernels."""
+    """`graph` is scheduled. Without Inductor the same operations run in the same order, on torch's own kernels."""
     built = {} if built is None else built
-    schedule(graph)
+
+    def part(inner: fx.Graph, lean: bool = lean) -> Executable:
+        schedule(inner)
+        return build(inner, use_inductor, built, lean)
+
     outer = Copier(lambda _: False, graphs.placeholders(graph))
     work = [node for node in graph.nodes if node.op == "call_function"]
     for piece in pieces(graph) if use_inductor else [Piece(work, compiled=False)]:
@@ -51,7 +56,6 @@ def build(
             elif node.target is REGION:
                 region = node.meta["region"]
                 if region.number not in built:
-                    part = functools.partial(build, use_inductor=use_inductor, built=built, lean=lean)
                     run = region.link(part) if isinstance(region, LoopCall) else part(region.graph)
                     built[region.number] = _named(run, "region")
                 copied.target, copied.args = built[region.number], tuple(copied.args[0])  # type: ignore[arg-type]
@@ -74,6 +78,7 @@ def _compiled(graph: fx.Graph, lean: bool) -> Executable:
         inputs = [graphs.layout(node) for node in graphs.placeholders(graph)]
         if all(x.device.type == "cpu" for node in graph.nodes for x in graphs.values(node)):
             check_compiler()
+        spell_out_thin_products(graph)
         promised = [graphs.layout(node) for node in graphs.outputs(graph)]
         module = graphs.as_module(graph)
         for node in graph.nodes:

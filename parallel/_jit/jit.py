@@ -23,8 +23,11 @@ from parallel._jit import graphs
 from parallel._jit.calls import traced
 from parallel._jit.donation import check_unshared, donate, span
 from parallel._jit.executable import Executable, build
+from parallel._jit.memory import Target, peak_bytes
+from parallel._jit.offload import offload
 from parallel._jit.reasons import History, describe_call
 from parallel._jit.regions import Compiler
+from parallel._jit.schedule import schedule
 from parallel._torch.dtensor import Placed, from_local, to_local
 
 P = ParamSpec("P")
@@ -61,6 +64,16 @@ def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool =
     return Jitted(f, (donate,) if isinstance(donate, int) else tuple(donate), inductor)
 
 
+class _Inputs(NamedTuple):
+    parts: list[Lifted]
+    local: list[Tensor]
+    placed: Sequence[Placed | None]
+    static: Hashable
+
+    def key(self) -> Hashable:
+        return self.static, tuple(map(Layout.of, self.local))
+
+
 class _Entry(NamedTuple):
     run: Executable
     build: Build  # the result, from its tensors
@@ -82,6 +95,7 @@ class Jitted(Generic[P, R]):
         self._numbers: dict[Hashable, int] = {}  # of the entries, by signature
         self._recent: dict[Hashable, int] = {}  # the same, by the exact strides of each one's last call
         self._history = History()
+        self._drafts: dict[Hashable, tuple[fx.Graph, Callable[[Executable], _Entry]]] = {}  # traced, not yet built
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a decorator of a method, it takes `self` as one more argument."""
@@ -103,23 +117,16 @@ class Jitted(Generic[P, R]):
             return f(*args, **kwargs)
         if self._donated and max(self._donated) >= len(args):
             raise TypeError(f"Argument {max(self._donated)} is donated, but only {len(args)} were passed by position.")
-        # Each argument alone, so that passing one object twice is no other signature.
-        parts = [lift(x, sort_dicts=True) for x in (*args, kwargs)] + [lift((f, AMBIENT.get()), freeze_captured=True)]
-        local = [x for part in parts for x in part.tensors]
-        plain = set(map(type, local)) <= {Tensor, nn.Parameter}
-        tracked = any(map(_REQUIRES_GRAD, local))
-        if (tracked and needs_gradient(*local)) or (not plain and any(map(is_fake, local))):
+        if (inputs := self._inputs(args, kwargs)) is None:
             return f(*args, **kwargs)
-        local, placed = (local, [None] * len(local)) if plain else to_local(local)
-        if tracked or any(map(Tensor.is_conj, local)) or any(map(Tensor.is_neg, local)):
-            local = [x.detach().resolve_conj().resolve_neg() for x in local]  # a graph cannot see such lazy signs
-        static = tuple(part.key for part in parts), None if plain else tuple(placed), _settings()
+        _, local, _, static = inputs
         recent = static, tuple(map(_SHAPE_AND_TYPE, local)), tuple(map(Tensor.stride, local))
         if (number := self._recent.get(recent)) is None:
-            key = static, tuple(map(Layout.of, local))
+            key = inputs.key()
             if (number := self._numbers.get(key)) is None:
                 facts = describe_call(f, args, kwargs, dict(zip(_SETTINGS, _settings(), strict=True)))
-                entry, number = self._compile(parts, local, placed), next(_NUMBERS)
+                graph, with_run = self._drafts.pop(key, None) or self._draft(inputs)
+                entry, number = with_run(build(graph, self._inductor)), next(_NUMBERS)
                 self._entries[number], self._numbers[key] = entry, number
                 self._history.add(facts)
             for stale in [other for other, known in list(self._recent.items()) if known == number]:
@@ -134,7 +141,33 @@ class Jitted(Generic[P, R]):
             results = entry.run(*local)
         return entry.build(from_local(results, entry.placed))
 
-    def _compile(self, parts: list[Lifted], local: Tensors, placed: Sequence[Placed | None]) -> _Entry:
+    def _inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Inputs | None:
+        """None where the function must simply run."""
+        # Each argument alone, so that passing one object twice is no other signature.
+        parts = [lift(x, sort_dicts=True) for x in (*args, kwargs)] + [
+            lift((self._lifted_as, AMBIENT.get()), freeze_captured=True)
+        ]
+        local = [x for part in parts for x in part.tensors]
+        plain = set(map(type, local)) <= {Tensor, nn.Parameter}
+        tracked = any(map(_REQUIRES_GRAD, local))
+        if (tracked and needs_gradient(*local)) or (not plain and any(map(is_fake, local))):
+            return None
+        local, placed = (local, [None] * len(local)) if plain else to_local(local)
+        if tracked or any(map(Tensor.is_conj, local)) or any(map(Tensor.is_neg, local)):
+            local = [x.detach().resolve_conj().resolve_neg() for x in local]  # a graph cannot see such lazy signs
+        static = tuple(part.key for part in parts), None if plain else tuple(placed), _settings()
+        return _Inputs(parts, local, placed, static)
+
+    def _estimate(self, *args: Any, gpu: bool, enough: float = 0) -> int:
+        """The most bytes that this call would hold beside its inputs, or a quick bound on them if that is `enough`."""
+        inputs = self._inputs(args, {})
+        assert inputs is not None
+        graph, _ = self._drafts[inputs.key()] = self._draft(inputs)  # the call itself need not trace again
+        bound = peak_bytes(graph, Target(False, gpu))
+        return peak_bytes(graph, Target(True, gpu)) if self._inductor and bound > enough else bound
+
+    def _draft(self, inputs: _Inputs) -> tuple[fx.Graph, Callable[[Executable], _Entry]]:
+        parts, local, placed, _ = inputs
         if odd := [x.layout for x in local if x.layout != torch.strided]:
             raise TypeError(f"jit takes dense tensors, got one of layout {odd[0]}. Convert it with .to_dense().")
         layouts, found = list(map(Layout.of, local)), []
@@ -145,14 +178,18 @@ class Jitted(Generic[P, R]):
             found.append((result.build, results_placed))
             return results
 
-        graph, checks = _traced(flat, layouts)
+        graph, compiler = _traced(flat, layouts)
         graphs.drop_dead(graph)
+        if compiler.offloads:
+            offload(graph)
         given = [i in self._donated for i, part in enumerate(parts) for _ in part.tensors]
         if any(given):
             donate(graph, select(range(len(given)), given))
         spans = list(zip(map(span, layouts), given, strict=True)) if any(given) else []
         ((result, results_placed),) = found
-        return _Entry(build(graph, self._inductor), result, results_placed, checks, spans)
+        schedule(graph)
+        checks = list(compiler.checks.values())
+        return graph, lambda run: _Entry(run, result, results_placed, checks, spans)
 
 
 def _settings() -> tuple[Hashable, ...]:
@@ -175,7 +212,7 @@ def _call(parts: list[Lifted], tensors: Tensors) -> Any:
     return result
 
 
-def _traced(flat: Callable[..., Tensors], layouts: list[Layout]) -> tuple[fx.Graph, list[Callable[[], None]]]:
+def _traced(flat: Callable[..., Tensors], layouts: list[Layout]) -> tuple[fx.Graph, Compiler]:
     before = torch.get_rng_state()
     try:
         with setting(COMPILER, (compiler := Compiler())):
@@ -198,7 +235,7 @@ def _traced(flat: Callable[..., Tensors], layouts: list[Layout]) -> tuple[fx.Gra
             "A function under jit seeded torch's generator, which would happen only when it is traced. "
             "Seed it before the call."
         )
-    return graph, list(compiler.checks.values())
+    return graph, compiler
 
 
 def _where(error: Exception) -> str:

@@ -23,6 +23,10 @@ _CHEAP = {
 }  # fmt: skip
 
 
+def is_cheap(node: Node) -> bool:
+    return torch.Tag.pointwise in tags(node) or getattr(node.target, "overloadpacket", None) in _CHEAP
+
+
 class Halves(NamedTuple):
     forward: fx.Graph  # inputs -> (*outputs, *saved)
     backward: fx.Graph  # the `reads` of (*inputs, *cotangents, *outputs, *saved), cotangents first -> gradients
@@ -80,7 +84,7 @@ def may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
             node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not graphs.is_alias(node)
         ):
             maker = graphs.source(node) if graphs.is_item(node) else node
-            cheap = torch.Tag.pointwise in tags(maker) or getattr(maker.target, "overloadpacket", None) in _CHEAP
+            cheap = is_cheap(maker)
             cheap |= maker.target is WAIT and graphs.source(maker).target is ALL_GATHER  # saving it would undo sharding
             if torch.Tag.nondeterministic_seeded in tags(maker) or (remat == "none" and not cheap):
                 chosen.add(node)

@@ -16,6 +16,7 @@ from torch.fx import Node
 from parallel._jit import graphs
 from parallel._jit.calls import REGION
 from parallel._jit.graphs import Copier, aten, base, is_alias, is_item, readers, source
+from parallel._jit.offload import MOVE
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
 # Inductor would add up embedding gradients with atomics, in another order on every run, and would wrap a
@@ -30,7 +31,7 @@ class Piece(NamedTuple):
 
 def _stands_alone(node: Node) -> bool:
     node = source(node) if is_item(node) else node
-    return node.target is REGION or node.target in _LEFT_TO_TORCH or graphs.is_check(node) or graphs.is_collective(node)
+    return node.target in (REGION, MOVE, *_LEFT_TO_TORCH) or graphs.is_check(node) or graphs.is_collective(node)
 
 
 def pieces(graph: fx.Graph) -> Iterator[Piece]:

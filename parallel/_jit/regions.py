@@ -25,6 +25,7 @@ class Compiler:
     def __init__(self) -> None:
         self.cache: dict[Hashable, Any] = {}
         self.checks: dict[Hashable, Callable[[], None]] = {}  # to run on the host before every call
+        self.offloads = False
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:

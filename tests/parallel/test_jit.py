@@ -12,7 +12,9 @@ from torch.testing import assert_close
 import layers
 import parallel
 import zoo
-from parallel._jit import calls, executable
+from layers._torch.tracing import Layout
+from parallel._jit import calls, executable, graphs
+from parallel._jit.products import spell_out_thin_products
 
 jit = functools.partial(parallel.jit, inductor=False)
 GLOBAL_WEIGHT = torch.ones(3)
@@ -395,3 +397,18 @@ def test_what_a_graph_cannot_do_is_refused(f, message):
 def test_a_sparse_tensor_is_refused():
     with pytest.raises(TypeError, match="to_dense"):
         jit(torch.sin)(torch.eye(2).to_sparse())
+
+
+def test_thin_products_become_sums_with_the_same_values():
+    w, bias, x = torch.randn(300, 256), torch.randn(300), torch.randn(3, 256)
+
+    def f(x, w, bias):
+        return torch.nn.functional.linear(x, w, bias), x[:1].bfloat16() @ w.bfloat16().T, x.repeat(3, 1) @ w.T
+
+    graph = calls.traced(f, [Layout.of(each) for each in (x, w, bias)])
+    spell_out_thin_products(graph)
+    assert sum("mm" in str(node.target) for node in graph.nodes) == 1  # the one of nine rows
+    expected = x.double() @ w.double().T
+    biased, half, many = graphs.as_module(graph)(x, w, bias)
+    assert_close((biased, many), ((expected + bias).float(), expected.float().repeat(3, 1)), rtol=0, atol=1e-4)
+    assert_close(half, (x[:1].bfloat16().double() @ w.bfloat16().double().T).bfloat16())

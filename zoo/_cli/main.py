@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 from parallel._jit.executable import NoCompiler
 from parallel._sharding.agreement import Disagreement
-from zoo._cli import evaluate, generate, plot, train
+from zoo._cli import evaluate, generate, plan, plot, train
 from zoo._cli.config import with_file
 from zoo._errors import InputError
+from zoo._training.memory import ADVICE, is_out_of_memory
 from zoo._training.signals import Interrupted
 
 # Each has `Settings` and `run`.
-_COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "generate": generate, "plot": plot}
+_COMMANDS: dict[str, Any] = {"train": train, "plan": plan, "eval": evaluate, "generate": generate, "plot": plot}
 
 
 def main() -> None:
@@ -35,6 +36,10 @@ def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
         _COMMANDS[command].run(tyro.cli(settings, args=with_file(settings, flags), prog=program or f"zoo {command}"))
     except (InputError, NoCompiler, Disagreement, OSError) as error:
         _fail(str(error))
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(f"Out of memory ({str(error).split('. ')[0]}). {ADVICE}" if command == "train" else str(error))
     except Interrupted:
         sys.exit(130)
     except KeyboardInterrupt:

@@ -40,8 +40,10 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """For a preset's weights and the order of the data."""
     accumulate: int = 1
     """Run each step's rows in this many parts, to save memory."""
-    remat: Remat = "none"
-    """What the backward pass recomputes, to save memory."""
+    remat: Literal["auto", Remat] = "auto"
+    """What the backward pass recomputes, to save memory. auto takes the fastest choice that fits."""
+    memory_limit: float | None = None
+    """For --remat auto, in GiB on each rank. By default most of the device's memory."""
     eval_every: int = 100
     """Steps between measurements of the held-out loss."""
     save_every: int | None = None
@@ -56,8 +58,10 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """Write a torch profiler trace of three steps to profile/ in the run's folder."""
 
     def check(self) -> None:
-        positive = "steps", "decay_steps", "clip", "eval_every", "save_every", "max_skips", "accumulate"
+        positive = "steps", "decay_steps", "clip", "eval_every", "save_every", "max_skips", "accumulate", "memory_limit"
         check_numbers(self, positive, not_negative=("lr", "warmup_steps", "weight_decay", "seed", "keep"))
+        if self.memory_limit is not None and self.remat != "auto":
+            raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
         if self.save_every and not self.keep:
             raise InputError("--save-every asks for checkpoints, and --keep 0 for none. Leave one of them out.")
         if (self.warmup_steps or 0) > (end := self.decay_steps or self.steps):

@@ -22,6 +22,7 @@ from zoo._cli.data import check_data, training_data
 from zoo._cli.machine import say
 from zoo._cli.model import Chosen, choose_model
 from zoo._cli.settings import Settings
+from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
@@ -69,17 +70,8 @@ def run(settings: Settings) -> None:
         say(mesh, f"{data.summary}\nfolder: {out}")
         if notice := on_first(channel, lambda: resume.schedule_notice(out, old, settings)):
             say(mesh, notice)
-        optimizer = _optimizer(settings)
-        step = zoo.train_step(
-            model.with_options(layout=settings.layout, strategy=settings.strategy),
-            optimizer,
-            mesh if mesh.size > 1 else None,
-            remat=settings.remat,
-            precision=settings.precision,
-            accumulate=settings.accumulate,
-            donate=True,
-            compile=settings.compile_mode(mesh),
-        )
+        optimizer = make_optimizer(settings)
+        step = make_step(settings, model, optimizer, mesh)
         same_names = "steps", "max_skips", "save_every", "keep", "tensorboard", "profile"
         state = zoo.train(
             step,
@@ -129,12 +121,3 @@ def _mapped(x: torch.Tensor, path: Path) -> Any:
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot write the model in {path.parent.parent} ({error}). Free some space.") from error
     return load_file(path)["x"]
-
-
-def _optimizer(settings: Settings) -> zoo.optim.Optimizer:
-    lr, decay = resume.schedule(resume.recorded(settings)), settings.weight_decay
-    update = zoo.optim.adamw(lr, betas=(0.9, 0.95), weight_decay=decay, decay=lambda name, weight: weight.ndim > 1)
-    if settings.optimizer == "muon":
-        muon = zoo.optim.muon(lr, weight_decay=decay, match_adamw=True)
-        update = zoo.optim.partition(lambda name, weight: weight.ndim == 2 and name.startswith("blocks."), muon, update)
-    return zoo.optim.chain(zoo.optim.clip_by_global_norm(settings.clip), update)

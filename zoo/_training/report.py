@@ -41,9 +41,13 @@ class Report:
         if self._live:
             self._bar.stop()
 
-    def compiled(self, batch: Any, seconds: float) -> None:
+    def compiled(self, batch: Any, seconds: float, remat: str | None = None) -> None:
+        """`remat` is what was chosen to fit the memory."""
         shape = " × ".join(map(str, batch.tokens.shape)) if isinstance(batch, Batch) else "a new shape"
-        self.say(f"compiled the step for {shape} in {seconds:.1f} s")
+        self.say(
+            f"compiled the step for {shape} in {seconds:.1f} s"
+            + f", with remat {remat}" * (remat not in (None, "none"))
+        )
 
     def held_out(self, step: int, loss: float) -> None:
         self.say(f"step {step}: held-out loss {loss:.4f}")

@@ -18,6 +18,7 @@ from parallel._torch.dtensor import is_dtensor
 from zoo._data.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.model import Model, Precision, as_model
+from zoo._training.memory import Fitted, advising
 from zoo._training.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
 
@@ -33,7 +34,8 @@ def train_step(
     mesh: Any = None,
     *,
     loss: Loss | None = None,
-    remat: Remat | None = None,
+    remat: Remat | Literal["auto"] | None = None,
+    memory_limit: float | None = None,
     precision: Precision | None = None,
     accumulate: int = 1,
     donate: bool = False,
@@ -49,7 +51,9 @@ def train_step(
         loss: `loss(model, params, batch, *, mesh, seed) -> (sum, count, metrics)`, for a batch that is any pytree.
             The step minimises sum / count. `params` are whole tensors, and `seed` is an int64 tensor [] that is new
             for each step and each part. Each metric is a sum too, and is reported divided by the count.
-        remat: "none", "keep_attention" or "full"; by default, the model's.
+        remat: "none", "keep_attention", "full" or "offload"; by default, the model's. "auto" takes, for each shape of
+            batch, the first of those that is estimated to fit.
+        memory_limit: for "auto", in GiB on each rank. By default most of the device's memory.
         precision: of matrix products. By default the model's, or else bfloat16 on a GPU.
         accumulate: run the batch in this many parts, cut along its first dimension, to save memory.
         donate: write the new state over the old one, which then raises if used.
@@ -65,11 +69,25 @@ def train_step(
         raise ValueError(f"accumulate must be a positive whole number, got {accumulate!r}.")
     if compile not in (True, False, "trace"):
         raise ValueError(f'compile must be True, False or "trace", got {compile!r}.')
-    options = {name: value for name, value in (("remat", remat), ("precision", precision)) if value is not None}
-    model = as_model(model).with_options(**options)
-    on_gpu = model if model._options["precision"] else model.with_options(precision="bfloat16")
+    if memory_limit is not None and (remat != "auto" or not memory_limit > 0):
+        raise ValueError(f'memory_limit must be positive and needs remat="auto", got {memory_limit} and {remat!r}.')
+    if remat == "auto" and not compile:
+        raise ValueError('remat="auto" measures the traced step. Use compile=True or "trace", or name a policy.')
+    model = as_model(model) if precision is None else as_model(model).with_options(precision=precision)
     mesh = None if mesh is None else as_mesh(mesh)
-    return TrainStep(_Recipe(model, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate), donate, compile)
+
+    def recipe(policy: Remat | None) -> _Recipe:
+        own = model if policy is None else model.with_options(remat=policy)
+        on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
+        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate)
+
+    def step(policy: Remat | None) -> Any:
+        eager = functools.partial(_step, recipe(policy))
+        return parallel.jit(eager, donate=0 if donate else (), inductor=compile is True) if compile else eager
+
+    return TrainStep(
+        recipe(None), Fitted(step, memory_limit, mesh) if remat == "auto" else step(remat), donate, compile
+    )
 
 
 class _Recipe(NamedTuple):
@@ -87,12 +105,11 @@ class _Recipe(NamedTuple):
 
 
 class TrainStep:
-    def __init__(self, recipe: _Recipe, donate: bool, compile: bool | str) -> None:
+    def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | str) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
-        self._step: Any = functools.partial(_step, recipe)
+        self._step = step
         self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
         if compile:
-            self._step = parallel.jit(self._step, donate=0 if donate else (), inductor=compile is True)
             self._evaluate = parallel.jit(self._evaluate, inductor=compile is True)
 
     @property
@@ -100,10 +117,15 @@ class TrainStep:
         """How many executables of the step have been made."""
         return self._step.compiles if self._compile else 0
 
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Why each was made, as `parallel.jit` tells it."""
+        return self._step.reasons if self._compile else ()
+
     # Without no_grad, a tensor that requires grad would make `jit` run eagerly and chain the steps' graphs.
     @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        with naming_lost_ranks(self._mesh):
+        with naming_lost_ranks(self._mesh), advising():
             new, metrics = self._step(state, _beside(state, batch))
         if self._donate:
             if not self._compile:
@@ -113,12 +135,15 @@ class TrainStep:
 
     @torch.no_grad()
     def evaluate(self, state: TrainState, batches: Iterable[Any]) -> float:
-        """The loss over all the batches together, without training on them."""
+        """The loss over all the batches together, without training on them.
+
+        Where the loss reports a "cross_entropy", as the default does for experts, it is that part alone.
+        """
         total = count = 0.0
         for batch in batches:
             with naming_lost_ranks(self._mesh):
                 sums = self._evaluate(state, _beside(state, batch))
-            total, count = total + float(sums["loss"]), count + float(sums["count"])
+            total, count = total + float(sums.get("cross_entropy", sums["loss"])), count + float(sums["count"])
         if not count:
             raise ValueError("There is nothing to evaluate: the batches hold no targets.")
         return total / count

@@ -1,0 +1,121 @@
+"""The train step of other libraries, for `train_step.py`: the same model, casts, clipping and AdamW.
+
+Each takes (config, device) and gives `run(batch, case)`, which takes one step and returns the loss as a float.
+"""
+
+import functools
+
+import torch
+
+LR = 1e-4
+
+
+def transformers(config, device, compiled, liger=False):
+    """With Liger, its loss head; and its other kernels unless the blocks are compiled, which is faster."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(**dict.fromkeys(("rope", "rms_norm", "swiglu"), not compiled))
+    shape = LlamaConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.dim,
+        intermediate_size=config.mlp_dim,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        max_position_embeddings=1 << 20,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device(device):
+        model = LlamaForCausalLM(shape).train()
+    for block in model.model.layers if compiled else ():
+        block.compile(dynamic=False)
+    if compiled and not liger:
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+
+    def run(batch, case):
+        # FlexAttention has no backward pass on a CPU.
+        model.config._attn_implementation = "flex_attention" if case.packed and device == "cuda" else "sdpa"
+        if case.peers_recompute != model.is_gradient_checkpointing:
+            (model.gradient_checkpointing_enable if case.peers_recompute else model.gradient_checkpointing_disable)()
+        optimizer.zero_grad()
+        positions = batch.positions if case.packed else None  # it finds the documents where positions restart
+        with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda"):
+            loss = model(batch.tokens, position_ids=positions, labels=batch.tokens, shift_labels=batch.targets).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.item()
+
+    return run
+
+
+def jax(config, device):
+    """Plain JAX with cuDNN's attention and optax. It takes dense rows only."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    half, size = jnp.bfloat16, config.head_dim
+    bounds = config.heads, config.heads + config.kv_heads
+
+    def normed(x, gain):
+        return (x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps) * gain).astype(half)
+
+    def turned(x):
+        angles = jnp.outer(jnp.arange(x.shape[1]), config.rope.theta ** (-2 * jnp.arange(size // 2) / size))[:, None]
+        re, im, cos, sin = x[..., : size // 2], x[..., size // 2 :], jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([re * cos - im * sin, re * sin + im * cos], -1).astype(half)
+
+    def block(x, w):
+        heads = (normed(x, w["gain1"]) @ w["qkv"].astype(half)).reshape(*x.shape[:2], -1, size)
+        q, k, v = jnp.split(heads, bounds, 2)
+        kernel = "cudnn" if device == "cuda" else "xla"
+        mixed = jax.nn.dot_product_attention(turned(q), turned(k), v, is_causal=True, implementation=kernel)
+        x += mixed.reshape(*x.shape[:2], -1) @ w["out"].astype(half)
+        gate, up = (normed(x, w["gain2"]) @ w[name].astype(half) for name in ("gate", "up"))
+        return x + (jax.nn.silu(gate) * up) @ w["down"].astype(half)
+
+    def objective(params, tokens, targets):
+        x = functools.reduce(block, params["blocks"], params["embed"][tokens])
+        logits = (normed(x, params["gain"]) @ params["embed"].astype(half).T).astype(jnp.float32)
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(targets, 0))
+        return each.mean(where=targets >= 0)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, tokens, targets):
+        loss, grads = jax.value_and_grad(objective)(state[0], tokens, targets)
+        updates, moments = optimizer.update(grads, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), loss
+
+    dim, keys = config.dim, iter(jax.random.split(jax.random.key(0), 1 + 5 * config.layers))
+    shapes = {
+        "qkv": (dim, (config.heads + 2 * config.kv_heads) * size),
+        "out": (config.heads * size, dim),
+        "gate": (dim, config.mlp_dim),
+        "up": (dim, config.mlp_dim),
+        "down": (config.mlp_dim, dim),
+    }
+
+    def drawn(shape):
+        return jax.random.normal(next(keys), shape) * config.init_std
+
+    blocks = [
+        {name: drawn(shape) for name, shape in shapes.items()} | {"gain1": jnp.ones(dim), "gain2": jnp.ones(dim)}
+        for _ in range(config.layers)
+    ]
+    params = {"embed": drawn((config.vocab_size, dim)), "gain": jnp.ones(dim), "blocks": blocks}
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LR, weight_decay=0.01))
+    state = params, optimizer.init(params)
+
+    def run(batch, case):
+        nonlocal state
+        state, loss = jax.block_until_ready(step(state, batch.tokens.numpy(), batch.targets.numpy()))
+        return float(loss)
+
+    run.peak_bytes = lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    return run

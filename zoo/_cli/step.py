@@ -1,0 +1,35 @@
+"""The optimizer and the step that the flags of `zoo train` ask for."""
+
+import parallel
+import zoo
+from zoo._cli import resume
+from zoo._cli.settings import Settings
+from zoo._models.matrices import is_hidden_matrix, is_matrix
+from zoo._training.step import TrainStep
+
+
+def make_optimizer(settings: Settings) -> zoo.optim.Optimizer:
+    """The settings are resolved: they have their learning rate and schedule."""
+    lr, decay = resume.schedule(resume.recorded(settings)), settings.weight_decay
+    update = zoo.optim.adamw(lr, betas=(0.9, 0.95), weight_decay=decay, decay=is_matrix)
+    if settings.optimizer == "muon":
+        muon = zoo.optim.muon(lr, weight_decay=decay, match_adamw=True)
+        # With adapters, nothing else is trained.
+        update = muon if settings.lora_rank else zoo.optim.partition(is_hidden_matrix, muon, update)
+    return zoo.optim.chain(zoo.optim.clip_by_global_norm(settings.clip), update)
+
+
+def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:
+    needs_trace = settings.memory_limit is not None or settings.remat == "offload"
+    mode = settings.compile_mode(mesh) or (needs_trace and "trace")
+    return zoo.train_step(
+        model.with_options(layout=settings.layout, strategy=settings.strategy),
+        optimizer,
+        mesh if mesh.size > 1 else None,
+        remat="none" if settings.remat == "auto" and not mode else settings.remat,
+        memory_limit=settings.memory_limit,
+        precision=settings.precision,
+        accumulate=settings.accumulate,
+        donate=True,
+        compile=mode,
+    )
