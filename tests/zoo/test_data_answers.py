@@ -234,9 +234,9 @@ def test_bad_chats_and_pairs_are_named(monkeypatch):
 
 def test_no_answer_is_cut_from_its_prompt_unless_it_must_be():
     pairs = [{"prompt": "q" * 30, "completion": "a" * 9}] * 200
-    training, held = load_corpus(pairs, BYTES).split(100)
+    _, held = load_corpus(pairs, BYTES).split(100)
     assert set(held._lengths) == {40} and held.targets == 10 * held.documents
-    for data in (zoo.batches(training, BYTES, Buckets([64])), zoo.batches(pairs, BYTES, Buckets([64]), streaming=True)):
+    for data in (zoo.batches(pairs, BYTES, Buckets([64])), zoo.batches(pairs, BYTES, Buckets([64]), streaming=True)):
         assert {(int((b.segments >= 0).sum()), int((b.targets >= 0).sum())) for b in data} == {(40, 10)}
     with pytest.warns(UserWarning, match="200 of 200 chats or pairs are longer than a row of 32"):
         assert sum(int((b.targets >= 0).sum()) for b in zoo.batches(pairs, BYTES, Buckets([32]))) == 2000

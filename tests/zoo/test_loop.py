@@ -1,5 +1,6 @@
 """zoo.train, as a notebook uses it."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import layers
 import parallel
 import zoo
 from tests.zoo.forked import Job, metrics
@@ -20,6 +22,8 @@ from tests.zoo.small import packed_batch, small_model
 from zoo._data import encoding, streams, windows
 from zoo._errors import InputError
 from zoo._training import checkpoints, readings, saving
+from zoo._training.differences import model_identity
+from zoo._training.manifest import checksum
 from zoo._training.step import TrainStep
 
 OPTIMIZER = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(zoo.optim.warmup_cosine(0.05, 2, 6)))
@@ -88,6 +92,36 @@ def test_a_resume_of_something_else_is_refused_and_changes_nothing(change, messa
     with pytest.raises(InputError, match=message):
         train(**{"steps": 4, "out": tmp_path} | change())
     assert contents(tmp_path) == before
+
+
+def test_what_identifies_a_run_never_changes():
+    """Runs have stored these values. If one differs, none of them can be resumed."""
+    ropes = layers.Rope(theta=5.0), None
+    config = zoo.Config(vocab_size=9, dim=8, layers=2, heads=1, kv_heads=1, head_dim=8, mlp_dim=8, rope=ropes)
+    found = model_identity(zoo.Model(dataclasses.replace(config, extras={"use_cache": False})))
+    assert list(found.items())[7:] == [
+        ("the model's rope[0]", "Rope"),
+        ("the model's rope[0].theta", 5.0),
+        ("the model's rope[1]", "None"),
+    ]
+    plain = data()
+    mixed = data([DOCUMENTS, DOCUMENTS[:9]], weights=[3, 1], streaming=True, pack=False, schedule={0: 16, 5: 16})
+    assert plain._identity() == {
+        "the data": "60 documents of 1,320 tokens (hash d23ad30151532e1a)",
+        "the data's seed": 0,
+        "the number of tokens a step": 32,
+        "the list of row lengths": [16],
+    }
+    assert mixed._identity() == plain._identity() | {
+        "the data": "a stream in 1 part (hash bb7698c8788b43b7) with a stream in 1 part (hash 9088583cc573c8b9)",
+        "the mixture": [0.75, 0.25],
+        "the context's schedule": "0:16,5:16",
+        "packing": "off",
+    }
+    assert [checksum(torch.stack([x[n].targets for n in range(0, 300, 7)])) for x in (plain, mixed)] == [
+        3007092204,
+        580649327,
+    ]
 
 
 def test_with_no_good_checkpoint_it_does_not_start_again_unasked(tmp_path):

@@ -84,9 +84,7 @@ def run(settings: Settings) -> None:
             settings=resume.recorded(settings),
             **{name: getattr(settings, name) for name in same_names},
         )
-        if (done := int(state.step)) < settings.steps:
-            say(mesh, f"warning: the data ended after {done} of the {settings.steps} steps")
-        _export(state.params, done, chosen, mesh, out)
+        _export(state.params, int(state.step), chosen, mesh, out)
 
 
 def _checksum(params: Params, chosen: Chosen, channel: Channel) -> str:

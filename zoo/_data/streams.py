@@ -43,7 +43,7 @@ class Stream:
         _, self.held_out = self.sample.split(held_out_tokens, whole=True)
         if self.held_out:
             self._held = {places[i] for i in np.searchsorted(self.sample._starts, self.held_out._starts)}
-        start = _digest([tokenizer.fingerprint, self.sample.fingerprint, sorted(self._held)])
+        start = _digest([self.sample.fingerprint, sorted(self._held)])
         held = f"{self.held_out.tokens:,} tokens held out, " if self.held_out else ""
         self.identity = f"a stream in {self.shards:,} part{'s' * (self.shards > 1)} ({held}hash {start})"
         self.version = _digest(source.version)

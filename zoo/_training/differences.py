@@ -36,8 +36,14 @@ def _changed_fields(config: Any, prefix: str) -> dict[str, Any]:
     for field in dataclasses.fields(config):
         value, name = getattr(config, field.name), prefix + field.name
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if value != default and dataclasses.is_dataclass(value):
-            found |= {name: type(value).__name__} | _changed_fields(value, f"{name}.")
-        elif value != default:
-            found[name] = value if isinstance(value, int | float | str) else repr(value)
+        if field.compare and value != default:  # `extras` does not change what is learnt
+            found |= _described(value, name)
     return found
+
+
+def _described(value: Any, name: str) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value):
+        return {name: type(value).__name__} | _changed_fields(value, f"{name}.")
+    if isinstance(value, tuple) and any(map(dataclasses.is_dataclass, value)):
+        return {key: x for i, each in enumerate(value) for key, x in _described(each, f"{name}[{i}]").items()}
+    return {name: value if isinstance(value, int | float | str) else repr(value)}
