@@ -107,7 +107,8 @@ def _by_token(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
 
 def _with_mixin(obj: Any, mixin: type) -> Any:
     if not isinstance(obj, mixin):
-        object.__setattr__(obj, "__class__", _mixed(mixin, type(obj)))
+        base: type = type(obj)
+        object.__setattr__(obj, "__class__", _mixed(mixin, base))
     return obj
 
 

@@ -12,7 +12,7 @@ Patterns = str | Iterable[str]
 
 def matching(patterns: Patterns, names: Iterable[str], what: str) -> list[str]:
     """The names that fit any pattern, in their own order. One that starts with ! takes names out again."""
-    names, found = list(names), set()
+    names, found = list(names), set[str]()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (fitting := {name for name in names if fnmatchcase(name, pattern.removeprefix("!"))}):
             close = difflib.get_close_matches(pattern, names, n=4, cutoff=0) or names

@@ -87,7 +87,8 @@ class Block(nn.Module):
         if not self.has_mlp:
             return y
         feed = functools.partial(_branch, self._part("mlp"), context.dtype)
-        inputs = y, x if self.parallel_residual else None, *([context.segments >= 0] if self.routed else [])
+        inputs: list[Any] = [y, x if self.parallel_residual else None]
+        inputs += [context.segments >= 0] if self.routed else []
         tokens = y.shape[:-1].numel()
         if context.remat == "none" or self.tile is None or tokens <= self.tile:
             return feed(*inputs)
