@@ -34,6 +34,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import layers
+import parallel
 
 HEADS, KEY_HEADS, WINDOW = 32, 8, 1024
 TARGETS = {  # our speed over the fastest peer's, by head size
@@ -186,15 +187,23 @@ def milliseconds(steps: dict[str, Step]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in rounds.items()}
 
 
+def as_graph(step: Step) -> Step:
+    """The same kernels in one launch, which leaves out the host's time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
 def error(got: Tensor, want: Tensor) -> float:
     return ((got.to(want.dtype) - want).norm() / want.norm()).item()
 
 
-def measure(case: Case, flex_options: dict[str, int] | None, compiled: Any) -> dict[str, float]:
+def measure(case: Case, flex_options: dict[str, int] | None, launch: str, compiled: Any) -> dict[str, float]:
     try:
         torch.manual_seed(0)
         ids, tensors = token_ids(case), operands(case.length, case.size, torch.bfloat16)
-        ours = torch.compile(our_step, fullgraph=True, dynamic=False)
+        ours = parallel.jit(our_step) if launch == "jit" else torch.compile(our_step, fullgraph=True, dynamic=False)
         steps: dict[str, Step] = {"ours": functools.partial(ours, case.mask, ids, *tensors)}
         if case.mask != "causal":
             steps |= {name: peer_step(attend, *tensors) for name, attend in flex(case, ids, flex_options).items()}
@@ -215,7 +224,7 @@ def measure(case: Case, flex_options: dict[str, int] | None, compiled: Any) -> d
             worst = max(error(a.transpose(1, 2), b) for a, b in zip(steps[name](), results, strict=True))
             assert worst < 1e-2, f"{name} and ours differ by {worst} on {case}"
         del results
-        times = milliseconds(steps)
+        times = milliseconds({name: as_graph(step) for name, step in steps.items()} if launch == "graphs" else steps)
         print(case, {name: round(ms, 3) for name, ms in times.items()}, file=sys.stderr, flush=True)
         torch.cuda.empty_cache()
     return times
@@ -276,12 +285,12 @@ def flex_tunings(cases: list[Case], file: Path | None) -> dict[str, dict[str, in
     return tunings
 
 
-def speed_table(cases: list[Case], tuning_file: Path | None) -> None:
+def speed_table(cases: list[Case], tuning_file: Path | None, launch: str) -> None:
     tunings = flex_tunings(cases, tuning_file)
     torch._inductor.config.compile_threads = 1  # the cases already fill the cores
     with FORK.Manager() as manager:
         compiled = manager.Barrier(len(cases))
-        results = list(in_processes(measure, [(c, tunings.get(f"{c.mask} {c.size}"), compiled) for c in cases]))
+        results = list(in_processes(measure, [(c, tunings.get(f"{c.mask} {c.size}"), launch, compiled) for c in cases]))
     columns = ["ours", "cuDNN", "FA2", "flex", "flex, mask ready"]
     header("mask", "d", "tokens", *columns, "speed-up", "target")
     for case, times in zip(cases, results, strict=True):
@@ -337,13 +346,19 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, choices=[64, 128], default=[64, 128])
     parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 32768, 131072])
     parser.add_argument("--flex-tuning", type=Path, help="a JSON file that keeps FlexAttention's tuning between runs")
+    parser.add_argument(
+        "--launch",
+        choices=["compile", "jit", "graphs"],
+        default="compile",
+        help="ours under torch.compile or parallel.jit; or every system replayed as a CUDA graph",
+    )
     flags = parser.parse_args()
 
     (gpu,) = in_processes(gpu_name, [()])  # a process that has touched CUDA cannot fork
     print(f"torch {torch.__version__}, {gpu or 'no GPU'}. Times are in ms, for forward and backward.")
     if gpu and "speed" in flags.tables:
         cases = [Case(*each) for each in itertools.product(flags.masks, flags.sizes, flags.lengths)]
-        speed_table(cases, flags.flex_tuning)
+        speed_table(cases, flags.flex_tuning, flags.launch)
     if gpu and "error" in flags.tables:
         error_table()
     if "cpu" in flags.tables:
