@@ -125,7 +125,7 @@ class Jitted(Generic[P, R]):
             key = inputs.key()
             if (number := self._numbers.get(key)) is None:
                 facts = describe_call(f, args, kwargs, dict(zip(_SETTINGS, _settings(), strict=True)))
-                graph, with_run = self._drafts.pop(key, None) or self._draft(inputs)
+                graph, with_run = self._drafts.pop(key) if key in self._drafts else self._draft(inputs)
                 entry, number = with_run(build(graph, self._inductor)), next(_NUMBERS)
                 self._entries[number], self._numbers[key] = entry, number
                 self._history.add(facts)

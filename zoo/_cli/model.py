@@ -12,8 +12,10 @@ from zoo._cli.flags import flag
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
+from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
 from zoo._pretrained.save import check_savable
+from zoo._pretrained.source import find
 from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
 from zoo.lora._peft import places_of_adapters
 
@@ -108,15 +110,15 @@ def _preset(settings: ModelSettings, seed: int, where: dict[str, Any]) -> Chosen
 
 
 def _checkpoint(settings: ModelSettings, _seed: int, where: dict[str, Any]) -> Chosen:
-    name = settings.model
+    name, longer = settings.model, (settings.context_length, settings.rope_scaling)
     try:
-        model, params = zoo.load(
-            name,
-            revision=settings.revision,
-            max_length=settings.context_length,
-            rope_scaling=settings.rope_scaling,
-            **where,
-        )
+        if where.get("device") == "meta":  # to plan, the config is enough
+            model = zoo.Model(extended(read_config(find(name, settings.revision, CONFIG)), *longer))
+            params: Params = {}
+        else:
+            model, params = zoo.load(
+                name, revision=settings.revision, max_length=longer[0], rope_scaling=longer[1], **where
+            )
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None

@@ -27,7 +27,7 @@ class Settings(training.Settings):
     """The kind of device to plan for."""
 
 
-def run(settings: Settings) -> None:
+def run(settings: training.Settings) -> None:
     settings.check()
     buckets = max(_phases(settings, settings.accumulate).values(), key=lambda each: each.lengths[-1])
     axes, gpu = settings._axes() or {"data": 1}, settings.device != "cpu"

@@ -143,7 +143,7 @@ def _take_steps(
             state, metrics = step(state, sent_to(batch, device))
         readings.add(done, batch, metrics, step.compiles)
         if step.compiles > compiles:
-            report.compiled(batch, time.perf_counter() - started)
+            report.compiled(batch, time.perf_counter() - started, getattr(step._step, "latest", None))
         if run:
             run.after_step(done, feed)
         last = feed.ended or bool(run and run.must_stop)
