@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 _ONE_AT_A_TIME = threading.RLock()  # fx patches nn.Module while it traces, and Inductor has global state
 _CPU = torch.device("cpu")
 
+_GENERATOR = "A traced function cannot draw from a torch.Generator. Draw the numbers outside and pass them in."
+
 
 class Layout(NamedTuple):
     """All that a compiled graph assumes of an input."""
@@ -106,11 +108,11 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
                 raise ForeignTensor from error
             if "== nullptr INTERNAL ASSERT" in str(error):  # a tensor of an enclosing torch.func transform
                 raise ForeignTensor from error
+            if "torch._C.Generator" in str(error):  # older versions cannot put one in a graph
+                raise RuntimeError(_GENERATOR) from error
             raise
     if any(node.kwargs.get("generator") is not None for node in graph.graph.nodes):
-        raise RuntimeError(
-            "A traced function cannot draw from a torch.Generator. Draw the numbers outside and pass them in."
-        )
+        raise RuntimeError(_GENERATOR)
     for node in graph.graph.find_nodes(op="get_attr"):
         # Only a constant made inside the function, such as torch.tensor([1, 2]), may stay.
         if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):

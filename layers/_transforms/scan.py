@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers._torch.trees import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+from layers._torch.trees import keystr, same_structure, tree_flatten, tree_flatten_with_path, tree_unflatten
 from layers._transforms.flat import Tensors, flatten_call
 from layers._transforms.loop import in_chunks
 from layers._transforms.loop_dynamo import loop_under_dynamo
@@ -74,6 +74,9 @@ class _Form(NamedTuple):
     structure: Any
     present: tuple[bool, ...]  # false for a leaf that is None
 
+    def equals(self, other: "_Form") -> bool:
+        return self.present == other.present and same_structure(self.structure, other.structure)
+
     def fill(self, values: Any) -> Any:
         rest = iter(values)
         return tree_unflatten([next(rest) if present else None for present in self.present], self.structure)
@@ -90,10 +93,10 @@ class _Step(NamedTuple):
             got = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
             raise TypeError(f"scan's body must return a pair (carry, y), got {got}. Either may be None.")
         leaves, form = _flatten(result[0], "the new carry", numbers=True)
-        if form != self.carry:
+        if not form.equals(self.carry):
             old = self.carry.fill(state)
             leaves, form = _flatten(_ordered_like(result[0], old), "the new carry", numbers=True)
-            if form != self.carry:
+            if not form.equals(self.carry):
                 raise TypeError(f"scan's body must keep the carry's structure, but {_difference(old, result[0])}.")
         pairs = zip(leaves, state, strict=True)
         return [y if isinstance(y, Tensor) else _number_like(y, x) for y, x in pairs], result[1]

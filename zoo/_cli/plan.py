@@ -11,7 +11,6 @@ import torch
 import parallel
 import zoo
 from parallel._torch.fake_group import pretended
-from zoo._cli import resume
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
 from zoo._cli.model import choose_model
@@ -35,7 +34,7 @@ def run(settings: training.Settings) -> None:
     # The model and the step are traced on tensors that have shapes and no memory.
     chosen = choose_model(settings, 0, device="meta")
     precision = settings.precision or ("bfloat16" if gpu else None)
-    settings = dataclasses.replace(resume.resolved(settings, chosen.default_lr, {}, {}), precision=precision)
+    settings = dataclasses.replace(settings, lr=chosen.default_lr, warmup_steps=0, precision=precision)
     batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
     count = sum(shape.numel() for shape in chosen.model.shapes.values())
     with pretended(0, size) if size > 1 else nullcontext():
