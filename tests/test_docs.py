@@ -11,6 +11,7 @@ import torch
 import layers
 import parallel
 import zoo
+import zoo.harness
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = layers, parallel, zoo
@@ -36,7 +37,9 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 
 
 def test_every_export_has_an_example():
-    exports = [getattr(package, name) for package in (*PACKAGES, zoo.optim, zoo.lora) for name in package.__all__]
+    exports = [
+        getattr(package, name) for package in (*PACKAGES, zoo.optim, zoo.lora, zoo.harness) for name in package.__all__
+    ]
     assert [x.__name__ for x in exports if callable(x) and ">>>" not in (x.__doc__ or "")] == []
 
 
@@ -48,3 +51,17 @@ def test_pages_run(page, tmp_path, monkeypatch):
     scope = {"__name__": "__main__"}
     for block in blocks:
         exec(compile(block, page.name, "exec"), scope)
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = [
+        f"{page.name}: {file}#{anchor}"
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb"))
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+        if not (target := page.parent / (file or page.name)).exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []

@@ -139,7 +139,13 @@ def test_a_remat_function_keeps_its_name():
 
 @pytest.mark.parametrize(
     ("remat", "mode"),
-    [("none", "eager"), ("full", "eager"), ("none", "jit"), ("keep_attention", "jit"), ("full", "compile")],
+    [
+        ("none", "eager"),
+        ("full", "eager"),
+        ("keep_attention", "jit"),
+        pytest.param("none", "jit", marks=pytest.mark.slow),
+        pytest.param("full", "compile", marks=pytest.mark.slow),
+    ],
 )
 def test_hessian_vector_product_of_a_whole_model(remat, mode):
     config = zoo.preset(

@@ -180,8 +180,13 @@ def test_each_collective_alone(name):
 
 @pytest.mark.parametrize(
     ("sizes", "axis", "slow"),
-    [({"a": 1}, "a", False), ({"a": 2, "b": 3}, "b", False), ({"a": 2, "b": 2}, ("b", "a"), True)],
-    ids=["one rank", "one of two axes", "two axes"],
+    [
+        ({"a": 1}, "a", False),
+        ({"a": 2, "b": 3}, "b", False),
+        ({"a": 2, "b": 2}, ("b", "a"), False),
+        pytest.param({"a": 2, "b": 2}, ("b", "a"), True, marks=pytest.mark.slow),
+    ],
+    ids=["one rank", "one of two axes", "two axes", "two axes, traced"],
 )
 def test_battery(sizes, axis, slow):
     for check, *args in battery(axis, slow):

@@ -61,7 +61,7 @@ TRACED = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES + TRACED, ids=str)
+@pytest.mark.parametrize("case", [*CASES, TRACED[0], pytest.param(TRACED[1], marks=pytest.mark.slow)], ids=str)
 def test_own_module(case):
     check_own_module(Mesh.simulated(**MESHES[case[0]]), *case[1:])
 

@@ -139,9 +139,11 @@ def _checks(world):
         yield collectives.check_outside, grid, ("a", "b"), ["ppermute"], "backward of compile"
 
 
-def run_checks(world):
+def run_checks(world, share):
     failed = []
-    for check, *args in _checks(world):
+    for number, (check, *args) in enumerate(_checks(world)):
+        if (number % 4 == 1) != (share == "a quarter"):
+            continue
         try:
             check(*args)
         except (Exception, pytest.fail.Exception):
@@ -150,6 +152,7 @@ def run_checks(world):
     assert not failed, failed
 
 
+@pytest.mark.parametrize("share", ["a quarter", pytest.param("the rest", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("world", [2, 3, 4])
-def test_on_real_ranks(world):
-    run_ranks(run_checks, world, world, timeout=400)
+def test_on_real_ranks(world, share):
+    run_ranks(run_checks, world, world, share, timeout=600)

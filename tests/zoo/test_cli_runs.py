@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from tests.zoo.forked import Job, metrics
+from tests.forked import Job, metrics
 from zoo._cli.main import run
 
 ROOT = Path(__file__).parent.parent.parent

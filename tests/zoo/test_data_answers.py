@@ -46,7 +46,7 @@ def small(tmp_path_factory):
     def make(template):
         other.chat_template = template
         other.save_pretrained(folder)
-        return zoo.Tokenizer.from_folder(folder), other
+        return zoo.Tokenizer._from_folder(folder), other
 
     return make
 

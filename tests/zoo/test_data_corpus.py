@@ -221,7 +221,7 @@ def test_the_cache_is_used_until_something_changes(writes):
 
     BYTES.save("tokenizer")
     write("tokenizer/tokenizer_config.json", '{"eos_token": "!"}')
-    changed = Tokenizer.from_folder("tokenizer")
+    changed = Tokenizer._from_folder("tokenizer")
     assert ids_of(load_corpus("d", changed)) == [list(b"other!"), list(b"more!")]
 
 

@@ -48,24 +48,24 @@ def llama_like(tmp_path):
 
 
 def test_a_real_checkpoint_gives_the_ids_of_transformers(smol, tmp_path):
-    ours, theirs = Tokenizer.from_folder(smol), AutoTokenizer.from_pretrained(smol)
+    ours, theirs = Tokenizer._from_folder(smol), AutoTokenizer.from_pretrained(smol)
     assert ours.encode_batch(TEXTS) == theirs(TEXTS).input_ids
     assert (ours.vocab_size, ours.eos_id) == (len(theirs), theirs.eos_token_id)
     assert [ours.decode(torch.tensor(ours.encode(text))) for text in TEXTS] == TEXTS
     ours.save(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)(TEXTS).input_ids == ours.encode_batch(TEXTS)
-    assert Tokenizer.from_folder(tmp_path).fingerprint == ours.fingerprint != Tokenizer.bytes().fingerprint
+    assert Tokenizer._from_folder(tmp_path)._fingerprint == ours._fingerprint != Tokenizer.bytes()._fingerprint
 
 
 def test_special_tokens_are_added_and_stored_truncation_is_ignored(llama_like):
-    ours, texts = Tokenizer.from_folder(llama_like), [*TEXTS, "a<think>b", SOURCE[:500]]
+    ours, texts = Tokenizer._from_folder(llama_like), [*TEXTS, "a<think>b", SOURCE[:500]]
     assert ours.encode_batch(texts) == AutoTokenizer.from_pretrained(llama_like)(texts).input_ids
     assert (ours.encode(""), ours.eos_id, ours.vocab_size) == ([1, 2], 2, 601)
 
 
 def test_saving_carries_the_chat_template_and_replaces_an_older_tokenizer(llama_like):
     folder = llama_like / "saved"
-    Tokenizer.from_folder(llama_like).save(folder)
+    Tokenizer._from_folder(llama_like).save(folder)
     chat = [{"role": "user", "content": "hi"}]
     assert AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, tokenize=False) == "hi!"
     Tokenizer.bytes().save(folder)
@@ -78,7 +78,9 @@ def test_a_long_text_in_chunks_has_the_ids_of_the_whole(checkpoint, request, mon
     monkeypatch.setattr(module, "_CHUNK", 1024)
     text = SOURCE + "a<|endoftext|>" * 500 + "日本語。" * 900 + "7" * 3000 + "x  1" * 900 + "=" * 3000
     # This class keeps to tokenizer.json, where AutoTokenizer drops SmolLM2's rule for digits.
-    assert Tokenizer.from_folder(folder).encode(text) == PreTrainedTokenizerFast.from_pretrained(folder)(text).input_ids
+    assert (
+        Tokenizer._from_folder(folder).encode(text) == PreTrainedTokenizerFast.from_pretrained(folder)(text).input_ids
+    )
 
 
 def test_bytes_are_their_own_ids_before_and_after_saving(tmp_path):
@@ -93,21 +95,21 @@ def test_bytes_are_their_own_ids_before_and_after_saving(tmp_path):
     ours.save(tmp_path)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert (theirs(texts).input_ids, theirs.eos_token_id, len(theirs)) == (expected, 256, 257)
-    assert Tokenizer.from_folder(tmp_path).fingerprint == ours.fingerprint
+    assert Tokenizer._from_folder(tmp_path)._fingerprint == ours._fingerprint
     theirs.save_pretrained(tmp_path)
-    assert Tokenizer.from_folder(tmp_path).encode_batch(texts) == expected
+    assert Tokenizer._from_folder(tmp_path).encode_batch(texts) == expected
 
 
 def test_bad_input_is_named(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
-        Tokenizer.from_folder(tmp_path)
+        Tokenizer._from_folder(tmp_path)
     Tokenizer.bytes().save(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<absent>"}')
     with pytest.raises(InputError, match="no end-of-text token"):
-        Tokenizer.from_folder(tmp_path)
+        Tokenizer._from_folder(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="damaged"):
-        Tokenizer.from_folder(tmp_path)
+        Tokenizer._from_folder(tmp_path)
     with pytest.raises(InputError, match="Token id 257"):
         Tokenizer.bytes().decode([1, 257])
     with pytest.raises(ValueError, match="one row"):

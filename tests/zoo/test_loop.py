@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import layers
 import parallel
 import zoo
-from tests.zoo.forked import Job, metrics
+from tests.forked import Job, metrics
 from tests.zoo.small import packed_batch, small_model
 from zoo._data import encoding, streams, windows
 from zoo._errors import InputError

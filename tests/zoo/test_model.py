@@ -115,7 +115,14 @@ def test_bad_input_is_named():
         model(params, torch.arange(4), mesh=Mesh.simulated(model=2))
 
 
-@pytest.mark.parametrize("changes", [{}, {"parallel_residual": True}, {"experts": 4, "active_experts": 2}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        pytest.param({"parallel_residual": True}, marks=pytest.mark.slow),
+        pytest.param({"experts": 4, "active_experts": 2}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_recomputed_mlp_runs_in_tiles_with_the_same_gradient(changes, monkeypatch):
     batch, sizes = packed_batch([9, 3, -2], [7, 7]), []
     expected = raw_gradient(*small_model(**changes), batch)

@@ -9,17 +9,10 @@ import zoo
 from tests.zoo.test_pretrained import SIZES, agree, edit, read, write
 from zoo._errors import InputError
 from zoo._pretrained.custom import add_family
-from zoo._pretrained.families import ADDED
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 KEYS = dict(SIZES, num_key_value_heads=2, bos_token_id=None, eos_token_id=None, pad_token_id=None)
-
-
-@pytest.fixture(autouse=True)
-def _forget():
-    yield
-    ADDED.clear()
 
 
 def add_starcoder2(**changes):

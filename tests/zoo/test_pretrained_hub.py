@@ -84,10 +84,10 @@ for dtype in (torch.float16, torch.float32):  # the smaller first: the peak neve
 
 
 def test_a_download_serves_offline_and_the_tokenizer_needs_no_weights(cache, monkeypatch):
-    expected = load_tokenizer(SMOL).fingerprint
+    expected = load_tokenizer(SMOL)._fingerprint
     assert not list(cache.rglob("*.safetensors"))
     monkeypatch.setattr(hub, "model_info", fail_with(ConnectionError("no network")))
-    assert load_tokenizer(SMOL).fingerprint == expected
+    assert load_tokenizer(SMOL)._fingerprint == expected
 
 
 @pytest.mark.parametrize("revision", [None, "v1", "b" * 40])

@@ -17,7 +17,7 @@ import pytest
 from torch.testing import assert_close
 
 import zoo
-from tests.zoo.forked import LIMIT, Job, metrics
+from tests.forked import LIMIT, Job, metrics
 from zoo._cli.main import run
 
 ROOT = Path(__file__).parent.parent.parent

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import parallel
 import zoo
-from tests.zoo.forked import Job
+from tests.forked import Job
 from tests.zoo.test_step_sharded import Watch
 from zoo._errors import InputError
 

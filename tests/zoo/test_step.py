@@ -13,7 +13,7 @@ from tests.zoo.small import packed_batch, raw_gradient, small_model
 BATCH = packed_batch([5, 6, -2], [13])
 
 
-@pytest.mark.parametrize("compile", [False, "trace", True])
+@pytest.mark.parametrize("compile", [False, "trace", pytest.param(True, marks=pytest.mark.slow)])
 def test_steps_equal_torch_optim(compile):
     model, params = small_model(layers=4, windows=(3, None))
     leaves = {name: x.clone().requires_grad_() for name, x in params.items()}

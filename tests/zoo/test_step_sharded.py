@@ -81,7 +81,7 @@ def gradients_and_optimizers(axes):
         grad(lambda p: zoo.loss(model, p, BATCH, mesh))(state.params)
 
 
-@pytest.mark.parametrize("axes", [{"seq": 3}, {"data": 2, "seq": 2}], ids=str)
+@pytest.mark.parametrize("axes", [pytest.param({"seq": 3}, marks=pytest.mark.slow), {"data": 2, "seq": 2}], ids=str)
 def test_sharding_never_changes_the_numbers(axes):
     run_ranks(gradients_and_optimizers, torch.Size(axes.values()).numel(), axes, timeout=400)
 
@@ -132,6 +132,16 @@ def growing_lengths():
     # Each rank already has an executable for its shape, so nothing but the check stands between them and a hang.
     with pytest.raises(RuntimeError, match=r"ranks disagree.*\[2, 32\].* on rank 0 and .*\[2, 64\].* on rank 1"):
         step(state, zoo.Batch.from_tokens(torch.ones(2, 32 << dist.get_rank(), dtype=torch.long)))
+
+
+def compiled_step():
+    (model, params), mesh = small_model(layers=1), parallel.Mesh(seq=2)
+    gradient, _ = raw_gradient(model, params, BATCH, mesh, shard=True, compile=True)
+    assert_close(gradient, grad(lambda p: zoo.loss(model, p, BATCH))(params))
+
+
+def test_a_step_compiled_by_inductor_on_two_ranks():
+    run_ranks(compiled_step, 2, timeout=400)
 
 
 def test_one_compilation_a_bucket_and_no_hang_on_other_shapes():

@@ -1,5 +1,6 @@
-"""Real processes to inject faults into. They fork from one that has done the slow imports, and start at once."""
+"""Real processes, as ranks or to inject faults into. They fork from one that has done the slow imports, and start at once."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -12,7 +13,14 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["zoo._cli.main", "torch._dynamo", "torch.distributed.tensor", "datasets", "matplotlib.figure", "pytest"]
+    [
+        "zoo._cli.main",
+        "torch._inductor.compile_fx",
+        "torch.distributed.tensor",
+        "datasets",
+        "matplotlib.figure",
+        "pytest",
+    ]
 )
 LIMIT = 240  # seconds
 
@@ -20,12 +28,12 @@ LIMIT = 240  # seconds
 class Job:
     """fn(*args), a top-level function, on `world` ranks that can meet as torchrun's do."""
 
-    def __init__(self, fn, *args, world=1):
+    def __init__(self, fn, *args, world=1, limit=LIMIT):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         env = os.environ | meeting | {"WORLD_SIZE": str(world), "CUDA_VISIBLE_DEVICES": ""}
-        self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + LIMIT
+        self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + limit
         self._logs = [Path(self._folder.name, str(rank)) for rank in range(world)]
         self.ranks = []
         for rank, log in enumerate(self._logs):
@@ -46,9 +54,12 @@ class Job:
     def output(self):
         return "\n".join(log.read_text() for log in self._logs)
 
+    def has_time(self):
+        return time.monotonic() < self._deadline
+
     def until(self, condition):
         while not condition():
-            assert time.monotonic() < self._deadline and all(p.is_alive() for p in self.ranks), self.output
+            assert self.has_time() and all(p.is_alive() for p in self.ranks), self.output
             time.sleep(0.01)
 
     def send(self, number, rank=0):
@@ -71,6 +82,8 @@ def _main(fn, args, env, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     os.environ.update(env)
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would copy the parent's pages
+    gc.set_threshold(50_000)
     status = 0
     try:
         fn(*args)
