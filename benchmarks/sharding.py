@@ -214,11 +214,11 @@ class LiveBytes(TorchDispatchMode):
         self.now -= self.sizes.pop(key)
 
 
-def peak_of_step(_rank, _processes, _store, ranks, tokens):
+def peak_of_step(_rank, _processes, _store, ranks, tokens, preset):
     """The last rank's peak over a model's forward and backward pass, without the weights."""
     import zoo
 
-    link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset("tiny"))
+    link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset(preset))
     params = model.init()
     batch = zoo.Batch.from_tokens(torch.randint(256, (tokens * ranks,)), torch.arange(tokens * ranks) // 1500)
     peaks = {}
@@ -235,7 +235,7 @@ def peak_of_step(_rank, _processes, _store, ranks, tokens):
 def activations(flags):
     print("| ranks | tokens | float32, MiB | bfloat16, MiB |\n|---|---|---|---|")
     for ranks in (2, 4, 8, 16):
-        (peaks,) = spawn(peak_of_step, 1, ranks, flags.tokens)
+        (peaks,) = spawn(peak_of_step, 1, ranks, flags.tokens, flags.preset)
         print(f"| {ranks} | {ranks * flags.tokens:,} | {' | '.join(f'{x / 2**20:.1f}' for x in peaks.values())} |")
 
 
@@ -320,6 +320,7 @@ def main():
     sub[share].add_argument("--no-inductor", dest="inductor", action="store_false")
     sub[share].add_argument("--profile", metavar="FILE", help="append the last rank's slowest kernels to this file")
     sub[activations].add_argument("--tokens", type=int, default=2048, help="of each rank")
+    sub[activations].add_argument("--preset", default="tiny")
     sub[cpu].add_argument("--tokens", type=int, default=8192, help="in all")
     sub[cpu].add_argument("--repeats", type=int, default=3, help="the fastest counts")
     flags = parser.parse_args()

@@ -1,5 +1,8 @@
 """Meshes, `shard_map`, sharded attention, and `jit`."""
 
+from parallel import _shadowing  # noqa: F401
+
+# isort: split
 from parallel._buckets import Buckets
 from parallel._jit.jit import jit
 from parallel._sharding.attention import ring_attention, sharded_attention

@@ -1,5 +1,8 @@
 """Models, checkpoints, data and training."""
 
+from zoo import _shadowing  # noqa: F401
+
+# isort: split
 from zoo import lora, optim
 from zoo._activations import activations, patch
 from zoo._data.batch import Batch

@@ -19,7 +19,7 @@ EVERYTHING: Node = ("everything", (), (), ())
 class Mask:
     """Which keys each query sees. Made by `causal`, `documents` and the like, and combined with `&` and `|`.
 
-    A mask is a pytree of tensors no longer than the sequence, so new values compile nothing.
+    A mask is a pytree of tensors no longer than the sequence, so new values compile nothing. A notebook draws it.
 
     >>> (causal() & documents(torch.tensor([0, 0, 1]))).dense(3).int()
     tensor([[1, 0, 0],
@@ -53,6 +53,11 @@ class Mask:
 
     def __repr__(self) -> str:
         return _describe(self._node)
+
+    def _repr_svg_(self) -> str:
+        from layers._masks.picture import svg
+
+        return svg(self._node, repr(self))
 
 
 def _operand(other: Any) -> Node:

@@ -25,6 +25,7 @@ class Linear(nn.Module):
         self.bias = weight(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """[..., inputs] -> [..., outputs], in the dtype of `x`."""
         return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
     def extra_repr(self) -> str:
@@ -43,6 +44,7 @@ class Embedding(nn.Module):
         self.weight = weight(vocab_size, dim, std=std)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Ids [...] -> [..., dim]."""
         try:
             return F.embedding(tokens, self.weight)
         except IndexError:
@@ -70,6 +72,7 @@ class RMSNorm(nn.Module):
         self.eps, self.offset = eps, offset
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[..., dim] -> [..., dim], in `dtype` or else that of `x`."""
         wide = x.to(at_least_float32(x.dtype))
         gain = 1 + self.weight.to(at_least_float32(self.weight.dtype)) if self.offset else self.weight
         return (_unit(wide, self.eps) * gain).to(dtype or x.dtype)
@@ -123,6 +126,7 @@ class MLP(nn.Module):
         self.down = Linear(hidden, dim, bias=bias, std=std)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[..., dim] -> [..., dim]."""
         if self.gate is None:
             return self.down(activate(self.up(x), self.activation))
         return self.down(activate(self.gate(x), self.activation) * self.up(x))

@@ -74,6 +74,7 @@ class GatedDeltaNet(nn.Module):
         draw_rates(self.A_log, self.dt_bias, self.dt_range)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """[..., T, dim] -> [..., T, dim]."""
         context._check_per_token(x, "x")
         dtype, wide, padding = x.dtype, at_least_float32(x.dtype), context.segments < 0
         x, keys, values = zero_where(padding, x), self.key_width, self.value_width

@@ -83,6 +83,8 @@ class _Entry(NamedTuple):
 
 
 class Jitted(Generic[P, R]):
+    """What `jit` returns."""
+
     _lifted_as: Any = None  # `lift` looks for this on the class
 
     def __init__(self, f: Callable[P, R], donated: tuple[int, ...], inductor: bool) -> None:
@@ -112,6 +114,7 @@ class Jitted(Generic[P, R]):
         return tuple(self._history.reasons)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The result of the function, which compiles first if these arguments need it."""
         f = self._lifted_as
         if torch.compiler.is_dynamo_compiling() or COMPILER.get() or transforms_active() or forward_mode_active():
             return f(*args, **kwargs)

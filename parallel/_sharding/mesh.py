@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from parallel._sharding.meeting import meeting
+from parallel._sharding.picture import svg
 from parallel._torch.groups import Groups
 
 
@@ -95,6 +96,9 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh{'.simulated' * self._simulated}({self._sizes()})"
+
+    def _repr_svg_(self) -> str:
+        return svg(self.shape, repr(self), None if self._simulated else self.rank)
 
 
 def as_mesh(mesh: Any) -> Mesh:

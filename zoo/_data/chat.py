@@ -36,17 +36,7 @@ class ChatFormat:
     def render(self, chat: Chat, where: str) -> tuple[str, list[Span]]:
         """The text, and the characters of each answer with what ends its turn."""
         template = self._template("tool_use" if "tools" in chat.variables else "default", where)
-        variables = self._tokens | {"tools": None, "documents": None} | chat.variables
-
-        def render(messages: Messages, prompted: bool = False, marks: Any = ("", "")) -> str:
-            given = {"messages": messages, "add_generation_prompt": prompted, "_opens": marks[0], "_closes": marks[1]}
-            try:
-                return template.render(variables | given)
-            except SecurityError as error:
-                raise self._unsafe(error) from None
-            except Exception as error:  # a template can cause any
-                raise _Refused(f"The chat template of {self._origin} fails on {where}: {error}") from None
-
+        render = self._renderer(template, chat.variables, where)
         messages = list(map(_with_reasoning, chat.messages))
         text = check_text(render(messages), where)
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i >= chat.prompt]
@@ -62,6 +52,31 @@ class ChatFormat:
                 "Put {% generation %} and {% endgeneration %} around them in the template."
             )
         return text, spans
+
+    def prompt(self, messages: Messages, new_turn: bool) -> str:
+        """What the model is given to write a new answer, or else to go on with the last message."""
+        render = self._renderer(self._template("default", "A prompt"), {}, "a prompt")
+        if new_turn:
+            return render(messages, prompted=True)
+        *earlier, last = messages
+        start, found, _ = render([*earlier, last | {"content": last["content"] + _MARK}]).rpartition(_MARK)
+        if not found:
+            raise InputError(f"The chat template of {self._origin} drops the last message, so it cannot be continued.")
+        return start
+
+    def _renderer(self, template: Template, own: dict[str, Any], where: str) -> Render:
+        variables = self._tokens | {"tools": None, "documents": None} | own
+
+        def render(messages: Messages, prompted: bool = False, marks: Any = ("", "")) -> str:
+            given = {"messages": messages, "add_generation_prompt": prompted, "_opens": marks[0], "_closes": marks[1]}
+            try:
+                return template.render(variables | given)
+            except SecurityError as error:
+                raise self._unsafe(error) from None
+            except Exception as error:  # a template can cause any
+                raise _Refused(f"The chat template of {self._origin} fails on {where}: {error}") from None
+
+        return render
 
     def _unsafe(self, error: SecurityError) -> InputError:
         return InputError(f"The chat template of {self._origin} is refused as unsafe: {error}. Use another tokenizer.")

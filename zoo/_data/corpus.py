@@ -110,7 +110,7 @@ def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus
         with closing(with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
             return write_ids(encode(records, tokenizer, vocab_size), vocab_size, *files)
 
-    corpus = _corpus(cached([source.name, tokenizer.fingerprint], source.state, write))
+    corpus = _corpus(cached([source.name, tokenizer._fingerprint], source.state, write))
     check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size)
     return corpus
 

@@ -40,7 +40,7 @@ _END_OF_WORD = re.compile(r"(?<=\w)\W")
 
 
 class Tokenizer:
-    """Made by `zoo.load_tokenizer(name)`, `Tokenizer.from_folder(folder)` or `Tokenizer.bytes()`.
+    """Made by `zoo.load_tokenizer(name)` or `Tokenizer.bytes()`.
 
     >>> Tokenizer.bytes().encode("hé")
     [104, 195, 169]
@@ -74,7 +74,7 @@ class Tokenizer:
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
 
     @staticmethod
-    def from_folder(folder: str | os.PathLike[str]) -> "Tokenizer":
+    def _from_folder(folder: str | os.PathLike[str]) -> "Tokenizer":
         """The tokenizer of the checkpoint in `folder`."""
         folder = Path(folder)
         if not (folder / "tokenizer.json").is_file():
@@ -112,7 +112,7 @@ class Tokenizer:
         return self._backend.decode(array.tolist(), skip_special_tokens=False)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the files that `from_folder` and transformers load, in place of any tokenizer that is there."""
+        """Write the files that `zoo.load_tokenizer` and transformers load, in place of any tokenizer that is there."""
         folder = Path(folder)
         for stale in [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)]:
             stale.unlink()
@@ -121,7 +121,7 @@ class Tokenizer:
             (folder / name).write_bytes(content)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """A hash of all that decides the ids. It is the same on any machine and after `save`."""
         added = sorted((i, token.content) for i, token in self._backend.get_added_tokens_decoder().items())
         settings = json.dumps([self.eos_id, self._backend.encode_special_tokens, added])

@@ -26,7 +26,7 @@ def _mixer(config: Config, layer: int) -> nn.Module:
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
-            window=config.window(layer),
+            window=config._window(layer),
             bias=config.attention_bias,
             qk_norm=config.qk_norm,
             norm=functools.partial(make_norm, config),

@@ -159,7 +159,7 @@ class Config:
         except ValueError as error:
             raise InputError(str(error)) from None
 
-    def window(self, layer: int) -> int | None:
+    def _window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]
 
     def _mixer(self, layer: int) -> Mixer:

@@ -20,6 +20,7 @@ from zoo._data.batch import NO_TARGET
 from zoo._models.config import Config
 from zoo._models.decoder import Decoder
 from zoo._models.matrices import with_float8
+from zoo._models.table import describe, table
 
 Precision = Literal["float32", "bfloat16", "float8"]
 
@@ -149,6 +150,10 @@ class Model:
     def __repr__(self) -> str:
         size = sum(shape.numel() for shape in self.shapes.values())
         return f"Model({getattr(self._module, 'config', type(self._module).__name__)}, {size:,} parameters)"
+
+    def _repr_html_(self) -> str:
+        title = describe(self.config) if isinstance(self._module, Decoder) else type(self._module).__name__
+        return table(title, self.shapes)
 
 
 def as_model(model: Model | nn.Module) -> Model:

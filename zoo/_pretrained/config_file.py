@@ -116,7 +116,7 @@ def _parse(values: dict[str, Any], origin: str) -> Config:
 def _effective(config: Config) -> dict[str, Any]:
     """The fields, with one spelling for those that have several."""
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
-    fields["windows"] = [config.window(n) for n in range(config.layers)]
+    fields["windows"] = [config._window(n) for n in range(config.layers)]
     fields["expert_layers"] = [config._has_experts(n) for n in range(config.layers)]
     fields["expert_dim"] = config.experts and (config.expert_dim or config.mlp_dim)
     fields["mixers"] = [config._mixer(n) for n in range(config.layers)]

@@ -31,7 +31,7 @@ def extended(config: Config, max_length: int | None, rope_scaling: str | Rope | 
         if not any(ropes):
             raise InputError("This model has no RoPE to scale. Leave the scaling out.")
         # A RoPE that only serves windows, as one of Gemma 3's does, meets no new distance.
-        far = {rope for n, rope in enumerate(ropes) if rope and (config.window(n) or length + 1) > config.max_length}
+        far = {rope for n, rope in enumerate(ropes) if rope and (config._window(n) or length + 1) > config.max_length}
         scaled = {rope: _scaled(rope, rope_scaling, config, max_length) for rope in far or filter(None, ropes)}
     new = tuple(scaled.get(rope, rope) for rope in (config.rope if isinstance(config.rope, tuple) else [config.rope]))
     length = next((rope.original_length for rope in new if rope and rope.scaling == "dynamic"), length)

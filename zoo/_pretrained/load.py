@@ -75,7 +75,7 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     for file in sorted(source.files):
         if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
             source.fetch(file)
-    return Tokenizer.from_folder(source.folder)
+    return Tokenizer._from_folder(source.folder)
 
 
 def _read(link: Link, stored: list[Stored], dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:

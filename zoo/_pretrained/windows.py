@@ -48,5 +48,5 @@ def first_window(config: Config) -> int | None:
 
 
 def write_windows(config: Config) -> dict[str, Any]:
-    kinds = [SLIDING if config.window(n) else FULL for n in range(config.layers)]
+    kinds = [SLIDING if config._window(n) else FULL for n in range(config.layers)]
     return {"sliding_window": first_window(config), "layer_types": kinds}

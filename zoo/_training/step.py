@@ -105,6 +105,8 @@ class _Recipe(NamedTuple):
 
 
 class TrainStep:
+    """What `train_step` returns."""
+
     def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | str) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step = step
@@ -125,6 +127,7 @@ class TrainStep:
     # Without no_grad, a tensor that requires grad would make `jit` run eagerly and chain the steps' graphs.
     @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """The state after one step on `batch`, and the metrics of the step."""
         with naming_lost_ranks(self._mesh), advising():
             new, metrics = self._step(state, _beside(state, batch))
         if self._donate:

@@ -31,13 +31,13 @@ def _read_config(settings: Settings) -> dict[str, Any]:
 
 
 def _write_config(config: Config) -> dict[str, Any]:
-    ropes = {bool(config.window(n)): rope for n, rope in enumerate(config._ropes()) if rope}
+    ropes = {bool(config._window(n)): rope for n, rope in enumerate(config._ropes()) if rope}
     full, sliding = ropes.get(False, Rope(1_000_000.0)), ropes.get(True, Rope())
     keys = write_gemma(config) | write_rope(full, config.max_length) | {"attn_logit_softcapping": None}
     if sliding.scaling:  # only transformers 5 has a place for it
         own = write_rope(sliding, config.max_length)["rope_scaling"]
         keys["rope_parameters"] = {FULL: keys["rope_scaling"] or {"rope_type": "default"}, SLIDING: own}
-    period = 1 + next((n for n in range(config.layers) if not config.window(n)), config.layers)
+    period = 1 + next((n for n in range(config.layers) if not config._window(n)), config.layers)
     return keys | {"rope_local_base_freq": float(sliding.theta), "sliding_window_pattern": period}
 
 

@@ -30,7 +30,7 @@ def _read_config(settings: Settings, more: common.Table | None = None) -> dict[s
 
 
 def _write_config(config: Config, more: common.Table | None = None) -> dict[str, Any]:
-    first = next((n for n in range(config.layers) if config.window(n)), config.layers)
+    first = next((n for n in range(config.layers) if config._window(n)), config.layers)
     keys = {"use_sliding_window": first < config.layers, "max_window_layers": first}
     return common.write_common(config, more) | write_windows(config) | keys
 

@@ -1,0 +1,132 @@
+"""Our back end of lm-evaluation-harness against its back end for transformers."""
+
+import json
+import sys
+from pathlib import Path
+
+import lm_eval
+import pytest
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import parallel
+import zoo
+from tests.zoo.small import Mixer
+from zoo.harness import LM
+
+WORDS = (Path(__file__).parent.parent.parent / "LICENSE").read_text().split()
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}{% if add_generation_prompt %}<assistant>"
+    "{% endif %}"
+)
+TASKS = {
+    "choice": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
+    "last_word": {"output_type": "loglikelihood", "doc_to_target": "{{choices[0]}}"},
+    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "{{text * 3}}"},
+    "free": {
+        "output_type": "generate_until",
+        "doc_to_target": "{{choices[0]}}",
+        "generation_kwargs": {"until": ["e", "t"], "max_gen_toks": 8, "do_sample": False},
+    },
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Some requests are longer")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A checkpoint that has seen the text, and a folder of tasks. Some requests are too long for it."""
+    folder = tmp_path_factory.mktemp("harness")
+    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, max_length=64)), zoo.optim.adamw(1e-2)
+    batches = zoo.batches([" ".join(WORDS[:150])], zoo.Tokenizer.bytes(), parallel.Buckets([64], 256), epochs=None)
+    state = zoo.TrainState.create(model.init(), optimizer)
+    state = zoo.train(zoo.train_step(model, optimizer, compile=False), state, batches, steps=60)
+    zoo.save(model, state.params, folder / "model", tokenizer=zoo.Tokenizer.bytes())
+    (folder / "model/chat_template.jinja").write_text(TEMPLATE)
+    rows = [
+        {"text": " ".join(WORDS[10 * i : 11 * i + 1]), "choices": [WORDS[11 * i + 1], WORDS[i + 200]], "label": 0}
+        for i in range(12)
+    ]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
+    for name, task in TASKS.items():
+        common = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(json.dumps(common | {"doc_to_text": "text"} | task))
+    return folder
+
+
+def evaluate(lm, folder, tasks=tuple(TASKS), **options):
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    return lm_eval.simple_evaluate(lm, tasks=list(tasks), task_manager=manager, bootstrap_iters=0, **options)
+
+
+def loaded(folder, *mesh, **options):
+    return LM(*zoo.load(folder / "model"), zoo.load_tokenizer(folder / "model"), *mesh, compile=False, **options)
+
+
+def assert_equal(ours, theirs):
+    for task, samples in theirs["samples"].items():
+        assert ours["results"][task] == pytest.approx(theirs["results"][task], rel=1e-4)
+        for mine, other in zip(ours["samples"][task], samples, strict=True):
+            assert mine["arguments"] == other["arguments"]
+            for a, b in zip(mine["filtered_resps"], other["filtered_resps"], strict=True):
+                assert a == pytest.approx(b, rel=1e-5, abs=1e-4)
+
+
+@pytest.mark.parametrize("mesh", [None, parallel.Mesh.simulated(seq=3)], ids=str)
+def test_every_answer_and_score_equals_transformers(folder, mesh):
+    theirs = evaluate(HFLM(str(folder / "model"), device="cpu"), folder)
+    assert len({sample["filtered_resps"][0] for sample in theirs["samples"]["free"]}) > 3
+    assert_equal(evaluate(loaded(folder, mesh, batch_size=5), folder), theirs)
+
+
+def test_chats_and_greedy_continuations(folder):
+    ours, theirs = loaded(folder), HFLM(str(folder / "model"), device="cpu")
+    chat = {"tasks": ["choice", "free"], "apply_chat_template": True, "num_fewshot": 1, "limit": 3}
+    assert_equal(evaluate(ours, folder, **chat), evaluate(theirs, folder, **chat))
+    begun = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert (
+        ours.apply_chat_template(begun, False) == theirs.apply_chat_template(begun, False) == "<user>a</><assistant>b"
+    )
+
+    (text,) = theirs.generate_until([Instance("generate_until", {}, ("the", {"max_gen_toks": 5}), 0)])
+    asked = [Instance("loglikelihood", {}, pair, 0) for pair in (("the", text), ("the", text[:-1] + "~"), ("", "a"))]
+    assert [greedy for _, greedy in ours.loglikelihood(asked)] == [True, False, theirs.loglikelihood(asked)[2][1]]
+
+
+def test_the_command_line_knows_it(folder, tmp_path, monkeypatch):
+    flags = f"--model funczoo --model_args pretrained={folder}/model --tasks {folder}/choice.yaml --batch_size 4"
+    monkeypatch.setattr(sys, "argv", ["lm_eval", *flags.split(), "--output_path", str(tmp_path)])
+    monkeypatch.setattr("lm_eval.tasks.TaskManager.__init__", _without_defaults(TaskManager.__init__))
+    import zoo.harness.__main__  # noqa: F401
+
+    result = json.loads(next(tmp_path.rglob("results*.json")).read_text())["results"]["choice"]
+    assert result["acc,none"] == evaluate(loaded(folder), folder, ["choice"])["results"]["choice"]["acc,none"]
+
+
+def _without_defaults(init):
+    """Reading the thousands of built-in tasks is slow."""
+    return lambda self, *args, **options: init(self, *args, **options | {"include_defaults": False})
+
+
+def test_a_module_of_your_own_that_returns_plain_logits():
+    model = zoo.Model(Mixer())
+    lm, params = LM(model, model.init(), zoo.Tokenizer.bytes(), max_length=8), model.init()
+    ((found, _),) = lm.loglikelihood([Instance("loglikelihood", {}, ("\1\2", "\3\4"), 0)])
+    assert found == pytest.approx(float(model(params, torch.tensor([1, 2, 3])).log_softmax(-1)[[1, 2], [3, 4]].sum()))
+    with pytest.raises(ValueError, match="Pass max_length"):
+        LM(model, params, zoo.Tokenizer.bytes())
+
+
+def test_what_it_cannot_do_is_refused(folder):
+    with pytest.raises(ValueError, match="cannot generate with num_beams"):
+        loaded(folder).generate_until([Instance("generate_until", {}, ("a", {"num_beams": 2}), 0)])
+    with pytest.raises(ValueError, match="continuation of 1 to max_length=64"):
+        loaded(folder).loglikelihood([Instance("loglikelihood", {}, ("a", "b" * 65), 0)])
+    with pytest.raises(ValueError, match="no argument peft"):
+        LM.create_from_arg_string(f"pretrained={folder}/model,peft=x")
+    with pytest.raises(ValueError, match="batch_size must be a positive whole number, got 'auto'"):
+        LM.create_from_arg_string(f"pretrained={folder}/model", {"batch_size": "auto"})
+    with pytest.warns(UserWarning, match="lose their first tokens"):
+        loaded(folder).loglikelihood([Instance("loglikelihood", {}, ("a" * 99, "b"), 0)])

@@ -1,0 +1,207 @@
+"""What lm-evaluation-harness asks of a model."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import lm_eval.models  # noqa: F401  (lists the harness's own back ends, which it does only while there are none)
+import torch
+from lm_eval import utils
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+import parallel
+from zoo._data.tokenizer import Tokenizer
+from zoo._errors import InputError
+from zoo._generation.generate import stream
+from zoo._generation.sampling import Sampling
+from zoo._models.decoder import Decoder
+from zoo._models.model import Model, as_model
+from zoo._pretrained.load import load, load_tokenizer
+from zoo.harness._scores import score
+
+
+@register_model("funczoo")
+class LM(TemplateLM):
+    """A model as lm-evaluation-harness wants it. Pass it to `lm_eval.simple_evaluate` as `model`.
+
+    Args:
+        mesh: shards the scoring. Generation runs on one device.
+        batch_size: requests at a time.
+        max_length: a longer request loses its first tokens. By default `config.max_length`.
+        seed: for tasks that sample.
+        compile: the decode step, as for `zoo.generate`.
+
+    >>> model = Model(preset("tiny"))
+    >>> LM(model, model.init(), Tokenizer.bytes()).max_length
+    1024
+    """
+
+    def __init__(
+        self,
+        model: Model | nn.Module,
+        params: Mapping[str, Tensor],
+        tokenizer: Tokenizer,
+        mesh: Any = None,
+        *,
+        batch_size: int = 8,
+        max_length: int | None = None,
+        seed: int = 0,
+        compile: bool | Literal["trace"] = True,
+    ) -> None:
+        super().__init__()
+        self._model, self._params = as_model(model), parallel.gather(dict(params))
+        self._tokenizer, self._mesh, self._compile, self._seeds = tokenizer, mesh, compile, itertools.count(seed)
+        self._device = next(iter(self._params.values())).device
+        if max_length is None and not isinstance(self._model._module, Decoder):
+            raise InputError("Your own module has no config to take the length of its context from. Pass max_length=.")
+        self.batch_size = batch_size
+        self.max_length = self._model.config.max_length if max_length is None else max_length
+        for name, value in (("batch_size", self.batch_size), ("max_length", self.max_length)):
+            if not isinstance(value, int) or value < 1:
+                raise InputError(f"{name} must be a positive whole number, got {value!r}.")
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> "LM":
+        """For the harness's command line: `pretrained`, `revision`, `dtype`, `device` and the keywords above."""
+        options = {name: value for name, value in (additional_config or {}).items() if value is not None} | arg_dict
+        if "pretrained" not in options:
+            raise InputError("Name a checkpoint, as in: --model_args pretrained=runs/a/final")
+        name, revision = str(options.pop("pretrained")), options.pop("revision", None)
+        dtype = getattr(torch, (given := str(options.pop("dtype", "float32"))), None)
+        if not isinstance(dtype, torch.dtype):
+            raise InputError(f"dtype must be float32, bfloat16 or float16, got {given}.")
+        device = options.pop("device", None)
+        if device in (None, "cuda:0"):  # the harness says cuda:0 unless it is told otherwise
+            device = "cuda:0" if torch.cuda.is_available() else "cpu"
+        if str(options.get("batch_size")).isdigit():
+            options["batch_size"] = int(options["batch_size"])
+        if unknown := options.keys() - {"batch_size", "max_length", "seed", "compile"}:
+            raise InputError(
+                f"The funczoo back end has no argument {', '.join(sorted(unknown))}. "
+                "It takes pretrained, revision, dtype, device, batch_size, max_length, seed and compile."
+            )
+        model, params = load(name, dtype=dtype, device=device, revision=revision)
+        return cls(model, params, load_tokenizer(name, revision=revision), **options)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> "LM":
+        return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string), additional_config)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        first = self._tokenizer._named_tokens().get("bos_token")
+        return self._tokenizer._backend.token_to_id(first) if first else self.eot_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer._fingerprint
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise InputError(f"The funczoo back end applies only the default chat template, not {chat_template!r}.")
+        return self._tokenizer._chat_templates().get("default") if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._tokenizer._chat_format.prompt(chat_history, add_generation_prompt)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:  # a chat template writes the first token itself
+            add_special_tokens = not string.startswith(self._tokenizer.decode([self.prefix_token_id]))
+        return self._tokenizer._ids([string], add_special_tokens)[0].tolist()
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        results: list[tuple[float, bool]] = []
+        for batch in self._batches(requests, "Scoring", disable_tqdm):
+            for _, context, rest in batch:
+                if not context or not 0 < len(rest) <= self.max_length:
+                    raise InputError(
+                        f"Cannot score {len(rest)} tokens after {len(context)}: a request needs a context, and a "
+                        f"continuation of 1 to max_length={self.max_length} tokens."
+                    )
+            pairs = [(_last(context, self.max_length + 1 - len(rest)), rest) for _, context, rest in batch]
+            for (texts, _, _), result in zip(batch, score(self._model, self._params, pairs, self._mesh), strict=True):
+                results.append(result)
+                if texts is not None:
+                    self.cache_hook.add_partial("loglikelihood", texts, result)
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (number, *utils.make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+            )
+        ]
+        scores = self._loglikelihood_tokens([(None, context, rest) for _, context, rest in windows], disable_tqdm)
+        totals = [0.0] * len(requests)
+        for (number, _, _), (log_probability, _) in zip(windows, scores, strict=True):
+            totals[number] += log_probability
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        results = []
+        for batch in self._batches(requests, "Generating", disable_tqdm):
+            for options, alike in itertools.groupby(batch, lambda request: request.args[1]):
+                prompts = [request.args[0] for request in alike]
+                for prompt, text in zip(prompts, self._continue(prompts, options), strict=True):
+                    results.append(text)
+                    self.cache_hook.add_partial("generate_until", (prompt, options), text)
+        return results
+
+    def _continue(self, prompts: list[str], given: dict[str, Any]) -> list[str]:
+        options = dict(normalize_gen_kwargs(given))
+        until, most, samples = (
+            [x for x in options.pop("until") if x],
+            options.pop("max_gen_toks"),
+            options.pop("do_sample"),
+        )
+        temperature, top_k, top_p = (options.pop(name, None) for name in ("temperature", "top_k", "top_p"))
+        if options:
+            raise InputError(f"The funczoo back end cannot generate with {', '.join(options)}. Leave that out.")
+        if most >= self.max_length:
+            raise InputError(f"{most} new tokens leave no room for a prompt within max_length={self.max_length}.")
+        sampling = Sampling(1.0 if temperature is None else temperature, top_k, top_p) if samples else Sampling()
+        rows = [_last(self.tok_encode(text) or [self.prefix_token_id], self.max_length - most) for text in prompts]
+        stop, seed = self._stop_ids(), next(self._seeds)
+        steps = stream(self._model, self._params, list(map(torch.tensor, rows)), stop, sampling, seed, self._compile)
+        new: list[list[int]] = [[] for _ in rows]
+        texts, going = [""] * len(rows), set(range(len(rows)))
+        for tokens in (ids.tolist() for ids in itertools.islice(steps, most)):
+            for row in list(going):
+                new[row].append(tokens[row])
+                texts[row] = self._tokenizer._backend.decode(new[row], skip_special_tokens=True)
+                if tokens[row] in stop or any(end in self._tokenizer._backend.decode(new[row], False) for end in until):
+                    going.remove(row)
+            if not going:
+                break
+        return [postprocess_generated_text(text, until, None) for text in texts]
+
+    def _stop_ids(self) -> set[int]:
+        extras = self._model.config.extras if isinstance(self._model._module, Decoder) else {}
+        more = extras.get("generation_config", {}).get("eos_token_id")
+        return {self.eot_token_id, *([more] if isinstance(more, int) else more or ())}
+
+    def _batches(self, requests: Sequence[Any], doing: str, silent: bool) -> Iterator[Sequence[Any]]:
+        with tqdm(total=len(requests), desc=doing, disable=silent) as progress:
+            for start in range(0, len(requests), self.batch_size):
+                yield (batch := requests[start : start + self.batch_size])
+                progress.update(len(batch))
+
+
+def _last(ids: list[int], count: int) -> list[int]:
+    if len(ids) > count:
+        warnings.warn("Some requests are longer than max_length, and lose their first tokens.", stacklevel=1)
+    return ids[-count:]
