@@ -186,7 +186,7 @@ def main():
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system in this process, and print JSON lines")
     parser.add_argument("--repeats", type=int, default=5, help="timed steps; the median counts")
     parser.add_argument("--profile", metavar="FILE", help="append each case's slowest kernels to this file")
-    parser.add_argument("--plot", metavar="FILE", help="also draw the table; needs matplotlib")
+    parser.add_argument("--plot", metavar="FILE", help="also draw the table")
     flags = parser.parse_args()
     cases = CASES[flags.device]
     flags.cases = flags.cases or list(cases)

@@ -1,4 +1,4 @@
-"""Real processes, as ranks or to inject faults into. They fork from one that has done the slow imports, and start at once."""
+"""Real processes, as ranks or to inject faults into. They fork from one that has done the slow imports."""
 
 import gc
 import json

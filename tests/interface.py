@@ -24,7 +24,7 @@ def signature(f):
 
 
 def members(cls):
-    """(what follows the class's name, docstring) for each public method and property, and for the attributes together."""
+    """(what follows the class's name, docstring) for each public method and property, and for all attributes."""
     own = inspect.signature(cls).parameters if cls.__name__ not in (*MADE_ELSEWHERE, "TrainState") else ()
     if fields := [name for name in inspect.get_annotations(cls) if not name.startswith("_") and name not in own]:
         yield f".{{{', '.join(fields)}}}", "Attributes."
@@ -65,8 +65,8 @@ def reference():
     lines = [
         "# Reference",
         "",
-        "Every public name. `help(name)` adds its arguments' meanings and an example, and `zoo COMMAND --help` lists the",
-        "flags. `T` counts tokens, and `...` stands for any leading dimensions.",
+        "Every public name. `help(name)` adds its arguments' meanings and an example, and `zoo COMMAND --help` lists",
+        "the flags. `T` counts tokens, and `...` stands for any leading dimensions.",
     ]
     for package in PACKAGES:
         lines += ["", f"## `{package}`", ""]

@@ -52,7 +52,7 @@ def finished(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_a_copy(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(finished, tmp_path / "copy"))
-    monkeypatch.setattr("zoo._training.run.can_plot", lambda: False)
+    monkeypatch.setattr("zoo._training.run.plot", lambda *args: None)
 
 
 OUT = Path("runs/model-1")

@@ -32,7 +32,7 @@ DOCUMENTS = [[(n * k) % 31 for k in range(n % 5 * 9 + 3)] for n in range(60)]  #
 
 @pytest.fixture(autouse=True)
 def _no_picture(monkeypatch):
-    monkeypatch.setattr("zoo._training.run.can_plot", lambda: False)
+    monkeypatch.setattr("zoo._training.run.plot", lambda *args: None)
 
 
 def data(documents=DOCUMENTS, tokens=32, **options):

@@ -32,7 +32,7 @@ def check_tensorboard() -> None:
     try:
         import tensorboard  # noqa: F401
     except ImportError:
-        raise InputError("TensorBoard is not installed. Run: pip install 'funczoo[tensorboard]'") from None
+        raise InputError("TensorBoard is not installed. Run: pip install tensorboard") from None
 
 
 class MetricsFile:

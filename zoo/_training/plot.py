@@ -1,6 +1,5 @@
 """Curves of one or more runs, as a picture."""
 
-import importlib.util
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +13,8 @@ from zoo._training.metrics import METRICS, read_metrics
 _POINTS = 40  # a longer curve is drawn faintly, under its means over about this many stretches
 
 
-def can_plot() -> bool:
-    return importlib.util.find_spec("matplotlib") is not None
-
-
 def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = "step", log: bool = False) -> None:
     """`against` is "step", "tokens" or "seconds"."""
-    if not can_plot():
-        raise InputError("matplotlib is not installed. Run: pip install 'funczoo[plot]'")
     from matplotlib import ticker
     from matplotlib.figure import Figure  # not pyplot, which would show it in a notebook
 

@@ -18,7 +18,7 @@ from zoo._training.feed import Feed
 from zoo._training.files import sweep
 from zoo._training.manifest import CHECKPOINTS
 from zoo._training.metrics import METRICS, MetricsFile
-from zoo._training.plot import can_plot, plot
+from zoo._training.plot import plot
 from zoo._training.ranks import on_first
 from zoo._training.signals import Signals
 from zoo._training.state import TrainState
@@ -152,7 +152,7 @@ class Run:
         if self._options.keep and done and self.checkpoints.newest != done:
             self.save(state, feed)
             self.checkpoints.wait()
-        if self._channel.rank == 0 and not self.stopping and can_plot():
+        if self._channel.rank == 0 and not self.stopping:
             try:
                 plot([self.out], self.out / "loss.png")
             except (InputError, OSError) as error:

@@ -3,7 +3,7 @@
 import importlib.util as _util
 
 if _util.find_spec("lm_eval") is None:
-    raise ImportError("zoo.harness needs lm-evaluation-harness. Run: pip install 'funczoo[harness]'")
+    raise ImportError("zoo.harness needs lm-evaluation-harness. Run: pip install lm-eval")
 
 from zoo.harness._backend import LM
 

@@ -100,7 +100,8 @@ class LM(TemplateLM):
     @property
     def prefix_token_id(self) -> int:
         first = self._tokenizer._named_tokens().get("bos_token")
-        return self._tokenizer._backend.token_to_id(first) if first else self.eot_token_id
+        found = self._tokenizer._backend.token_to_id(first) if first else None
+        return self.eot_token_id if found is None else found
 
     @property
     def tokenizer_name(self) -> str:
@@ -138,7 +139,7 @@ class LM(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        windows = [
+        windows: list[tuple[Any, ...]] = [
             (number, *utils.make_disjoint_window(window))
             for number, request in enumerate(requests)
             for window in utils.get_rolling_token_windows(
