@@ -1,7 +1,7 @@
 """Rotary position embedding."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Rope:
     theta: float = 10_000.0
     scaling: str | None = None
     factor: float = 1.0  # how far the context is stretched
+    _: KW_ONLY
     original_length: int = 8192  # the context before stretching
     low_freq_factor: float = 1.0  # llama3: waves with fewer turns than this in the original context are stretched,
     high_freq_factor: float = 4.0  # those with more than this are kept, and those between are blended
