@@ -1,9 +1,13 @@
 """Run a test's function on real gloo processes, with a time limit."""
 
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 
 from tests.forked import Job
+
+ROOT = Path(__file__).parent.parent
 
 
 def run_ranks(fn, world, *args, timeout=180):

@@ -67,11 +67,13 @@ def loaded(folder, *mesh, **options):
 
 def assert_equal(ours, theirs):
     for task, samples in theirs["samples"].items():
-        assert ours["results"][task] == pytest.approx(theirs["results"][task], rel=1e-4)
+        assert ours["results"][task].keys() == theirs["results"][task].keys()
+        for name, score in theirs["results"][task].items():
+            assert ours["results"][task][name] == (score if isinstance(score, str) else pytest.approx(score, rel=1e-4))
         for mine, other in zip(ours["samples"][task], samples, strict=True):
             assert mine["arguments"] == other["arguments"]
             for a, b in zip(mine["filtered_resps"], other["filtered_resps"], strict=True):
-                assert a == pytest.approx(b, rel=1e-5, abs=1e-4)
+                assert a == (b if isinstance(b, str) else pytest.approx(b, rel=1e-5, abs=1e-4))
 
 
 @pytest.mark.parametrize("mesh", [None, parallel.Mesh.simulated(seq=3)], ids=str)
