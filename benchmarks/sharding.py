@@ -157,7 +157,9 @@ def time_share(rank, processes, store, flags):
         attend = (
             own_share(link.mesh, mask, *how, flags.tokens) if link else functools.partial(layers.attention, mask=mask)
         )
-        runs[case] = functools.partial(parallel.jit(attention_step(attend), inductor=flags.inductor), *tensors)
+        runs[case] = functools.partial(
+            parallel.jit(attention_step(attend), compile=flags.inductor or "trace"), *tensors
+        )
         before = link.sent if link else 0
         assert all(x.isfinite().all() for x in runs[case]()), f"{case} is not finite on rank {rank}"
         sent[case] = link.sent - before if link else 0
@@ -224,7 +226,7 @@ def peak_of_step(_rank, _processes, _store, ranks, tokens, preset):
     peaks = {}
     for precision in ("float32", "bfloat16"):
         typed = model.with_options(precision=precision)
-        step = parallel.jit(torch.func.grad(lambda p, m=typed: zoo.loss(m, p, batch, link.mesh)), inductor=False)
+        step = parallel.jit(torch.func.grad(lambda p, m=typed: zoo.loss(m, p, batch, link.mesh)), compile="trace")
         step(params)
         with LiveBytes() as live:
             step(params)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from parallel._jit.jit import Jitted
 from zoo._cli.main import _COMMANDS
+from zoo._data.epochs import Epochs
 from zoo._training.step import TrainStep
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = "layers", "parallel", "zoo", "zoo.optim", "zoo.lora", "zoo.harness"
 MADE_ELSEWHERE = "Mask", "Tokenizer", "Context"  # by functions: their constructors are private
-RETURNED = {"jit": Jitted, "train_step": TrainStep}
+RETURNED = {"jit": Jitted, "train_step": TrainStep, "batches": Epochs}
 TORCHS = "extra_repr", "reset_parameters"  # for torch to call
 
 
@@ -65,8 +66,8 @@ def reference():
     lines = [
         "# Reference",
         "",
-        "Every public name. `help(name)` adds its arguments' meanings and an example, and `zoo COMMAND --help` lists",
-        "the flags. `T` counts tokens, and `...` stands for any leading dimensions.",
+        "Every public name. `help(name)` adds details and an example, which takes these names as imported.",
+        "`zoo COMMAND --help` lists the flags. `T` counts tokens, and `...` stands for any leading dimensions.",
     ]
     for package in PACKAGES:
         lines += ["", f"## `{package}`", ""]

@@ -20,12 +20,13 @@ def texts(svg):
 
 
 def pictures(mask, cells):
-    """The drawing, read back as booleans [panels, cells, cells]."""
-    paths = ElementTree.fromstring(mask._repr_svg_()).findall(".//{*}path")
-    found = torch.zeros(len(paths), cells, cells, dtype=torch.bool)
-    for picture, path in zip(found, paths, strict=True):
-        for x, y, count in (map(int, run) for run in re.findall(r"M(\d+) (\d+)h(\d+)", path.get("d"))):
-            picture[y, x : x + count] = True
+    """The drawing, read back as shades [panels, cells, cells]."""
+    panels = ElementTree.fromstring(mask._repr_svg_()).findall("{*}g")
+    found = torch.zeros(len(panels), cells, cells)
+    for picture, panel in zip(found, panels, strict=True):
+        for path in panel.findall(".//{*}path"):
+            for x, y, count in (map(int, run) for run in re.findall(r"M(\d+) (\d+)h(\d+)", path.get("d"))):
+                picture[y, x : x + count] = float(path.get("fill-opacity"))
     return found
 
 
@@ -34,6 +35,7 @@ def pictures(mask, cells):
     [
         (layers.causal(), 32, {}),
         (layers.chunked(20), 60, {}),
+        (layers.mask_from_fn(lambda b, h, q, k: (q >= k) & (q - k < 40)), 120, {}),
         (layers.sliding_window(torch.tensor([3, 12])), 36, {}),
         (layers.causal() & layers.documents(SEGMENTS), 12, {}),
         (layers.padding(SEGMENTS >= 0) | layers.sliding_window(2), 12, {}),
@@ -43,14 +45,24 @@ def pictures(mask, cells):
     ids=repr,
 )
 def test_a_mask_draws_what_it_sees(mask, length, sizes):
-    assert torch.equal(pictures(mask, length), mask.dense(length, **sizes).reshape(-1, length, length))
+    assert torch.equal(pictures(mask, length), mask.dense(length, **sizes).reshape(-1, length, length).float())
 
 
 def test_a_long_mask_is_sampled_and_says_so():
     mask = layers.causal() & layers.documents((torch.arange(1 << 20) >> 18).expand(6, -1))
     expected = torch.block_diag(*[torch.ones(32, 32, dtype=torch.bool).tril()] * 4)
-    assert torch.equal(pictures(mask, 128), expected.expand(4, -1, -1))
+    assert torch.equal(pictures(mask, 128) > 0, expected.expand(4, -1, -1))
     assert "1,048,576 tokens, sampled at 128" in texts(mask._repr_svg_())[0] and "row 3 of 6" in mask._repr_svg_()
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_long_periodic_mask_is_shaded_by_how_much_it_sees(parity):
+    mask = layers.sliding_window(512) & layers.mask_from_fn(lambda b, h, q, k: (q - k) % 2 == parity)
+    assert pictures(mask, 128).mean() == pytest.approx(mask.dense(1536).float().mean().item(), rel=0.2)
+
+
+def test_a_mask_of_no_tokens_has_no_picture():
+    assert layers.documents(torch.zeros(0, dtype=torch.long))._repr_svg_() is None
 
 
 def test_a_mesh_draws_each_rank_at_its_place():

@@ -31,8 +31,11 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {name: getattr(package, name) for package in PACKAGES for name in package.__all__}
     scope |= {package.__name__: package for package in (*PACKAGES, torch)}
+    for package in zoo.optim, zoo.lora, zoo.harness:
+        if name.startswith(package.__name__):
+            scope |= {export: getattr(package, export) for export in package.__all__}
     module = importlib.import_module(name)
-    result = doctest.testmod(module, globs=scope | vars(module), optionflags=doctest.NORMALIZE_WHITESPACE)
+    result = doctest.testmod(module, globs=scope, optionflags=doctest.NORMALIZE_WHITESPACE)
     assert result.attempted and not result.failed
 
 

@@ -54,7 +54,7 @@ class Mask:
     def __repr__(self) -> str:
         return _describe(self._node)
 
-    def _repr_svg_(self) -> str:
+    def _repr_svg_(self) -> str | None:
         from layers._masks.picture import svg
 
         return svg(self._node, repr(self))

@@ -13,20 +13,26 @@ from layers._masks.resolve import Grid
 from layers._torch.trees import tree_leaves
 
 _CELLS, _PANELS = 128, 4  # a longer mask is sampled, and further rows and heads are left out
+_SAMPLES = 4  # along each side of a cell, and as many shades
+_LONGEST_CONSTANT = 1 << 20  # a larger one is no distance
 _SIDE, _GAP, _LEFT, _TOP = 192, 20, 22, 44  # pixels
 
 
-def svg(node: Node, title: str) -> str:
+def svg(node: Node, title: str) -> str | None:
     given = _sizes(node)
-    length = min(given["q"] + given["k"], default=0) or max(32, 3 * max(given["size"], default=0))
+    length = min(given["q"] + given["k"], default=max(32, 3 * max(given["size"], default=0)))
+    if not length or 0 in leading_shape(node):
+        return None
     batch = leading_shape(node) or ((min(given["b"], default=2),) if function_reads(node, "b") else ())
     heads = min(given["h"], default=2) if function_reads(node, "h") else None
     device = next((x.device for x in tree_leaves(node) if isinstance(x, Tensor)), torch.device("cpu"))
-    at = (torch.arange(cells := min(length, _CELLS), device=device) * length) // cells
+    cells = min(length, _CELLS)
+    at = _samples(length, cells).to(device)
     grid = Grid.whole(batch, length, length, device)
     shown_heads = min(heads or 1, _PANELS)
     rows = grid.rows[: _PANELS // shown_heads]
-    pictures = seen(node, grid._replace(rows=rows, positions=at, heads=heads), at, shown_heads).flatten(0, 1).tolist()
+    pairs = seen(node, grid._replace(rows=rows, positions=at, heads=heads), at, shown_heads).flatten(0, 1)
+    pictures = torch.nn.functional.avg_pool2d(pairs.float(), _SAMPLES).mul(_SAMPLES).ceil().long().tolist()
     parts = []
     for number, picture in enumerate(pictures):
         row, head = divmod(number, shown_heads)
@@ -44,20 +50,28 @@ def svg(node: Node, title: str) -> str:
     )
 
 
-def _panel(picture: list[list[bool]], left: int, name: str, length: int) -> str:
-    runs = []
+def _samples(length: int, cells: int) -> Tensor:
+    """[cells × _SAMPLES] positions. They are irregular, as a fixed stride can miss all of a periodic mask."""
+    count = cells * _SAMPLES
+    jitter = torch.rand(count, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
+    return ((torch.arange(count, device="cpu") + jitter) * length / count).long()
+
+
+def _panel(picture: list[list[int]], left: int, name: str, length: int) -> str:
+    runs = dict.fromkeys(range(1, _SAMPLES + 1), "")  # by shade
     for y, row in enumerate(picture):
         x = 0
-        for is_seen, run in itertools.groupby(row):
+        for shade, run in itertools.groupby(row):
             count = len(list(run))
-            runs += [f"M{x} {y}h{count}v1h-{count}z"] * is_seen
+            if shade:
+                runs[shade] += f"M{x} {y}h{count}v1h-{count}z"
             x += count
+    paths = "".join(f'<path fill-opacity="{shade / _SAMPLES}" d="{d}"/>' for shade, d in runs.items() if d)
     below = _SIDE + 15
     return (
         f'<g transform="translate({left} {_TOP})" fill="#555"><text y="-6">{name}</text>'
         f'<rect width="{_SIDE}" height="{_SIDE}" fill="#eef1f5"/>'
-        f'<path transform="scale({_SIDE / len(picture)})" d="{"".join(runs)}" fill="#1f77b4" '
-        'shape-rendering="crispEdges"/>'
+        f'<g transform="scale({_SIDE / len(picture)})" fill="#1f77b4" shape-rendering="crispEdges">{paths}</g>'
         f'<text y="{below}">0</text><text x="{_SIDE // 2}" y="{below}" text-anchor="middle">keys</text>'
         f'<text x="{_SIDE}" y="{below}" text-anchor="end">{length - 1:,}</text></g>'
     )
@@ -70,9 +84,11 @@ def _sizes(node: Node) -> dict[str, list[int]]:
     for part in parts:
         found = {name: found[name] + sizes for name, sizes in _sizes(part).items()}
     if kind in ("documents", "padding"):
-        found["k"].append(data[0].shape[-1])
+        found["k"] += [x.shape[-1] for x in data[:2]]
     elif kind == "mask_from_fn":
         lines = instructions(static[0])
+        constants = [lines[i][2] for i in needed(lines) if lines[i][:2] == ["const", "int64"]]
+        found["size"] += [abs(x) for x in constants if abs(x) <= _LONGEST_CONSTANT]
         for _, _, table, *indices in (lines[i] for i in needed(lines) if lines[i][0] == "load"):
             for index, size in zip(indices, data[table].shape, strict=True):
                 found.get(lines[index][0], []).append(size)

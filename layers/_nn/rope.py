@@ -23,6 +23,9 @@ _OPTIONS = {
 class Rope:
     """How positions become angles. `scaling` is None, "linear", "dynamic", "llama3", "yarn" or "longrope".
 
+    `factor` is how far the context is stretched from `original_length`, and `fraction` the leading part of each head
+    that rotates. The other options belong to one scaling or two, and `inspect.getsource(Rope)` explains them.
+
     >>> cos, sin = Rope(theta=500_000.0).angles(torch.arange(8), head_dim=64)
     >>> Rope.rotate(torch.randn(8, 4, 64), cos, sin).shape
     torch.Size([8, 4, 64])

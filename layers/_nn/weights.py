@@ -41,10 +41,16 @@ def init(module: nn.Module, seed: int = 0, *, dtype: torch.dtype = torch.float32
     Weights declared with `weight` are drawn as declared, and those of torch's own modules by their
     `reset_parameters`. Any other parameter is copied from the module.
 
-    >>> {name: tuple(w.shape) for name, w in init(nn.Linear(4, 8, bias=False), seed=0).items()}
+    >>> {name: tuple(w.shape) for name, w in init(torch.nn.Linear(4, 8, bias=False), seed=0).items()}
     {'weight': (8, 4)}
     """
+    check_dtype(dtype)
     return {n: x.to(device, dtype if x.is_floating_point() else x.dtype) for n, x in initial_weights(module, seed)}
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"dtype must be one of torch's floating types, such as torch.bfloat16, got {dtype!r}.")
 
 
 def initial_weights(module: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
@@ -148,7 +154,7 @@ def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
 def apply(module: nn.Module, params: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
     """module(*args, **kwargs) with `params` as its weights. The module is not changed, so threads may share it.
 
-    >>> linear = nn.Linear(4, 8, device="meta")
+    >>> linear = torch.nn.Linear(4, 8, device="meta")
     >>> apply(linear, init(linear), torch.ones(3, 4)).shape
     torch.Size([3, 8])
     """

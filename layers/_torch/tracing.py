@@ -14,6 +14,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 _ONE_AT_A_TIME = threading.RLock()  # fx patches nn.Module while it traces, and Inductor has global state
 _CPU = torch.device("cpu")
 
+_NEEDED_A_VALUE = (
+    "_local_scalar_dense",
+    ".numpy() is not",
+    "FakeTensor.__format__",
+    # vmap, and so a simulated mesh, refuses first
+    "data-dependent control flow",
+    "calling .item() on a Tensor",
+    "can output dynamic shape",
+    "can support dynamic shape",
+)
 _GENERATOR = "A traced function cannot draw from a torch.Generator. Draw the numbers outside and pass them in."
 
 
@@ -102,7 +112,7 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise DependsOnValues from error
         except (AssertionError, RuntimeError, TypeError) as error:
-            if any(sign in str(error) for sign in ("_local_scalar_dense", ".numpy() is not", "FakeTensor.__format__")):
+            if any(sign in str(error) for sign in _NEEDED_A_VALUE):
                 raise DependsOnValues from error
             if "convert all Tensors to FakeTensors" in str(error) or "Mixing fake modes" in str(error):
                 raise ForeignTensor from error

@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -41,7 +41,9 @@ _SETTINGS = "autocast", "the default dtype", "the default device", "grad mode"
 _REQUIRES_GRAD, _SHAPE_AND_TYPE = operator.attrgetter("requires_grad"), operator.attrgetter("shape", "dtype", "device")
 
 
-def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool = True) -> "Jitted[P, R]":
+def jit(
+    f: Callable[P, R], *, donate: int | Sequence[int] = (), compile: bool | Literal["trace"] = True
+) -> "Jitted[P, R]":
     """`f`, traced into one graph and compiled, once for each structure, shape, stride, dtype and device of its inputs.
 
     Inputs are the arguments and the tensors that `f` closes over. Anything else among them is static: another
@@ -50,9 +52,10 @@ def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool =
 
     Args:
         donate: the positions of the arguments whose tensors are overwritten with the results.
-        inductor: False runs the traced graph on torch's own kernels, which needs no compiler.
+        compile: "trace" runs the traced graph on torch's own kernels, which needs no compiler. False only calls `f`,
+            for debugging.
 
-    >>> double = jit(lambda x: x * 2, inductor=False)
+    >>> double = jit(lambda x: x * 2, compile="trace")
     >>> double(torch.ones(2)), double(torch.zeros(2)), double.compiles
     (tensor([2., 2.]), tensor([0., 0.]), 1)
     >>> _ = double(torch.ones(3))
@@ -61,7 +64,12 @@ def jit(f: Callable[P, R], *, donate: int | Sequence[int] = (), inductor: bool =
     """
     if not callable(f):
         raise TypeError(f"jit takes a function, got {type(f).__name__}.")
-    return Jitted(f, (donate,) if isinstance(donate, int) else tuple(donate), inductor)
+    if compile not in (True, False, "trace"):
+        raise ValueError(f'compile must be True, False or "trace", got {compile!r}.')
+    donated = (donate,) if isinstance(donate, int) else tuple(donate)
+    if donated and not compile:
+        raise ValueError('donate needs a graph. Leave it out, or use compile=True or "trace".')
+    return Jitted(f, donated, compile)
 
 
 class _Inputs(NamedTuple):
@@ -87,12 +95,12 @@ class Jitted(Generic[P, R]):
 
     _lifted_as: Any = None  # `lift` looks for this on the class
 
-    def __init__(self, f: Callable[P, R], donated: tuple[int, ...], inductor: bool) -> None:
+    def __init__(self, f: Callable[P, R], donated: tuple[int, ...], compile: bool | str) -> None:
         if any(isinstance(i, bool) or not isinstance(i, int) or i < 0 for i in donated):
             raise ValueError(f"donate takes the positions of arguments, such as 0 or (0, 2), got {donated}.")
         functools.update_wrapper(self, f, updated=())
         self._lifted_as = f
-        self._donated, self._inductor = donated, inductor
+        self._donated, self._eager, self._inductor = donated, not compile, compile != "trace"
         self._entries: dict[int, _Entry] = {}
         self._numbers: dict[Hashable, int] = {}  # of the entries, by signature
         self._recent: dict[Hashable, int] = {}  # the same, by the exact strides of each one's last call
@@ -120,7 +128,7 @@ class Jitted(Generic[P, R]):
             return f(*args, **kwargs)
         if self._donated and max(self._donated) >= len(args):
             raise TypeError(f"Argument {max(self._donated)} is donated, but only {len(args)} were passed by position.")
-        if (inputs := self._inputs(args, kwargs)) is None:
+        if self._eager or (inputs := self._inputs(args, kwargs)) is None:
             return f(*args, **kwargs)
         _, local, _, static = inputs
         recent = static, tuple(map(_SHAPE_AND_TYPE, local)), tuple(map(Tensor.stride, local))

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from layers._masks.mask import Mask
 from layers._torch.tracing import Layout
 from layers._transforms.flat import AMBIENT
+from layers._transforms.lift import lift
 from layers._transforms.outline import outline
 from parallel._torch.dtensor import to_local
 
@@ -36,7 +38,11 @@ def describe_call(f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], settin
     parts += [outline(x, f"{name}=") for name, x in kwargs.items()]
     parts += [outline(f, "f"), outline(AMBIENT.get(), "the enclosing shard_map")]
     facts = {name: _Fact(value, str(value or ("off" if value == () else value))) for name, value in settings.items()}
+    masks: tuple[str, ...] = ()  # each is described as a whole
     for path, value, key in (found for part in parts for found in part):
+        if path.startswith(masks):
+            continue
+        masks = (f"{path}.",) if isinstance(value, Mask) else ()
         while path in facts:  # two closures of one name
             path += "'"
         facts[path] = _fact(value, key)
@@ -54,6 +60,11 @@ def _fact(value: Any, key: Hashable) -> _Fact:
             "strides": str(list(Layout.of(local).strides)),
         }
         return _Fact(tuple(details.values()), f"a tensor {details['shape']}", details)
+    if isinstance(value, Mask):
+        lifted = lift(value)
+        return _Fact((lifted.key, tuple(map(Layout.of, lifted.tensors))), repr(value))
+    if type(value).__module__.startswith(("parallel.", "zoo.")) and type(value).__name__ in ("Mesh", "Model"):
+        return _Fact(key, repr(value))
     if inspect.isfunction(value):
         return _Fact(key, f"{value.__name__} (line {value.__code__.co_firstlineno})")
     simple = value is None or isinstance(value, int | float | str) or type(value).__module__ in ("torch", "enum")

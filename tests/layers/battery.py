@@ -68,7 +68,7 @@ def in_mode(f, mode):
         return f
     FakeTensorMode.cache_clear()  # torch shares this cache between compilations, and an entry can break jvp(jvp)
     if mode.startswith("jit"):
-        return parallel.jit(f, inductor=mode == "jit+inductor")
+        return parallel.jit(f, compile=mode == "jit+inductor" or "trace")
     torch.compiler.reset()
     return torch.compile(f, fullgraph=True, backend="inductor" if mode == "compile+inductor" else "aot_eager")
 

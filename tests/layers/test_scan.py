@@ -16,7 +16,7 @@ from parallel._jit import calls, loops
 from tests.layers.battery import MODES, assert_near, check, in_mode, peak_bytes
 from tests.ranks import run_ranks
 
-jit = functools.partial(parallel.jit, inductor=False)
+jit = functools.partial(parallel.jit, compile="trace")
 
 
 def python_loop(body, carry, xs=None, *, length=None, reverse=False, checkpoint=False):

@@ -89,7 +89,7 @@ def _same(f):
     return f
 
 
-_jit = functools.partial(parallel.jit, inductor=False)
+_jit = functools.partial(parallel.jit, compile="trace")
 
 # name: (the transform of f, given the mode; the mode, which must change nothing)
 OUTSIDE = {

@@ -16,7 +16,7 @@ from layers._torch.tracing import Layout
 from parallel._jit import calls, executable, graphs
 from parallel._jit.products import spell_out_thin_products
 
-jit = functools.partial(parallel.jit, inductor=False)
+jit = functools.partial(parallel.jit, compile="trace")
 GLOBAL_WEIGHT = torch.ones(3)
 
 
@@ -141,13 +141,13 @@ def test_autocast_is_part_of_the_signature():
     assert f(x).dtype == torch.float32
 
 
-@pytest.mark.parametrize("inductor", [False, True])
-def test_donation_overwrites_in_place_and_reads_the_old_values(inductor):
+@pytest.mark.parametrize("compile", ["trace", True])
+def test_donation_overwrites_in_place_and_reads_the_old_values(compile):
     def swap(state, x):
         return {"a": state["b"], "b": state["a"] + x}, state["a"][:2]
 
     state = {"a": torch.tensor([1.0, 2.0, 3.0]), "b": torch.zeros(3)}
-    new, old = parallel.jit(swap, donate=0, inductor=inductor)(state, torch.ones(3))
+    new, old = parallel.jit(swap, donate=0, compile=compile)(state, torch.ones(3))
     assert new["a"].tolist() == [0, 0, 0] and new["b"].tolist() == [2, 3, 4] and old.tolist() == [1, 2]
     assert [x.data_ptr() for x in new.values()] == [x.data_ptr() for x in state.values()]
 
@@ -276,6 +276,48 @@ def test_reasons_name_what_changed():
         "table (captured by <lambda>)['w']: shape [2] -> [4]",
         "autocast: off -> (('cpu', torch.bfloat16),)",
     )
+
+
+def test_reasons_show_masks_meshes_and_models():
+    f = jit(lambda x, option: x + 1)
+    model, window = zoo.Model(zoo.preset("tiny")), layers.sliding_window
+    for option in window(2), window(3), window(3) & layers.documents(torch.zeros(4, dtype=torch.long)):
+        f(torch.ones(1), option)
+    assert f.reasons[1:] == (
+        "option: sliding_window(2) -> sliding_window(3)",
+        "option: sliding_window(3) -> sliding_window(3) & documents(<[4]>)",
+    )
+    f(torch.ones(1), parallel.Mesh.simulated(seq=2)), f(torch.ones(1), parallel.Mesh.simulated(seq=4))
+    assert f.reasons[-1] == "option: Mesh.simulated(seq=2) -> Mesh.simulated(seq=4)"
+    f(torch.ones(1), model), f(torch.ones(1), model.with_options(remat="full"))
+    assert f.reasons[-1].endswith("parameters, remat='full')")
+
+
+def branch(x):
+    return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        torch.func.vmap(branch),
+        parallel.shard_map(branch, parallel.Mesh.simulated(a=2), parallel.P("a"), parallel.P("a")),
+        torch.func.vmap(lambda x: x * x.sum().item()),
+        torch.func.vmap(lambda x: x[x > 0]),
+    ],
+)
+def test_needing_a_value_under_vmap_names_the_line_too(f):
+    with pytest.raises(RuntimeError, match=r"(?s)test_jit.py:\d+:\n.* x.*Use torch.where"):
+        jit(f)(torch.ones(2, 3))
+
+
+def test_without_compiling_it_only_calls():
+    f = parallel.jit(branch, compile=False)
+    assert f(-torch.ones(())) == 1 and f.compiles == 0
+    with pytest.raises(ValueError, match="donate needs"):
+        parallel.jit(branch, donate=0, compile=False)
+    with pytest.raises(ValueError, match='True, False or "trace"'):
+        parallel.jit(branch, compile="eager")
 
 
 def test_a_train_step_says_why_it_compiled_again():

@@ -13,7 +13,7 @@ import parallel
 from parallel import Mesh, P, psum, shard_map
 
 Pair = collections.namedtuple("Pair", "left right")
-jit = functools.partial(parallel.jit, inductor=False)
+jit = functools.partial(parallel.jit, compile="trace")
 
 
 def compiled(f):

@@ -53,7 +53,7 @@ def test_both_compose_with_remat_jit_and_a_mesh(remat, mesh, traced):
         return sum(x.sin().sum() for x in found.values()), found
 
     f = grad(probe, (2, 3), has_aux=True)
-    got = (parallel.jit(f, inductor=False) if traced else f)(model.with_options(remat=remat), mesh, params, vector)
+    got = (parallel.jit(f, compile="trace") if traced else f)(model.with_options(remat=remat), mesh, params, vector)
     assert_close(got, f(model, None, params, vector))
     assert got[0][1].abs().min() > 0 and len(got[1]) == 3
 

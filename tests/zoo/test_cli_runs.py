@@ -202,12 +202,13 @@ def test_plot_draws_each_run(monkeypatch, capsys):
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: drawn.append(self) or savefig(self, *a, **k))
     Path("cut").mkdir()
     Path("cut/metrics.jsonl").write_text(
-        '{"step": 1, "loss": 3, "tokens": 5}\n{"step": 2, "loss": null, "tokens": 5}\n{"st'
+        '{"step": 1, "loss": 3, "tokens": 5, "held_out_loss_before": 4.0}\n{"step": 2, "loss": null, "tokens": 5}\n{"st'
     )
     run("plot", [str(OUT), "cut", "--out", "both.svg", "--against", "tokens"])
     lines = {line.get_label(): line.get_xydata().tolist() for line in drawn[0].axes[0].lines}
     assert lines["cut"] == [[5, 3]] and [y for _, y in lines["model-1"]] == losses(OUT)
     assert lines["model-1"][-1][0] == sum(line["tokens"] for line in metrics(OUT))
+    assert [[0, 4]] in [line.get_xydata().tolist() for line in drawn[0].axes[0].lines if line.get_marker() == "o"]
     assert "<svg" in Path("both.svg").read_text()
     assert "It has compiles, count, grad_norm" in error_of("plot", f"{OUT} --metric norm", capsys)
     assert "Name the folder of a run" in error_of("plot", "model", capsys)

@@ -345,6 +345,7 @@ def test_skipped_steps_are_logged_and_several_stop_the_run(behind, max_skips, tm
     assert [line["step"] for line in lines] == list(range(1, last + 1))
     assert [line["step"] for line in lines if line.get("skipped")] == [2, 5, 6, 7]
     assert [line["step"] for line in lines if "held_out_loss" in line] == list(range(2, last + 1, 2))
+    assert [line["step"] for line in lines if "held_out_loss_before" in line] == [1]
     assert lines[1]["loss"] is None and lines[1]["by_row"][0] > 0 and lines[1]["by_row"][1] is None
     assert int(zoo.load_state(tmp_path).step) == (3 if max_skips == 3 else 8)
 

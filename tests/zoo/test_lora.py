@@ -63,7 +63,7 @@ def test_the_adapted_model_is_the_merged_one_with_its_gradients(targets):
     expected = grad(lambda p: zoo.loss(plain, by_hand(p), BATCH))(params)
     for mesh in (None, parallel.Mesh.simulated(seq=2)):
         assert_close(
-            parallel.jit(grad(lambda p, m=mesh: zoo.loss(model, p, BATCH, m)), inductor=False)(params), expected
+            parallel.jit(grad(lambda p, m=mesh: zoo.loss(model, p, BATCH, m)), compile="trace")(params), expected
         )
 
 

@@ -76,7 +76,7 @@ def compare_with_whole_tensors():
 
     # Muon needs each matrix whole, here inside a traced step.
     optimizer = optim.partition(lambda name, p: p.ndim == 2, optim.muon(SCHEDULE), optim.adamw(0.1))
-    params, traced = shard(tree(0), mesh), parallel.jit(step, inductor=False)
+    params, traced = shard(tree(0), mesh), parallel.jit(step, compile="trace")
     sharded = traced(optimizer, shard(tree(1), mesh), params, optimizer.init(params))
     assert all(layouts(sharded[0][name]) == layouts(params[name]) for name in params)
     assert_close(gather(sharded), step(optimizer, tree(1), tree(0), optimizer.init(tree(0))), **TIGHT)

@@ -57,7 +57,7 @@ def run(settings: Settings) -> None:
         return zoo.token_losses(model, params, batch, over)
 
     mode = settings.compile_mode(mesh)
-    each = parallel.jit(losses, inductor=mode is True) if mode else losses
+    each = parallel.jit(losses, compile=mode) if mode else losses
     with torch.no_grad(), naming_lost_ranks(mesh):
         result = _measure(each, chosen.params(), _with_progress(data.batches, mesh.rank > 0), mesh.device)
     if mesh.rank == 0:

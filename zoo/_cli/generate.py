@@ -20,6 +20,8 @@ class Settings:
     """A checkpoint's folder, or its name on the Hugging Face Hub."""
     prompt: str
     """The text to continue."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub."""
     max_new_tokens: int = 100
     """The most tokens to add."""
     temperature: float = 0.0
@@ -42,10 +44,10 @@ def run(settings: Settings) -> None:
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
     if not settings.prompt or settings.max_new_tokens < 0:
         raise InputError("--prompt must not be empty, and --max-new-tokens must be 0 or more.")
-    tokenizer = zoo.load_tokenizer(settings.model)
+    tokenizer = zoo.load_tokenizer(settings.model, revision=settings.revision)
     device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = getattr(torch, settings.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    model, params = zoo.load(settings.model, device=device, dtype=dtype)
+    model, params = zoo.load(settings.model, device=device, dtype=dtype, revision=settings.revision)
     ids, stop = tokenizer.encode(settings.prompt), [tokenizer.eos_id]
     check_positions(model, len(ids), settings.max_new_tokens)
     steps = stream(model, params, [torch.tensor(ids)], stop, sampling, settings.seed, settings.compile)

@@ -46,8 +46,13 @@ def batches(
     `IterableDataset`, or a list of those; a list of texts, token lists, chats or rows; or None for the source of
     Python's standard library. Chats and pairs of a prompt and a completion get a loss on their answers only.
 
+    The result is a sequence of `Batch` [rows, length]. For one corpus that is not streamed it also has
+    `steps_per_epoch`, `steps_by_length` and `padding`.
+
     Args:
         epochs: None never ends. A mixture ends when every source has been read so often.
+        text_column: which column holds the text, where its name does not tell.
+        prompt_column, completion_column: likewise, for pairs.
         weights: mixes the sources that `dataset` lists, giving each this share of the tokens.
         streaming: tokenize while the batches are read, and store nothing. An `IterableDataset` always streams.
         pack: False gives each document a row of its own.

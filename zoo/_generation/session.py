@@ -108,4 +108,4 @@ def _decode_step(compile: bool | str) -> Callable[..., tuple[Tensor, Cache]]:
     """Shared by all calls, so that a second prompt compiles nothing."""
     if compile not in (True, False, "trace"):
         raise InputError(f'compile must be True, False or "trace", got {compile!r}.')
-    return parallel.jit(_forward, inductor=compile is True) if compile else _forward
+    return parallel.jit(_forward, compile=compile) if compile else _forward

@@ -28,6 +28,8 @@ _OF_MAMBA2 = "conv_bias mixer_bias dt_limit"
 class Config:
     """The shape of a decoder, by default a Llama. Change one with `dataclasses.replace`.
 
+    `inspect.getsource(Config)`, or `Config??` in a notebook, explains each field.
+
     >>> Config(vocab_size=257, dim=64, layers=2, heads=4, kv_heads=2, head_dim=16, mlp_dim=128).layers
     2
     """

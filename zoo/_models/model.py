@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits, Mask
-from layers._nn.weights import Params, check_params, initial_weights
+from layers._nn.weights import Params, check_dtype, check_params, initial_weights
 from layers._transforms.regions import Remat
 from layers._transforms.remat import check_remat
 from parallel._sharding.context import map_with_context
@@ -61,6 +61,8 @@ class Model:
             )
         if precision not in (None, *get_args(Precision)):
             raise ValueError(f'precision must be "float32", "bfloat16" or "float8", got {precision!r}.')
+        if str(remat) == "auto":
+            raise ValueError('remat="auto" depends on the optimizer and the batch. Pass it to zoo.train_step.')
         check_remat(remat)
         check_layout(layout or "zigzag")
         check_strategy(strategy)
@@ -87,6 +89,7 @@ class Model:
         self, seed: int = 0, *, dtype: torch.dtype = torch.float32, device: Any = None, mesh: Any = None
     ) -> Params:
         """New parameters, the same on any device and mesh. With `mesh`, each rank keeps only its share."""
+        check_dtype(dtype)
         return {name: place(value.to(dtype), device, mesh) for name, value in initial_weights(self._module, seed)}
 
     def __call__(
@@ -149,7 +152,9 @@ class Model:
 
     def __repr__(self) -> str:
         size = sum(shape.numel() for shape in self.shapes.values())
-        return f"Model({getattr(self._module, 'config', type(self._module).__name__)}, {size:,} parameters)"
+        name = self.config.family if isinstance(self._module, Decoder) else type(self._module).__name__
+        options = [f", {key}={x!r}" for key, x in self._options.items() if x not in (None, "none", "ring")]
+        return f"Model({name}, {size:,} parameters{''.join(options)})"
 
     def _repr_html_(self) -> str:
         title = describe(self.config) if isinstance(self._module, Decoder) else type(self._module).__name__

@@ -34,7 +34,7 @@ def save(
 ) -> None:
     """Write a checkpoint that `zoo.load` and transformers load. It replaces one in `folder`; other files stay.
 
-    >>> import tempfile, zoo
+    >>> import os, tempfile
     >>> model = zoo.Model(zoo.preset("tiny"))
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     save(model, model.init(seed=0), folder)

@@ -11,7 +11,7 @@ from zoo._data.steps import Batches
 from zoo._errors import InputError
 from zoo._training.differences import model_identity
 from zoo._training.feed import Feed, sent_to
-from zoo._training.metrics import check_tensorboard
+from zoo._training.metrics import BEFORE, check_tensorboard
 from zoo._training.profile import Profile
 from zoo._training.readings import Readings
 from zoo._training.report import Report
@@ -104,12 +104,14 @@ def train(
             run.begin(done, resumed=done > given)
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
+        first: dict[str, float] = {}  # for the first line of the metrics
         if held_out is not None and done == given:
             with _compiling(step, run, state):
-                report.held_out(done, step.evaluate(state, held_out))
+                first[BEFORE] = step.evaluate(state, held_out)
+            report.held_out(done, first[BEFORE])
         report.start(done, steps, step.compiles)
         stack.callback(report.close)
-        state = _take_steps(step, state, feed, report, run, trace, held_out, eval_every, max_skips)
+        state = _take_steps(step, state, feed, report, run, trace, held_out, eval_every, max_skips, first)
         if run:
             run.finish(state, feed)
         _check_data(feed, run, done := int(state.step))
@@ -128,6 +130,7 @@ def _take_steps(
     held_out: Iterable[Any] | None,
     eval_every: int | None,
     max_skips: int,
+    first: dict[str, float],
 ) -> TrainState:
     """An ordinary step never waits for the device to finish it."""
     device, done, skips = state.step.device, int(state.step), 0
@@ -157,7 +160,8 @@ def _take_steps(
                 with _compiling(step, run, state):
                     line["held_out_loss"] = step.evaluate(state, held_out)
             if run:
-                run.record(line)
+                run.record(line | first)
+                first = {}
             report.step(line)
             skips = skips + 1 if line.get("skipped") else 0
             if skips == max_skips:

@@ -12,6 +12,7 @@ from zoo._errors import InputError
 
 METRICS = "metrics.jsonl"
 FORMAT = 1
+BEFORE = "held_out_loss_before"
 
 
 def read_metrics(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from zoo._errors import InputError
 from zoo._training.files import write_whole
-from zoo._training.metrics import METRICS, read_metrics
+from zoo._training.metrics import BEFORE, METRICS, read_metrics
 
 _POINTS = 40  # a longer curve is drawn faintly, under its means over about this many stretches
 
@@ -37,6 +37,7 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
             )
             x, y = (np.add.reduceat(values, starts) / np.diff(starts, append=len(values)) for values in (x, y))
         label = "training" if len(runs) == 1 and metric == "loss" else name
+        label = " " * label.startswith("_") + label.replace("$", r"\$")  # matplotlib would hide it, or read maths
         axes.plot(x, y, color=colour, linewidth=1.5, marker="." if len(y) < 20 else None, label=label)
         if metric == "loss" and "held_out_loss" in curves:
             axes.plot(*curves["held_out_loss"], "o", color=colour, markerfacecolor="white", markersize=5, zorder=3)
@@ -45,6 +46,10 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
         axes.plot([], [], "o", color="grey" if len(runs) > 1 else "C0", markerfacecolor="white", label="held out")
     axes.set(xlabel=against, ylabel="loss (nats a token)" if metric == "loss" else metric.replace("_", " "))
     axes.set(yscale="log" if log else "linear")
+    if log:
+        axes.yaxis.set_major_formatter("{x:g}")
+        low, high = axes.get_ylim()
+        axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=against != "seconds", steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if against == "tokens" else "{x:,.10g}")
     axes.grid(alpha=0.25)
@@ -65,6 +70,8 @@ def _curves(run: Path, metric: str, against: str) -> dict[str, np.ndarray]:
     for line, _ in read_metrics(path):
         if against not in line:
             raise InputError(f"{path} does not record {against}. Plot against the step.")
+        if isinstance(line.get(BEFORE), float):
+            points["held_out_loss"].append((line["step"] - 1 if against == "step" else x, line[BEFORE]))
         x = line["step"] if against == "step" else x + line[against]
         seen |= (numbers := {name for name, y in line.items() if isinstance(y, int | float)})
         for name in numbers & points.keys():

@@ -83,7 +83,7 @@ def train_step(
 
     def step(policy: Remat | None) -> Any:
         eager = functools.partial(_step, recipe(policy))
-        return parallel.jit(eager, donate=0 if donate else (), inductor=compile is True) if compile else eager
+        return parallel.jit(eager, donate=0 if donate else (), compile=compile) if compile else eager
 
     return TrainStep(
         recipe(None), Fitted(step, memory_limit, mesh) if remat == "auto" else step(remat), donate, compile
@@ -112,7 +112,7 @@ class TrainStep:
         self._step = step
         self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
         if compile:
-            self._evaluate = parallel.jit(self._evaluate, inductor=compile is True)
+            self._evaluate = parallel.jit(self._evaluate, compile=compile)
 
     @property
     def compiles(self) -> int:

@@ -90,6 +90,7 @@ def save(
 
     >>> model = Model(preset("tiny", layers=1))
     >>> save(*zoo.lora.add(model, model.init()), "adapter")
+    >>> import os
     >>> sorted(os.listdir("adapter"))
     ['adapter_config.json', 'adapter_model.safetensors']
     """
