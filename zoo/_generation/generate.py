@@ -106,7 +106,7 @@ def stream(
     stop: Collection[int],
     sampling: Sampling,
     seed: int,
-    compile: bool | str,
+    compile: bool | Literal["trace"],
 ) -> Iterator[Tensor]:
     """The next ids [B], until every row has stopped."""
     params = parallel.gather(dict(params))

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Literal
 from dataclasses import replace
 
 import torch
@@ -25,7 +26,9 @@ class Session:
 
     first_logits: Tensor  # [B, vocab], after the prompts
 
-    def __init__(self, model: Model, params: Params, prompts: Sequence[Tensor], compile: bool | str) -> None:
+    def __init__(
+        self, model: Model, params: Params, prompts: Sequence[Tensor], compile: bool | Literal["trace"]
+    ) -> None:
         check_params(model._module, params)
         device = next(iter(params.values())).device
         self._step = functools.partial(_decode_step(compile), model, params)
@@ -104,7 +107,7 @@ def _forward(
 
 
 @functools.cache
-def _decode_step(compile: bool | str) -> Callable[..., tuple[Tensor, Cache]]:
+def _decode_step(compile: bool | Literal["trace"]) -> Callable[..., tuple[Tensor, Cache]]:
     """Shared by all calls, so that a second prompt compiles nothing."""
     if compile not in (True, False, "trace"):
         raise InputError(f'compile must be True, False or "trace", got {compile!r}.')

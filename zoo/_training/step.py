@@ -107,7 +107,7 @@ class _Recipe(NamedTuple):
 class TrainStep:
     """What `train_step` returns."""
 
-    def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | str) -> None:
+    def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | Literal["trace"]) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step = step
         self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
