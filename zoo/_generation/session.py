@@ -3,8 +3,8 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Literal
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
