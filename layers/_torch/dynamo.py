@@ -87,6 +87,24 @@ def _follow_levels(module: Any) -> None:
         module.recompile()
 
 
+def _blank_escaped(module: Any) -> None:
+    """torch 2.11 returns every intermediate of a closed function, also those that end with a vmap inside it."""
+    levels: dict[Any, set[Any]] = {}
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        levels[node] = {level for x in node.all_input_nodes for level in levels[x]}
+        if name == "_add_batch_dim":
+            levels[node].add(node.args[2])
+        elif name == "_remove_batch_dim":
+            levels[node].discard(node.args[1])
+    output = module.graph.output_node()
+    if levels[output]:
+        with module.graph.inserting_before(output):
+            blank = module.graph.call_function(torch.zeros, (0,), {"dtype": torch.bool})
+        output.args = (tuple(blank if levels.get(x) else x for x in output.args[0]),)
+        module.recompile()
+
+
 def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
     """Under Dynamo only: `with_closed_function(run)(f, *args)` records `run(closed, *tensors)`.
 
@@ -107,6 +125,7 @@ def with_closed_function(run: Callable[..., Any]) -> Callable[..., Any]:
         class Operator(BaseHOP):
             def __call__(self, subgraph: Any, *operands: Any, **kwargs: Any) -> Any:
                 _follow_levels(subgraph)
+                _blank_escaped(subgraph)
                 # Dynamo goes on to use a returned input in place of that input, so it must stay the same tensor.
                 inputs = dict(zip(subgraph.graph.find_nodes(op="placeholder"), operands, strict=True))
                 results = zip(subgraph.graph.output_node().args[0], run(subgraph, *operands, **kwargs), strict=True)
