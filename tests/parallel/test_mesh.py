@@ -155,4 +155,4 @@ def run_checks(world, share):
 @pytest.mark.parametrize("share", ["a quarter", pytest.param("the rest", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_on_real_ranks(world, share):
-    run_ranks(run_checks, world, world, share, timeout=600)
+    run_ranks(run_checks, world, world, share, timeout=400)

@@ -87,7 +87,7 @@ def test_a_run_records_each_step_and_saves_a_model_that_transformers_loads(one_p
 def test_torchrun_gives_the_one_process_run(mesh, data, one_process, tmp_path):
     flags = "--data", data, "--out", tmp_path, "--steps", 10, *SMALL, "--mesh", mesh
     process = launch(*flags, launcher=("--standalone", "--nproc-per-node", 2))
-    output = finish(process, 800)
+    output = finish(process, 550)
     assert process.returncode == 0, output
     assert_same_run(tmp_path, one_process)
     assert metrics(tmp_path)[-1]["compiles"] == output.count("compiled the step") == 2

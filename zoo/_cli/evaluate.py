@@ -56,8 +56,7 @@ def run(settings: Settings) -> None:
     def losses(params: Params, batch: Batch) -> Tensor:
         return zoo.token_losses(model, params, batch, over)
 
-    mode = settings.compile_mode(mesh)
-    each = parallel.jit(losses, compile=mode) if mode else losses
+    each = parallel.jit(losses, compile=settings.compile_mode(mesh))
     with torch.no_grad(), naming_lost_ranks(mesh):
         result = _measure(each, chosen.params(), _with_progress(data.batches, mesh.rank > 0), mesh.device)
     if mesh.rank == 0:

@@ -10,8 +10,20 @@ import torch
 from torch import Tensor
 
 from zoo._data.batch import Batch
+from zoo._training.metrics import BEFORE
 
-_OWN = "step", "tokens", "length", "tokens_per_second", "compiles", "seconds", "skipped", "held_out_loss", "format"
+_OWN = (
+    "step",
+    "tokens",
+    "length",
+    "tokens_per_second",
+    "compiles",
+    "seconds",
+    "skipped",
+    "held_out_loss",
+    BEFORE,
+    "format",
+)
 
 
 class _Moment:

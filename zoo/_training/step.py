@@ -67,8 +67,6 @@ def train_step(
     """
     if not isinstance(accumulate, int) or accumulate < 1:
         raise ValueError(f"accumulate must be a positive whole number, got {accumulate!r}.")
-    if compile not in (True, False, "trace"):
-        raise ValueError(f'compile must be True, False or "trace", got {compile!r}.')
     if memory_limit is not None and (remat != "auto" or not memory_limit > 0):
         raise ValueError(f'memory_limit must be positive and needs remat="auto", got {memory_limit} and {remat!r}.')
     if remat == "auto" and not compile:
@@ -110,9 +108,9 @@ class TrainStep:
     def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | Literal["trace"]) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step = step
-        self._evaluate: Any = lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed)
-        if compile:
-            self._evaluate = parallel.jit(self._evaluate, compile=compile)
+        self._evaluate: Any = parallel.jit(
+            lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed), compile=compile
+        )
 
     @property
     def compiles(self) -> int:
