@@ -1,6 +1,6 @@
 """The train step of other libraries, for `train_step.py`: the same model, casts, clipping and AdamW.
 
-Each takes (config, device) and gives `run(batch, case)`, which takes one step and returns the loss as a float.
+Each takes (config, device) and gives `run(batch, case)`, which takes one step and returns the loss, without waiting.
 """
 
 import functools
@@ -49,7 +49,7 @@ def transformers(config, device, compiled, liger=False):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        return loss.item()
+        return loss.detach()
 
     return run
 
@@ -114,8 +114,8 @@ def jax(config, device):
 
     def run(batch, case):
         nonlocal state
-        state, loss = jax.block_until_ready(step(state, batch.tokens.numpy(), batch.targets.numpy()))
-        return float(loss)
+        state, loss = step(state, batch.tokens.numpy(), batch.targets.numpy())
+        return loss
 
     run.peak_bytes = lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     return run

@@ -16,7 +16,6 @@ import json
 import os
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -82,7 +81,8 @@ def funczoo(config, device, precision=None):
     def run(batch, case):
         nonlocal state
         state, metrics = step(case.memory_limit)(state, batch)
-        return metrics["loss"].item()
+        run.remat = step(case.memory_limit)._step.latest
+        return metrics["loss"]
 
     return run
 
@@ -97,23 +97,28 @@ SYSTEMS = OURS | {
 }
 
 
+def seconds_each(run, batch, case, steps):
+    """Steps follow each other as in training, and only the last is awaited. Also gives its loss."""
+    start = time.perf_counter()
+    loss = float([run(batch, case) for _ in range(steps)][-1])
+    if batch.tokens.is_cuda:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps, loss
+
+
 def time_case(run, batch, case, flags):
-    """A long step is timed twice, and a short one `repeats` times after one more to warm up."""
-    seconds, on_gpu = [], batch.tokens.is_cuda
-    for number in range(3 if case.length > 32768 else 2 + flags.repeats):
-        if number == 1 and on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        loss = run(batch, case)
-        if on_gpu:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    """A long step is timed once. A short one is timed `repeats` times, after two more that warm the device."""
+    first, _ = seconds_each(run, batch, case, 1)
+    if batch.tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    for steps in (1,) if case.length > 32768 else (2, flags.repeats):
+        seconds, loss = seconds_each(run, batch, case, steps)
     if flags.device == "cpu":
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     else:
         memory = getattr(run, "peak_bytes", torch.cuda.max_memory_allocated)()
-    rate = batch.tokens.numel() / statistics.median(seconds[1 if case.length > 32768 else 2 :])
-    return {"rate": rate, "first": seconds[0], "memory": memory / GIB, "loss": loss}
+    result = {"rate": batch.tokens.numel() / seconds, "first": first, "memory": memory / GIB, "loss": loss}
+    return result | {"remat": getattr(run, "remat", "full" if case.peers_recompute else "none")}
 
 
 def measure(flags):
@@ -151,7 +156,8 @@ def in_own_process(system, cases):
 
 
 def table(results, wanted, flags):
-    print("| case | system | tokens/s | ÷ fastest peer | utilisation | peak GiB | first step, s |\n" + "|---" * 7 + "|")
+    print("| case | system | tokens/s | ÷ fastest peer | utilisation | peak GiB | first step, s | remat |")
+    print("|---" * 8 + "|")
     for name, system in wanted:
         start = f"| {CASES[flags.device][name]} | {system} |"
         if (result := results.get((name, system))) is None:
@@ -160,7 +166,8 @@ def table(results, wanted, flags):
         peers = [other["rate"] for (case, peer), other in results.items() if case == name and peer not in OURS]
         ratio = f"{result['rate'] / max(peers):.2f}" if peers else ""
         used = f"{result['utilisation']:.1%}" if flags.device == "cuda" else ""
-        print(start, f"{result['rate']:,.0f} | {ratio} | {used} | {result['memory']:.1f} | {result['first']:.0f} |")
+        rest = f"{result['memory']:.1f} | {result['first']:.0f} | {result['remat']}"
+        print(start, f"{result['rate']:,.0f} | {ratio} | {used} | {rest} |")
 
 
 def plot(results, title, flags):
@@ -184,7 +191,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES["cuda"])
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system in this process, and print JSON lines")
-    parser.add_argument("--repeats", type=int, default=5, help="timed steps; the median counts")
+    parser.add_argument("--repeats", type=int, default=5, help="timed steps; the mean counts")
     parser.add_argument("--profile", metavar="FILE", help="append each case's slowest kernels to this file")
     parser.add_argument("--plot", metavar="FILE", help="also draw the table")
     flags = parser.parse_args()

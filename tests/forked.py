@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -26,20 +27,25 @@ LIMIT = 240  # seconds
 
 
 class Job:
-    """fn(*args), a top-level function, on `world` ranks that can meet as torchrun's do."""
+    """fn(*args), a top-level function, on `world` ranks that can meet as torchrun's do.
 
-    def __init__(self, fn, *args, world=1, limit=LIMIT):
+    They see no GPU, unless `gpu` is set. CUDA does not survive a fork, so those processes start afresh.
+    """
+
+    def __init__(self, fn, *args, world=1, limit=LIMIT, gpu=False):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        env = os.environ | meeting | {"WORLD_SIZE": str(world), "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | meeting | {"WORLD_SIZE": str(world)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        context = multiprocessing.get_context("spawn") if gpu else _CONTEXT
         self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + limit
         self._logs = [Path(self._folder.name, str(rank)) for rank in range(world)]
         self.ranks = []
         for rank, log in enumerate(self._logs):
             log.touch()
-            self.ranks.append(_CONTEXT.Process(target=_main, args=(fn, args, env | {"RANK": str(rank)}, log)))
-            self.ranks[-1].start()
+            self.ranks.append(context.Process(target=_main, args=(fn, args, env | {"RANK": str(rank)}, log)))
+            with mock.patch.dict(os.environ, {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}):  # for the fork server too
+                self.ranks[-1].start()
 
     def __enter__(self):
         return self

@@ -23,29 +23,36 @@ class Float8Linear(Linear):
 
 @in_graph
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    return _Product.apply(x, weight, _VALUES, x.dtype)
+    return _Product.apply(x, weight, _largest(x), _largest(weight), _VALUES, x.dtype)
 
 
-def _quantized(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _largest(x: Tensor) -> Tensor:
+    """By rows first, which fuses into whatever makes x."""
+    return x.detach().abs().amax(-1).amax().float()
+
+
+def _quantized(x: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """x in `dtype`, and the factor [] that restores it.
 
     The factor is a power of two, so each value rounds alike whatever else is in the tensor, unless it underflows.
     """
-    largest = x.abs().amax().float().clamp(min=1e-30)
-    scale = (largest / torch.finfo(dtype).max).log2().ceil().exp2()
-    return (x.float() / scale).to(dtype), scale
+    scale = (largest.clamp(min=1e-30) / torch.finfo(dtype).max).log2().ceil().exp2()
+    return (x.float() * scale.reciprocal()).to(dtype), scale
 
 
 class _Product(torch.autograd.Function):
-    """a [M, K] @ b [N, K].T. Its derivatives are such products too, and pass straight through the rounding."""
+    """a [M, K] @ b [N, K].T, given their largest magnitudes.
+
+    Its derivatives are such products too, and pass straight through the rounding.
+    """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, a_dtype: torch.dtype, dtype: torch.dtype) -> Tensor:
+    def forward(a: Tensor, b: Tensor, a_top: Tensor, b_top: Tensor, a_dtype: torch.dtype, dtype: torch.dtype) -> Tensor:
         if extra := -a.shape[1] % MULTIPLE:
             a, b = F.pad(a, (0, extra)), F.pad(b, (0, extra))
-        (a, a_scale), (b, b_scale) = _quantized(a, a_dtype), _quantized(b, _VALUES)
+        (a, a_scale), (b, b_scale) = _quantized(a, a_top, a_dtype), _quantized(b, b_top, _VALUES)
         if a.is_cuda and not vmap_levels():
             if torch.cuda.get_device_capability(a.device) < (8, 9):
                 raise RuntimeError('float8 products need an Ada or Hopper GPU, or newer. Use the precision "bfloat16".')
@@ -54,18 +61,19 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.save_for_forward(*inputs[:2])
-        ctx.dtypes = inputs[2:]
+        ctx.save_for_backward(*inputs[:4])
+        ctx.save_for_forward(*inputs[:4])
+        ctx.dtypes = inputs[4:]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        a, b = ctx.saved_tensors
-        da = _Product.apply(cotangent, b.T, _GRADIENTS, a.dtype) if ctx.needs_input_grad[0] else None
-        db = _Product.apply(cotangent.T, a.T, _GRADIENTS, b.dtype) if ctx.needs_input_grad[1] else None
-        return da, db, None, None
+        (a, b, a_top, b_top), top, needs = ctx.saved_tensors, _largest(cotangent), ctx.needs_input_grad
+        da = _Product.apply(cotangent, b.T, top, b_top, _GRADIENTS, a.dtype) if needs[0] else None
+        db = _Product.apply(cotangent.T, a.T, top, a_top, _GRADIENTS, b.dtype) if needs[1] else None
+        return da, db, None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, *_: None) -> Tensor:
-        with inside_jvp_rule(*ctx.saved_tensors) as (a, b):
-            return _Product.apply(a_tangent, b, *ctx.dtypes) + _Product.apply(a, b_tangent, *ctx.dtypes)
+        with inside_jvp_rule(*ctx.saved_tensors) as (a, b, a_top, b_top):
+            along_a = _Product.apply(a_tangent, b, _largest(a_tangent), b_top, *ctx.dtypes)
+            return along_a + _Product.apply(a, b_tangent, a_top, _largest(b_tangent), *ctx.dtypes)

@@ -12,8 +12,10 @@ from layers._transforms.flat import Choice, Flat, Tensors
 from layers._transforms.lift import Build
 
 # What the backward pass recomputes. "none": only cheap elementwise work; "keep_attention": all but attention's
-# output and log-sum-exp; "full": everything; "offload": everything, from inputs that wait in the host's memory.
-Remat = Literal["none", "keep_attention", "full", "offload"]
+# output and log-sum-exp; "full": everything. They go from the fastest to the leanest.
+Remat = Literal["none", "keep_attention", "keep_attention_offload", "full", "offload"]
+# With these, the inputs wait in the host's memory. Each recomputes what another policy does.
+OFFLOADING: dict[str, Remat] = {"keep_attention_offload": "keep_attention", "offload": "full"}
 
 # (cotangents, which floating outputs they are for) -> gradients, from what the forward pass kept; None if it cannot
 # serve these cotangents.
@@ -32,7 +34,7 @@ class Loop(NamedTuple):
 
 
 class RegionCompiler(Protocol):
-    offloads: bool  # whether a region has asked for the policy "offload"
+    offloads: bool  # whether a region has asked for a policy that offloads
 
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         """flat.fn(*tensors) as one opaque call, with no derivatives."""

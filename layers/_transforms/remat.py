@@ -27,7 +27,7 @@ from layers._transforms.flat import (
     replace,
     select,
 )
-from layers._transforms.regions import COMPILER, Remat, Shortcut
+from layers._transforms.regions import COMPILER, OFFLOADING, Remat, Shortcut
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,8 +63,14 @@ def check_remat(policy: str) -> None:
 
 def run_region(f: Callable[..., R], args: Any, kwargs: Any, policy: Remat) -> R:
     """f(*args, **kwargs). Under `jit`, calls of the same structure share one compiled forward and backward."""
-    if policy == "offload" and torch.is_grad_enabled() and (torch.compiler.is_dynamo_compiling() or not COMPILER.get()):
-        raise ValueError('remat="offload" works only under parallel.jit, as in a compiled or traced step. Use "full".')
+    if policy in OFFLOADING:
+        if not torch.compiler.is_dynamo_compiling() and (tracing := COMPILER.get()):
+            tracing.offloads = True
+        elif torch.is_grad_enabled():
+            raise ValueError(
+                f'remat="{policy}" works only under parallel.jit, as in a compiled or traced step. Use "full".'
+            )
+        policy = OFFLOADING[policy]
     if torch.compiler.is_dynamo_compiling():
         return f(*args, **kwargs) if policy == "none" else _under_dynamo(lambda: f(*args, **kwargs))
     compiler = COMPILER.get()
@@ -99,10 +105,7 @@ def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: T
         outputs = flat.fn(*detached)
         if needs_gradient(*outputs):
             raise RuntimeError(_ESCAPED)
-    elif policy in ("full", "offload"):
-        compiler.offloads |= policy == "offload"
-        outputs = compiler.call(flat, detached)
-    elif any(wanted):
+    elif any(wanted) and policy != "full":
         outputs, backward = compiler.call_for_backward(flat, detached, wanted, policy)
     else:
         outputs = compiler.call(flat, detached)

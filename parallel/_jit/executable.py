@@ -34,7 +34,7 @@ def build(
     graph: fx.Graph, use_inductor: bool, built: dict[int, Executable] | None = None, lean: bool = False
 ) -> Executable:
     """`graph` is scheduled. Without Inductor the same operations run in the same order, on torch's own kernels."""
-    built = {} if built is None else built
+    in_region, built = built is not None, {} if built is None else built
 
     def part(inner: fx.Graph, lean: bool = lean) -> Executable:
         schedule(inner)
@@ -42,7 +42,7 @@ def build(
 
     outer = Copier(lambda _: False, graphs.placeholders(graph))
     work = [node for node in graph.nodes if node.op == "call_function"]
-    for piece in pieces(graph) if use_inductor else [Piece(work, compiled=False)]:
+    for piece in pieces(graph, in_region) if use_inductor else [Piece(work, compiled=False)]:
         if piece.compiled:
             fused, reads, given = extract(piece.nodes)
             result = outer.graph.call_function(_compiled(fused, lean), tuple(map(outer.copy, reads)))

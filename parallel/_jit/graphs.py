@@ -51,6 +51,10 @@ def values(node: Node) -> list[Tensor]:
     return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
+def is_scalar(node: Node) -> bool:
+    return all(x.dim() == 0 for x in values(node))
+
+
 def layout(node: Node) -> Layout:
     return Layout.of(node.meta["val"])
 

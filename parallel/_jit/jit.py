@@ -28,6 +28,7 @@ from parallel._jit.offload import offload
 from parallel._jit.reasons import History, describe_call
 from parallel._jit.regions import Compiler
 from parallel._jit.schedule import schedule
+from parallel._jit.sharing import share_repeats
 from parallel._torch.dtensor import Placed, from_local, to_local
 
 P = ParamSpec("P")
@@ -190,6 +191,7 @@ class Jitted(Generic[P, R]):
             return results
 
         graph, compiler = _traced(flat, layouts)
+        share_repeats(graph, graphs.is_scalar)  # such as the gradient's norm; anything larger would be held meanwhile
         graphs.drop_dead(graph)
         if compiler.offloads:
             offload(graph)

@@ -17,11 +17,9 @@ from parallel._jit.calls import REGION
 from parallel._jit.graphs import aten, is_alias, is_item, source
 from parallel._jit.loops import LoopCall
 from parallel._jit.offload import MOVE
-from parallel._jit.partition import is_cheap
+from parallel._jit.partition import is_cheap, reduces
 from parallel._jit.pieces import Piece, pieces
 from parallel._torch.collectives import WAIT
-
-_REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.var_mean, aten.native_layer_norm
 
 
 class Target(NamedTuple):
@@ -38,7 +36,7 @@ class _Launch(NamedTuple):
 
 def peak_bytes(graph: fx.Graph, target: Target, known: dict[int, int] | None = None) -> int:
     """The most that is held at once, results included and inputs left out."""
-    launches = list(_launches(graph, target, {} if known is None else known))
+    launches = list(_launches(graph, target, {} if known is None else known, region=known is not None))
     launches.append(_Launch(set(map(_storage, graphs.outputs(graph))), {}))
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     live: dict[Node, int] = {}
@@ -60,16 +58,16 @@ def _storage(node: Node) -> Node:
     return node
 
 
-def _launches(graph: fx.Graph, target: Target, known: dict[int, int]) -> Iterator[_Launch]:
+def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bool) -> Iterator[_Launch]:
     work = [node for node in graphs.operations(graph) if not is_alias(node)]
-    for piece in pieces(graph) if target.inductor else [Piece(work, compiled=False)]:
+    for piece in pieces(graph, region) if target.inductor else [Piece(work, compiled=False)]:
         members = set(piece.nodes)
         fused: dict[Node, set[Node]] = {}  # what is never stored, and what it is computed from
         for node in piece.nodes:
             if is_item(node) or node.target is WAIT:
                 continue
             reads = {x for read in map(_storage, node.all_input_nodes) for x in fused.get(read, {read})}
-            if piece.compiled and _is_loop(node) and not _reduces(node) and all(
+            if piece.compiled and _is_loop(node) and not reduces(node) and all(
                 user in members and _is_loop(user) for user in graphs.readers(node)
             ):  # fmt: skip
                 fused[node] = reads
@@ -84,10 +82,6 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int]) -> Iterato
 
 def _is_loop(node: Node) -> bool:
     return is_cheap(node) or node.target is aten.copy_.default
-
-
-def _reduces(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS
 
 
 def _bytes(node: Node, target: Target) -> int:

@@ -39,6 +39,12 @@ def offload(graph: fx.Graph) -> None:
     graphs.drop_dead(graph)
 
 
+def pinned_bytes(graph: fx.Graph) -> int:
+    """What a graph keeps in the host's memory. torch rounds each allocation up to a power of two."""
+    outward = [node for node in graph.nodes if node.target is MOVE and graphs.source(node).target is not MOVE]
+    return sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in outward)
+
+
 def _is_activation(x: Node) -> bool:
     maker = graphs.base(x)
     made_here = maker.op == "call_function" and not graphs.is_collective(maker)

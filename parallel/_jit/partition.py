@@ -21,10 +21,21 @@ _CHEAP = {
     aten.arange, aten.full, aten.zeros, aten.ones, aten.scalar_tensor, aten.index,
     aten.full_like, aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones, aten.new_full,
 }  # fmt: skip
+_REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.var_mean, aten.native_layer_norm
+_SUMMARY = 256  # values for each one that a reduction gives, from which saving it costs next to nothing
 
 
 def is_cheap(node: Node) -> bool:
     return torch.Tag.pointwise in tags(node) or getattr(node.target, "overloadpacket", None) in _CHEAP
+
+
+def reduces(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _REDUCTIONS
+
+
+def _is_summary(node: Node, maker: Node) -> bool:
+    """Such as a norm's mean square. Recomputing it would take a pass over its whole input."""
+    return reduces(maker) and node.meta["val"].numel() * _SUMMARY <= graphs.source(maker).meta["val"].numel()
 
 
 class Halves(NamedTuple):
@@ -84,7 +95,7 @@ def may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
             node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor) and not graphs.is_alias(node)
         ):
             maker = graphs.source(node) if graphs.is_item(node) else node
-            cheap = is_cheap(maker)
+            cheap = is_cheap(maker) and not _is_summary(node, maker)
             cheap |= maker.target is WAIT and graphs.source(maker).target is ALL_GATHER  # saving it would undo sharding
             if torch.Tag.nondeterministic_seeded in tags(maker) or (remat == "none" and not cheap):
                 chosen.add(node)

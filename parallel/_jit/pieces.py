@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from parallel._jit import graphs
 from parallel._jit.calls import REGION
-from parallel._jit.graphs import Copier, aten, base, is_alias, is_item, readers, source
+from parallel._jit.graphs import Copier, aten, base, is_alias, is_item, is_scalar, readers, source
 from parallel._jit.offload import MOVE
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
@@ -34,14 +34,17 @@ def _stands_alone(node: Node) -> bool:
     return node.target in (REGION, MOVE, *_LEFT_TO_TORCH) or graphs.is_check(node) or graphs.is_collective(node)
 
 
-def pieces(graph: fx.Graph) -> Iterator[Piece]:
-    """In an order in which they can run. Views and constants are in no piece: each piece makes those it needs."""
+def pieces(graph: fx.Graph, region: bool) -> Iterator[Piece]:
+    """In an order in which they can run. Views and constants are in no piece: each piece makes those it needs.
+
+    A `region` repeats as a whole and not within, so a cut there would only stop Inductor from fusing.
+    """
     work = [node for node in graph.nodes if node.op == "call_function" and not is_alias(node)]
     for alone, group in itertools.groupby(work, _stands_alone):
         run = list(group)
         if alone:
             yield Piece(run, compiled=False)
-        elif len(run) < _WORTH_CUTTING:
+        elif region or len(run) < _WORTH_CUTTING:
             yield Piece(run, compiled=not _is_trivial(run))
         else:
             for stage in _stages(run):
@@ -66,19 +69,15 @@ def _reads(node: Node) -> list[Node]:
     return [base(x) for x in node.all_input_nodes]
 
 
-def _is_scalar(node: Node) -> bool:
-    return all(x.dim() == 0 for x in graphs.values(node))
-
-
 def _on_scalars(node: Node) -> bool:
-    return _is_scalar(node) and all(map(_is_scalar, _reads(node)))
+    return is_scalar(node) and all(map(is_scalar, _reads(node)))
 
 
 def _is_trivial(nodes: list[Node]) -> bool:
     members = set(nodes)
     edge = [x for node in nodes for x in _reads(node) if x not in members]
     edge += [node for node in nodes if any(user not in members for user in readers(node))]
-    return sum(not is_item(node) for node in nodes) == 1 or all(map(_is_scalar, edge))
+    return sum(not is_item(node) for node in nodes) == 1 or all(map(is_scalar, edge))
 
 
 def _stages(run: list[Node]) -> list[list[Node]]:
@@ -86,10 +85,10 @@ def _stages(run: list[Node]) -> list[list[Node]]:
     before_end: dict[Node, int] = {}
     for node in reversed(run):
         # A scalar is stored last of all, since the work on any weight may still read the old value.
-        stage = -1 if _is_store(node) and _is_scalar(node) else 0
+        stage = -1 if _is_store(node) and is_scalar(node) else 0
         for user in readers(node):
             if user in before_end:
-                crossing = _is_scalar(node) and not is_item(user) and not (_on_scalars(node) and _on_scalars(user))
+                crossing = is_scalar(node) and not is_item(user) and not (_on_scalars(node) and _on_scalars(user))
                 stage = max(stage, before_end[user] + crossing)
         before_end[node] = stage
     stages = defaultdict(list)

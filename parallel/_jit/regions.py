@@ -17,6 +17,7 @@ from parallel._jit.calls import Region, traced
 from parallel._jit.loop_gradient import LoopGradient
 from parallel._jit.loops import Step
 from parallel._jit.partition import Halves, partition, without
+from parallel._jit.sharing import share_repeats
 
 
 class Compiler:
@@ -40,7 +41,7 @@ class Compiler:
         with outside_transforms(), torch.no_grad():
             plain = [x.detach() for x in batched.tensors]
             inputs = tuple(map(Layout.of, plain))
-            results = self.cached((batched.key, inputs), lambda: Region(traced(batched.fn, inputs)))(plain)
+            results = self.cached((batched.key, inputs), lambda: Region(_shared(traced(batched.fn, inputs))))(plain)
         return batched.wrap(results)
 
     def call_for_backward(self, flat: Flat, tensors: Tensors, wanted: Choice, remat: Remat) -> tuple[Tensors, Shortcut]:
@@ -48,7 +49,7 @@ class Compiler:
 
         def make() -> tuple[Region, Halves, int, dict[Choice, tuple[Region, list[int]]]]:
             joint, count = _joint(batched.fn, inputs, wanted)
-            halves = partition(joint, len(inputs), count, remat)
+            halves = partition(_shared(joint), len(inputs), count, remat)
             return Region(halves.forward, halves.saved), halves, count, {}
 
         with outside_transforms(), torch.no_grad():
@@ -112,6 +113,11 @@ class Compiler:
             return [*now.wrap(dcarry), *now.wrap_rows(dxs), *now.wrap(dconstants)]
 
         return batched.wrap_results(results[: gradient.count]), shortcut
+
+
+def _shared(graph: fx.Graph) -> fx.Graph:
+    share_repeats(graph)
+    return graph
 
 
 def _backward(halves: Halves, live: Choice) -> tuple[Region, list[int]]:

@@ -67,19 +67,31 @@ def test_ranks_choose_together():
     run_ranks(limits_that_differ, 2)
 
 
-def test_offloading_moves_each_early_input_out_and_back():
+@pytest.mark.parametrize(("policy", "attentions"), [("offload", 10), ("keep_attention_offload", 5)])
+def test_offloading_moves_each_early_input_out_and_back(policy, attentions):
     (model, params), batch = small_model(layers=5), packed_batch([9, 3], [12])
-    got = raw_gradient(model, params, batch, remat="offload")
+    got = raw_gradient(model, params, batch, remat=policy)
     assert_close(got, raw_gradient(model, params, batch, compile=False))
-    step, state = zoo.train_step(model, SGD, remat="offload", compile="trace"), zoo.TrainState.create(params, SGD)
+    step, state = zoo.train_step(model, SGD, remat=policy, compile="trace"), zoo.TrainState.create(params, SGD)
     step(state, batch)
     with torch.profiler.profile(record_shapes=True) as profiler:
         step(state, batch)
     seen = [(e.name, e.input_shapes[0]) for e in profiler.events() if e.name.endswith("_move")]
     # The last block's input is needed again at once. Each copy is awaited before the next one starts.
     assert seen == [("funczoo::start_move", [2, 12, 16]), ("funczoo::await_move", [2, 12, 16])] * 8
+    assert sum(e.name == "funczoo::attention" for e in profiler.events()) == attentions
     with pytest.raises(ValueError, match="only under parallel"):
-        raw_gradient(model, params, batch, remat="offload", compile=False)
+        raw_gradient(model, params, batch, remat=policy, compile=False)
+
+
+@pytest.mark.parametrize(("host", "policy"), [(GIB, "keep_attention_offload"), (1000, "full")])
+def test_auto_offloads_only_what_the_host_can_hold(host, policy, monkeypatch):
+    monkeypatch.setattr("zoo._training.memory.policies", lambda gpu: ["keep_attention_offload", "full"])
+    monkeypatch.setattr("zoo._training.memory.usable_bytes", lambda device: host)
+    model, params = small_model(layers=3)
+    step = zoo.train_step(model, SGD, remat="auto", memory_limit=1, compile="trace")
+    step(zoo.TrainState.create(params, SGD), packed_batch([32]))
+    assert step._step.latest == policy
 
 
 def test_plan_shards_the_state_and_needs_no_memory():

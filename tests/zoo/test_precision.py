@@ -44,7 +44,8 @@ def test_each_product_is_that_of_the_rounded_operands():
 
 def test_torchs_kernel_takes_our_operands():
     a, b = operand(32, 5, scale=10).T, operand(32, 16, scale=0.1).T
-    (a8, a_scale), (b8, b_scale) = float8._quantized(a, torch.float8_e5m2), float8._quantized(b, torch.float8_e4m3fn)
+    a8, a_scale = float8._quantized(a, a.abs().max(), torch.float8_e5m2)
+    b8, b_scale = float8._quantized(b, b.abs().max(), torch.float8_e4m3fn)
     want = rounded(a, 2) @ rounded(b, 3).T
     assert (scaled_mm(a8, b8, a_scale, b_scale, torch.float32, fast=False) - want).norm() < 1e-3 * want.norm()
 

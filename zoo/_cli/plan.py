@@ -48,7 +48,7 @@ def run(settings: training.Settings) -> None:
             f"{settings.model}: {count:,} parameters, {buckets.rows(length)} × {length:,} tokens a step, "
             f"{precision or 'float32'} products, on {size} {'GPU' if gpu else 'CPU process'}"
             + ("" if size == 1 else "s" if gpu else "es")
-            + f"\n\n{'--remat':<16}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
+            + f"\n\n{'--remat':<22}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
         )
         fits = False
         for policy in policies(gpu) if settings.remat == "auto" else [settings.remat]:
@@ -60,6 +60,6 @@ def run(settings: training.Settings) -> None:
             first = not fits and settings.memory_limit is not None and held + need <= settings.memory_limit * GIB
             fits |= first
             sizes = "".join(f"{x / GIB:>9.2f}" for x in (held, need, held + need))
-            print(f"{policy:<16}{sizes}" + "   the fastest within --memory-limit" * first, flush=True)
+            print(f"{policy:<22}{sizes}" + "   the fastest within --memory-limit" * first, flush=True)
     if settings.memory_limit is not None and not fits:
         print(f"\nNone is within --memory-limit. {ADVICE}")

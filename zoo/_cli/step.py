@@ -2,6 +2,7 @@
 
 import parallel
 import zoo
+from layers._transforms.regions import OFFLOADING
 from zoo._cli import resume
 from zoo._cli.settings import Settings
 from zoo._models.matrices import is_hidden_matrix, is_matrix
@@ -20,7 +21,7 @@ def make_optimizer(settings: Settings) -> zoo.optim.Optimizer:
 
 
 def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:
-    needs_trace = settings.memory_limit is not None or settings.remat == "offload"
+    needs_trace = settings.memory_limit is not None or settings.remat in OFFLOADING
     mode = settings.compile_mode(mesh) or (needs_trace and "trace")
     return zoo.train_step(
         model.with_options(layout=settings.layout, strategy=settings.strategy),

@@ -37,7 +37,8 @@ class Model:
     Args:
         precision: of matrix products. By default, that of the parameters. "float8" is for the linear layers of the
             blocks, with bfloat16 elsewhere.
-        remat: what the backward pass recomputes in each block: "none", "keep_attention", "full" or "offload".
+        remat: what the backward pass recomputes in each block: "none", "keep_attention", "keep_attention_offload",
+            "full" or "offload".
         layout: which tokens each rank of a mesh holds; see `parallel.sharded_attention`.
         strategy: how ranks reach each other's keys; likewise.
 

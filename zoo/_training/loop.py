@@ -106,7 +106,7 @@ def train(
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
         first: dict[str, float] = {}  # for the first line of the metrics
         if held_out is not None and done == given:
-            with _compiling(step, run, state):
+            with _compiling(run):
                 first[BEFORE] = step.evaluate(state, held_out)
             report.held_out(done, first[BEFORE])
         report.start(done, steps, step.compiles)
@@ -142,7 +142,7 @@ def _take_steps(
         if trace:
             trace.before(done)
         batch, compiles, started = feed.take(), step.compiles, time.perf_counter()
-        with _compiling(step, run, state):
+        with _compiling(run):
             state, metrics = step(state, sent_to(batch, device))
         readings.add(done, batch, metrics, step.compiles)
         if step.compiles > compiles:
@@ -157,7 +157,7 @@ def _take_steps(
             if line["step"] == done and trace and (last or trace.ends_with(done)) and trace.close():
                 report.say(f"wrote a trace of steps {trace.first} to {done} in {trace.path.parent}")
             if line["step"] == done and measure and held_out is not None:
-                with _compiling(step, run, state):
+                with _compiling(run):
                     line["held_out_loss"] = step.evaluate(state, held_out)
             if run:
                 run.record(line | first)
@@ -174,9 +174,9 @@ def _take_steps(
     return state
 
 
-def _compiling(step: TrainStep, run: Run | None, state: TrainState) -> AbstractContextManager[None]:
-    """Around a call that may start a C++ compiler. A GPU's compilers are workers that must stay able to be ended."""
-    return kept_from_children() if run and step._compile is True and state.step.is_cpu else nullcontext()
+def _compiling(run: Run | None) -> AbstractContextManager[None]:
+    """Around a call that may start a compiler, as attention on a GPU does even when run eagerly."""
+    return kept_from_children() if run else nullcontext()
 
 
 def _not_finite(done: int, skips: int, run: Run | None) -> InputError:

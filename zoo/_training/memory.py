@@ -1,6 +1,7 @@
 """Fitting a step into memory: what there is, what each `remat` policy needs, and what to do when it runs out."""
 
 import contextlib
+import math
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from layers._torch.trees import tree_leaves
-from layers._transforms.regions import Remat
+from layers._transforms.regions import OFFLOADING, Remat
 from parallel._jit.jit import Jitted
+from parallel._jit.offload import pinned_bytes
 from parallel._sharding.channel import Channel
 from parallel._sharding.mesh import Mesh
 from parallel._torch.dtensor import to_local
@@ -29,7 +31,7 @@ ADVICE = (
 
 def policies(gpu: bool) -> list[Remat]:
     """From the fastest to the leanest."""
-    return [policy for policy in get_args(Remat) if gpu or policy != "offload"]
+    return [policy for policy in get_args(Remat) if gpu or policy not in OFFLOADING]
 
 
 def held_bytes(tree: Any) -> int:
@@ -82,7 +84,8 @@ class Fitted:
         known, needs = policies(device.type == "cuda"), []
         for policy in known:
             step = self._step(policy)._estimate(state, batch, gpu=device.type == "cuda", enough=limit - held)
-            needs.append(held + step)
+            pinned = sum(pinned_bytes(graph) for graph, _ in self._step(policy)._drafts.values())
+            needs.append(held + step if pinned <= usable_bytes(torch.device("cpu")) else math.inf)
             if needs[-1] <= limit:
                 break
             self._step(policy)._drafts.clear()

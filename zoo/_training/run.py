@@ -40,13 +40,7 @@ def opened(
     with ExitStack() as stack:
         stack.enter_context(folder.claimed(path, channel))
         on_first(channel, lambda: folder.check_same_run(path, options.identity))
-        run = Run(path, channel, options, say, stack)
-        try:
-            yield run
-        except RuntimeError as error:
-            if run._signals.received == signal.SIGINT:  # a terminal sends Ctrl-C to a GPU's compiler too
-                raise KeyboardInterrupt from error
-            raise
+        yield Run(path, channel, options, say, stack)
 
 
 class Run:

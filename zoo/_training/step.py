@@ -51,8 +51,8 @@ def train_step(
         loss: `loss(model, params, batch, *, mesh, seed) -> (sum, count, metrics)`, for a batch that is any pytree.
             The step minimises sum / count. `params` are whole tensors, and `seed` is an int64 tensor [] that is new
             for each step and each part. Each metric is a sum too, and is reported divided by the count.
-        remat: "none", "keep_attention", "full" or "offload"; by default, the model's. "auto" takes, for each shape of
-            batch, the first of those that is estimated to fit.
+        remat: "none", "keep_attention", "keep_attention_offload", "full" or "offload"; by default, the model's.
+            "auto" takes, for each shape of batch, the first of those that is estimated to fit.
         memory_limit: for "auto", in GiB on each rank. By default most of the device's memory.
         precision: of matrix products. By default the model's, or else bfloat16 on a GPU.
         accumulate: run the batch in this many parts, cut along its first dimension, to save memory.

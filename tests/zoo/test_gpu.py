@@ -1,0 +1,111 @@
+"""What only a GPU runs, against the CPU in float64: its kernels, streams, CUDA graphs and grouped products."""
+
+import pytest
+import torch
+from torch.func import grad
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+
+import layers
+import parallel
+import zoo
+from tests.layers.test_scan import python_loop
+from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.test_families import BATCH, CASES, cases  # noqa: F401 (a fixture)
+from tests.zoo.test_pretrained import TOKENS
+from zoo._generation.session import Session
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
+
+def on_gpu(tree, dtype=torch.float32):
+    return tree_map(lambda x: x.to("cuda", dtype if x.is_floating_point() else x.dtype), tree)
+
+
+def error(got, want):
+    return ((got.cpu().double() - want.cpu()).norm() / want.norm()).item()
+
+
+def worst(got, want):
+    return max(error(got[name], want[name]) for name in want)
+
+
+@pytest.mark.filterwarnings("ignore:Experts run one after another")
+@pytest.mark.parametrize("name", CASES)
+def test_each_family_has_the_cpus_gradient_and_tokens(cases, name):  # noqa: F811
+    case = cases(name)
+    got = grad(lambda params: zoo.loss(case.model, params, on_gpu(BATCH)))(on_gpu(case.params))
+    assert_close(got, on_gpu(grad(lambda params: zoo.loss(case.model, params, BATCH))(case.wide)), rtol=1e-3, atol=1e-5)
+    compile = name in ("gemma2", "mamba2", "qwen3_next")
+    tokens = zoo.generate(case.model, on_gpu(case.params), TOKENS[:, :6], 12, compile=compile)
+    assert tokens.equal(zoo.generate(case.model, case.wide, TOKENS[:, :6], 12, compile=False))
+
+
+def test_replayed_decoding_outgrows_its_cache():
+    model, params = small_model(head_dim=16)
+    prompts = [TOKENS[0, :5] % 31, TOKENS[1, :9] % 31]
+    want = zoo.generate(model, params, prompts, 130, compile=False)
+    assert_close(zoo.generate(model, on_gpu(params), prompts, 130), want)
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs grouped products")
+@pytest.mark.filterwarnings("error:Experts run one after another")
+def test_grouped_products_train_and_replay():
+    # With every expert active, rounding cannot change which ones a token takes.
+    model = zoo.Model(zoo.preset("tiny", layers=1, experts=3, active_experts=3))
+    params, batch = model.init(dtype=torch.float64), packed_batch([70, 31], [101])
+    want = raw_gradient(model, params, batch, compile=False)[0]
+    assert worst(raw_gradient(model, on_gpu(params), batch, compile=True)[0], want) < 0.03
+    session = Session(model, on_gpu(params, torch.bfloat16), list(batch.tokens[:, :4]), True)
+    logits = [session.advance(column.cuda()).clone() for column in batch.tokens.T[4:9]]
+    assert session._run is not None and error(torch.stack(logits, 1), model(params, batch.tokens[:, :9])[:, 4:]) < 0.03
+
+    x, weight, ends = torch.randn(37, 16).double(), torch.randn(4, 24, 16).double(), torch.tensor([0, 5, 5, 37])
+    y = torch.ops.funczoo.grouped_product(x, weight, ends)
+    assert error(torch.ops.funczoo.grouped_product(*on_gpu((x, weight, ends), torch.bfloat16)), y) < 0.01
+    outer = torch.ops.funczoo.grouped_outer(*on_gpu((y, x, ends), torch.bfloat16))
+    assert error(outer, torch.ops.funczoo.grouped_outer(y, x, ends)) < 0.01
+
+
+@pytest.mark.parametrize(("preset", "precision", "most"), [("hybrid", "bfloat16", 0.05), ("tiny", "float8", 0.3)])
+def test_a_compiled_step_has_the_cpus_gradient(preset, precision, most):
+    if precision == "float8" and not HOPPER:
+        pytest.skip("needs float8")
+    model = zoo.Model(zoo.preset(preset))
+    params, batch = model.init(dtype=torch.float64), packed_batch([170, 86], [250, -6])
+    got = raw_gradient(model, on_gpu(params), batch, compile=True, precision=precision)[0]
+    want = raw_gradient(model, params, batch, compile=False)[0]
+    assert worst(got, {name: x for name, x in want.items() if x.ndim > 1}) < most
+
+
+@pytest.mark.parametrize("remat", ["keep_attention_offload", "offload"])
+def test_offloaded_inputs_come_back_in_time(remat):
+    """A copy takes longer than one of these narrow blocks, so a missing wait would show."""
+    model = zoo.Model(zoo.preset("tiny", layers=6, dim=2048, mlp_dim=16))
+    params, batch = model.init(device="cuda"), packed_batch(*[[100, 156]] * 128)
+    assert worst(raw_gradient(model, params, batch, remat=remat)[0], raw_gradient(model, params, batch)[0]) < 1e-3
+
+
+def test_scan_compiles():
+    def objective(w, xs, scan):
+        return scan(lambda h, x: ((h @ w + x).tanh(), h), torch.zeros_like(xs[0]), xs)[1].square().sum()
+
+    w, xs = torch.randn(16, 16).double() / 8, torch.randn(300, 4, 16).double()
+    got = parallel.jit(grad(objective))(*on_gpu((w, xs)), layers.scan)
+    assert error(got, grad(objective)(w, xs, python_loop)) < 1e-4
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_gather", "all_to_all"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_simulated_mesh_in_bfloat16(strategy, packed):
+    def run(attend, q, k, v, dout):
+        mask = layers.causal() & layers.documents(torch.arange(4096, device=q.device) // (1500 if packed else 4096))
+        out, pull = torch.func.vjp(lambda *qkv: attend(*qkv, mask if packed else layers.causal()), q, k, v)
+        return dict(enumerate((out, *pull(dout))))
+
+    def sharded(*args):
+        return parallel.sharded_attention(*args, mesh=parallel.Mesh.simulated(seq=2), strategy=strategy)
+
+    tensors = [torch.randn(1, 4096, heads, 64).bfloat16().double() for heads in (4, 2, 2, 4)]
+    assert worst(run(sharded, *on_gpu(tensors, torch.bfloat16)), run(layers.attention, *tensors)) < 0.01
