@@ -230,6 +230,14 @@ def measure(case: Case, flex_options: dict[str, int] | None, launch: str, compil
     return times
 
 
+def measure_and_stay(case: Case, flex_options: dict[str, int] | None, launch: str, everyone: Any) -> dict[str, float]:
+    """A process that ends holds up the driver, and so the others' launches."""
+    try:
+        return measure(case, flex_options, launch, everyone)
+    finally:
+        everyone.wait()
+
+
 def errors_against_float64(name: str, size: int, dtype: torch.dtype) -> tuple[float, float]:
     """(ours, SDPA's) for whichever of the output and the three gradients has the worst ratio."""
     case = Case(name, size, 2048)
@@ -290,7 +298,8 @@ def speed_table(cases: list[Case], tuning_file: Path | None, launch: str) -> Non
     torch._inductor.config.compile_threads = 1  # the cases already fill the cores
     with FORK.Manager() as manager:
         compiled = manager.Barrier(len(cases))
-        results = list(in_processes(measure, [(c, tunings.get(f"{c.mask} {c.size}"), launch, compiled) for c in cases]))
+        jobs = [(case, tunings.get(f"{case.mask} {case.size}"), launch, compiled) for case in cases]
+        results = list(in_processes(measure_and_stay, jobs))
     columns = ["ours", "cuDNN", "FA2", "flex", "flex, mask ready"]
     header("mask", "d", "tokens", *columns, "speed-up", "target")
     for case, times in zip(cases, results, strict=True):

@@ -75,7 +75,11 @@ def transformers(mixer):
 
 def flash_linear_attention(mixer):
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-    from fla.ops.simple_gla import chunk_simple_gla
+    from fla.ops.simple_gla import chunk_simple_gla, fused_chunk_simple_gla
+    from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
+
+    # It refuses its usual backward kernel on Hopper with an older Triton.
+    simple_gla = fused_chunk_simple_gla if IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1 else chunk_simple_gla
 
     class Kernels(layers.Context):
         def recur(self, *inputs, matrix=False, **_):
@@ -84,7 +88,7 @@ def flash_linear_attention(mixer):
                 return chunk_gated_delta_rule(q, k, v, g=log_decay, beta=beta.to(v.dtype), scale=1.0)[0]
             x, b, c, log_decay = inputs
             b, c = (y.repeat_interleave(x.shape[2] // y.shape[2], 2) for y in (b, c))
-            return chunk_simple_gla(c, b, x, g=log_decay, scale=1.0)[0]
+            return simple_gla(c, b, x, g=log_decay, scale=1.0)[0]
 
     forward = torch.compile(lambda params, x, context: layers.apply(mixer, params, x, context), dynamic=False)
     return _by_autograd(lambda params, x: forward(params, x, Kernels(**vars(_context(x)))))

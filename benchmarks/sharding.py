@@ -13,9 +13,8 @@ import argparse
 import collections
 import functools
 import importlib.util
-import itertools
+import math
 import random
-import statistics
 import sys
 import tempfile
 import time
@@ -122,7 +121,7 @@ def make_mask(kind, length, device):
 
 
 def milliseconds(run, device, calls=3):
-    """A call's time on the device, and on the clock. In a model the host runs ahead, so the first is what counts."""
+    """A call's time as a CUDA graph, and from Python. In a model the host runs ahead, so the first is what counts."""
     if device == "cpu":
         start = time.perf_counter()
         run()
@@ -133,16 +132,16 @@ def milliseconds(run, device, calls=3):
         run()
     torch.cuda.synchronize()
     clock = (time.perf_counter() - start) * 1e3 / calls
-    busy = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
-    for _ in range(60):  # keeps the device busy and hot while the host queues the calls
-        busy @ busy
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
-    marks[0].record()
-    for mark in marks[1:]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         run()
-        mark.record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)), clock
+    for _ in range(2):  # the first round brings the device to the clock rate that it can sustain
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(replays := math.ceil(120 / clock)):
+            graph.replay()
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / replays, clock
 
 
 def time_share(rank, processes, store, flags):

@@ -1,5 +1,6 @@
 """Attention's two opaque operators, and the choice of back end."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,12 @@ _BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}  # device type -> module of this pac
 def _back_end(x: Tensor) -> Any:
     if x.device.type not in _BACK_ENDS:
         raise NotImplementedError(f"Attention has kernels for CPU and CUDA tensors, not for {x.device}.")
-    return importlib.import_module(f"layers._attention.{_BACK_ENDS[x.device.type]}")
+    return _module(_BACK_ENDS[x.device.type])
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f"layers._attention.{name}")
 
 
 def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,8 @@ NO_TARGET = -100
 
 
 def tokens_in_chunk(vocab: int, gpu: bool) -> int:
-    """How many tokens' logits are held at once: up to 1 GiB in bfloat16 on a GPU, 64 MiB in float32 on a CPU."""
-    return 1 << (max(64, (1 << (29 if gpu else 24)) // vocab).bit_length() - 1)
+    """How many tokens' logits are held at once: up to 2 GiB in bfloat16 on a GPU, 64 MiB in float32 on a CPU."""
+    return 1 << (max(64, (1 << (30 if gpu else 24)) // vocab).bit_length() - 1)
 
 
 def chunks(hidden: Tensor, vocab: int) -> Iterator[tuple[int, slice]]:

@@ -93,10 +93,11 @@ class Rope:
             turning, still = x.split([width, x.shape[-1] - width], -1)
             return torch.cat([Rope.rotate(turning, cos, sin), still], -1)
         # A flip, unlike two slices and a concatenation, compiles to one kernel in both directions.
-        pairs = x.to(cos.dtype).unflatten(-1, (2, -1))
+        # With the casts inside the reshapes, that kernel's indices are simple enough for wide loads on a GPU.
+        pairs = x.unflatten(-1, (2, -1)).to(cos.dtype)
         sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
         turned = pairs * cos[..., None, None, :] + pairs.flip(-2) * (sin[..., None, None, :] * sign)
-        return turned.flatten(-2).to(x.dtype)
+        return turned.to(x.dtype).flatten(-2)
 
     def _width(self, head_dim: int) -> int:
         """How many elements of a head rotate."""

@@ -140,8 +140,18 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., S
     """Compile, or load from Inductor's cache on disk. No input needs to exist."""
     from torch._inductor import standalone_compile
 
+    # To time a kernel that overwrites its inputs, Inductor first copies them to the host: ten seconds for an optimizer.
+    patches = {"triton.autotune_pointwise": False} if any(map(is_in_place, graph.graph.nodes)) else {}
     with _examples(inputs) as examples:
-        return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+        options = {"config_patches": patches}
+        return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context", options=options)
+
+
+def start_compile_workers() -> None:
+    """They take seconds to start, and until then Inductor compiles a GPU's kernels one after another."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.use_process_pool()  # asking is what starts them
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ the user's own functions name, modules, containers and dataclasses. Each caller 
 """
 
 import argparse
+import collections
 import copy
 import dataclasses
 import dis
@@ -171,7 +172,9 @@ class _Walker:
             return _leaf_key(obj, captured), lambda _: obj
         static, children, close = opened
         before, is_module = self.found, isinstance(obj, nn.Module)
-        keys, build = self.each(children, captured and not is_module)
+        # A registered class may make its children anew each time, as a mask does, so their identity means nothing.
+        registered = type(obj) in SUPPORTED_NODES and not isinstance(obj, (*_CONTAINERS, collections.deque))
+        keys, build = self.each(children, captured and not is_module and not registered)
         key = type(obj), static, keys
         anew = self.unopened is not None and not captured and type(obj) in (list, dict)
         if self.found == before and not (anew or isinstance(obj, (tuple, functools.partial))):

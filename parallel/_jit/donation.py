@@ -24,7 +24,8 @@ def donate(graph: fx.Graph, donated: Sequence[int]) -> None:
     results = [graphs.dense_copy(graph, node) if graphs.base(node) in overwritten else node for node in results]
     for home, node in zip(homes, results, strict=True):
         if home is not None and home is not node:
-            graphs.append(graph, graphs.aten.copy_.default, home, node)
+            with graph.inserting_before(graph.output_node()):
+                graph.call_function(graphs.aten.copy_.default, (home, node)).meta["val"] = home.meta["val"]
     graph.output_node().args = (tuple(home or node for home, node in zip(homes, results, strict=True)),)
     if unused := len(donated) - sum(home is not None for home in homes):
         warnings.warn(f"{unused} donated tensors are not reused: no result has their shape and dtype.", stacklevel=4)

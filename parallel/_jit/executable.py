@@ -12,6 +12,7 @@ from layers._torch.tracing import Layout, inductor, lean_inductor
 from layers._transforms.flat import Tensors
 from parallel._jit import graphs
 from parallel._jit.calls import REGION
+from parallel._jit.fusions import fuse_products
 from parallel._jit.graphs import Copier
 from parallel._jit.loops import LoopCall
 from parallel._jit.pieces import Piece, extract, pieces
@@ -80,6 +81,7 @@ def _compiled(graph: fx.Graph, lean: bool) -> Executable:
             check_compiler()
         spell_out_thin_products(graph)
         promised = [graphs.layout(node) for node in graphs.outputs(graph)]
+        graph = fuse_products(graph)
         module = graphs.as_module(graph)
         for node in graph.nodes:
             node.meta = {}

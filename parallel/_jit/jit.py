@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from layers._torch.functorch import forward_mode_active, needs_gradient, transforms_active
-from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, default_device, is_fake
+from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, default_device, is_fake, start_compile_workers
 from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_state, cut, select, setting
 from layers._transforms.lift import Build, Lifted, lift, lift_result
 from layers._transforms.regions import COMPILER
@@ -182,6 +182,8 @@ class Jitted(Generic[P, R]):
         parts, local, placed, _ = inputs
         if odd := [x.layout for x in local if x.layout != torch.strided]:
             raise TypeError(f"jit takes dense tensors, got one of layout {odd[0]}. Convert it with .to_dense().")
+        if self._inductor and any(x.is_cuda for x in local):
+            start_compile_workers()
         layouts, found = list(map(Layout.of, local)), []
 
         def flat(*local: Tensor) -> Tensors:

@@ -68,6 +68,15 @@ def test_closed_over_tensors_are_inputs(monkeypatch):
     assert f.compiles == 1
 
 
+def test_a_closed_over_mask_compiles_once():
+    mask, q = None, torch.randn(4, 1, 2)
+    f = jit(lambda q: layers.attention(q, q, q, mask))
+    for segments in ([0, 0, 1, 1], [0, 1, 1, 1]):
+        mask = layers.causal() & layers.documents(torch.tensor(segments))
+        assert_close([f(q), f(q)], [layers.attention(q, q, q, mask)] * 2)
+    assert f.compiles == 1
+
+
 def test_a_closed_over_number_is_static_but_a_counter_is_not():
     scale, traces = 2, []
 

@@ -1,0 +1,46 @@
+"""Two opaque operators on bfloat16 matrices, with hidden = silu(gate) * up.
+
+They have no derivatives: `jit` puts them into graphs that it has already differentiated. A result that is not asked for
+has no rows.
+"""
+
+import torch
+from torch import Tensor
+
+BLOCK = 128  # `gated_product` takes this many rows of the gate's weight, as many of up's, and so on in turn
+WIDTH_MULTIPLE = 2 * BLOCK  # of the hidden width
+
+
+def _forward_results(x: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, ...]:
+    """x [M, K] and weights [2N, K] -> hidden, and with `keep` also gate and up, each [M, N]."""
+    return tuple(x.new_empty(len(x) * wanted, len(weights) // 2) for wanted in (True, keep, keep))
+
+
+def _backward_results(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again: bool) -> tuple[Tensor, ...]:
+    """dy [M, K] and down [K, N] -> the cotangents of gate and up side by side [M, 2N], and with `again`, hidden."""
+    return dy.new_empty(len(dy), 2 * down.shape[1]), dy.new_empty(len(dy) * again, down.shape[1])
+
+
+def _forward(x: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, ...]:
+    from layers._gated import triton_products
+
+    triton_products.forward_(x, weights, *(results := _forward_results(x, weights, keep)))
+    return results
+
+
+def _backward(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again: bool) -> tuple[Tensor, ...]:
+    from layers._gated import triton_products
+
+    triton_products.backward_(dy, down, gate, up, *(results := _backward_results(dy, down, gate, up, again)))
+    return results
+
+
+torch.library.define("funczoo::gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)")
+torch.library.impl("funczoo::gated_product", "default", _forward)
+torch.library.register_fake("funczoo::gated_product", _forward_results)
+torch.library.define(
+    "funczoo::gated_gradient", "(Tensor dy, Tensor down, Tensor gate, Tensor up, bool again) -> (Tensor, Tensor)"
+)
+torch.library.impl("funczoo::gated_gradient", "default", _backward)
+torch.library.register_fake("funczoo::gated_gradient", _backward_results)
+PRODUCT, GRADIENT = torch.ops.funczoo.gated_product.default, torch.ops.funczoo.gated_gradient.default

@@ -1,0 +1,101 @@
+"""The fused products of a gated MLP, against float64. Without a GPU they run in Triton's interpreter, in float32."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map
+
+import layers
+import parallel
+from layers._transforms.remat import run_region
+from parallel._jit import executable, fusions
+
+pytest.importorskip("triton")
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason="needs Hopper or the interpreter")
+PLACE, ERROR = (("cuda", torch.bfloat16), 1.5e-2) if HOPPER else (("cpu", torch.float32), 1e-5)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the products in each compiled graph. Only a GPU goes on to Inductor."""
+    names, inductor = [], executable.inductor
+
+    def note(module, inputs):
+        names.extend(node.target.name().split("::")[1] for node in module.graph.nodes if hasattr(node.target, "name"))
+        return inductor(module, inputs) if HOPPER else module.forward
+
+    monkeypatch.setattr(executable, "inductor", note)
+    monkeypatch.setattr(executable, "_COMPILED", {})
+    monkeypatch.setattr(fusions, "_is_fast_here", lambda x: x.dtype == PLACE[1])
+    return lambda: tuple(map(names.count, ("gated_product", "gated_gradient", "mm")))
+
+
+def check(f, *inputs):
+    inputs = tree_map(lambda x: x.to(*PLACE), [dict(sorted(x.items())) if type(x) is dict else x for x in inputs])
+    got, want = parallel.jit(f)(*inputs), f(*tree_map(lambda x: x.cpu().double(), inputs))
+    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        assert a.shape == b.shape and (a.cpu() - b).norm() < ERROR * b.norm()
+
+
+def with_gradients(module, policy):
+    def f(params, x, dy):
+        y, pull = torch.func.vjp(lambda *args: run_region(layers.apply, (module, *args), {}, policy), params, x)
+        return y, pull(dy)
+
+    return f
+
+
+@pytest.mark.parametrize(
+    ("options", "policy", "counts"),
+    [
+        ({}, "none", (1, 1, 5)),
+        ({}, "keep_attention", (1, 1, 7)),
+        ({"bias": True}, "none", (0, 1, 4)),
+        ({"activation": "gelu"}, "none", (0, 0, 9)),
+        ({"hidden": 384}, "none", (0, 0, 9)),
+    ],
+)
+def test_an_mlp_and_its_gradients(options, policy, counts, launched):
+    mlp = layers.MLP(80, **{"hidden": 512, "std": 0.2} | options)
+    check(with_gradients(mlp, policy), layers.init(mlp), *torch.randn(2, 3, 50, 80))  # no size fills its last tile
+    assert launched() == counts
+
+
+def test_more_tiles_than_programs_and_a_frozen_weight(launched):
+    mlp, rows = layers.MLP(16, 256, std=0.4), 40_000 if HOPPER else 2100
+
+    def f(params, x, dy):
+        y, pull = torch.func.vjp(lambda x: run_region(layers.apply, (mlp, params, x), {}, "none"), x)
+        return y, pull(dy)
+
+    check(f, layers.init(mlp), *torch.randn(2, rows, 16))
+    assert launched() == (1, 1, 2)
+
+
+def test_a_gate_that_is_read_elsewhere_or_feeds_a_weight(launched):
+    def read(x, a, b):
+        gate = x @ a.T
+        return gate.exp(), F.silu(gate) * (x @ b.T)
+
+    def fed(x, a, b):
+        gate = x @ a.T
+        return F.silu(gate) * (x @ (b + gate[0, :, None]).T)
+
+    inputs = torch.randn(20, 16), torch.randn(256, 16) / 8, torch.randn(256, 16)
+    check(read, *inputs)
+    assert launched() == (1, 0, 0)
+    check(fed, *inputs)
+    assert launched() == (1, 0, 2)
+
+
+def test_both_passes_in_one_graph(launched):
+    mlp = layers.MLP(16, 256, std=0.4)
+
+    def f(params, x):
+        with torch.enable_grad():
+            leaves = {name: w.detach().requires_grad_() for name, w in params.items()}
+            return torch.autograd.grad(layers.apply(mlp, leaves, x).square().sum(), [leaves[n] for n in sorted(leaves)])
+
+    check(f, layers.init(mlp), torch.randn(2, 30, 16))
+    assert launched() == (1, 1, 4)
