@@ -203,7 +203,9 @@ def measure(case: Case, flex_options: dict[str, int] | None, launch: str, compil
     try:
         torch.manual_seed(0)
         ids, tensors = token_ids(case), operands(case.length, case.size, torch.bfloat16)
-        ours = parallel.jit(our_step) if launch == "jit" else torch.compile(our_step, fullgraph=True, dynamic=False)
+        mode = launch if launch == "reduce-overhead" else None
+        ours = torch.compile(our_step, fullgraph=True, dynamic=False, mode=mode)
+        ours = parallel.jit(our_step) if launch == "jit" else ours
         steps: dict[str, Step] = {"ours": functools.partial(ours, case.mask, ids, *tensors)}
         if case.mask != "causal":
             steps |= {name: peer_step(attend, *tensors) for name, attend in flex(case, ids, flex_options).items()}
@@ -357,9 +359,9 @@ def main() -> None:
     parser.add_argument("--flex-tuning", type=Path, help="a JSON file that keeps FlexAttention's tuning between runs")
     parser.add_argument(
         "--launch",
-        choices=["compile", "jit", "graphs"],
+        choices=["compile", "reduce-overhead", "jit", "graphs"],
         default="compile",
-        help="ours under torch.compile or parallel.jit; or every system replayed as a CUDA graph",
+        help="ours under torch.compile, its CUDA-graph mode or parallel.jit; or every system replayed as a CUDA graph",
     )
     flags = parser.parse_args()
 

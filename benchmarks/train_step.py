@@ -50,7 +50,7 @@ CASES = {
         "dense": Case(1, 32768, False, ("funczoo", "compiled", "liger", "jax"), 56),
         "packed": Case(1, 32768, True, ("funczoo", "compiled"), 56),
         "long": Case(1, 131072, False, ("funczoo", "compiled+liger"), 43, peers_recompute=True),
-        "longest": Case(1, 524288, True, ("funczoo",)),
+        "longest": Case(1, 524288, True, ("funczoo",), 79),
     },
     "cpu": {
         "dense": Case(1, 2048, False, ("funczoo", "eager", "compiled")),

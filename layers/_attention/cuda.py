@@ -5,7 +5,6 @@
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,17 +22,9 @@ def _block_for_cudnn(q: Tensor, k: Tensor, scores: Scores) -> Dense | None:
     queries = q.shape[1] - dense.first_query
     if min(queries, dense.keys) < _SHORTEST_PLANNED or q.numel() == 0 or scores.scale <= 0:
         return None
-    if _ours_are_faster(q, dense):
-        return None
     if scores.dense_if is not None and not scores.dense_if.all():
         return None
     return dense if cudnn.supports(q, k) else None
-
-
-def _ours_are_faster(q: Tensor, dense: Dense) -> bool:
-    """Many short rows of narrow heads on Hopper, where cuDNN's passes before and after its backward kernel tell."""
-    short = dense.causal and q.shape[3] == 64 and q.shape[1] <= 8192 and q.shape[0] * q.shape[1] >= 16384
-    return short and q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
 
 
 def _pad_tokens(x: Tensor, before: int, after: int) -> Tensor:

@@ -88,8 +88,8 @@ def _cross_entropy(Logits, Targets, Weights, Losses, stride, vocab, softcap, BLO
 
 
 def _block_and_warps(vocab: int) -> tuple[int, int]:
-    """Long rows take a whole multiprocessor each, so that the rows in flight fit the L2 cache together."""
-    return (32768, 32) if vocab > 65536 else (8192, 16) if vocab > 4096 else (1024, 4)
+    """Long rows get large programs, so that few are in flight and most of their second reads hit the L2 cache."""
+    return (16384, 16) if vocab > 65536 else (8192, 16) if vocab > 4096 else (1024, 4)
 
 
 def losses_and_gradient_(logits: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Tensor:

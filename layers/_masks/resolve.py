@@ -47,8 +47,9 @@ class Grid(NamedTuple):
 
 def intervals(node: Node, grid: Grid) -> Interval:
     """lo and hi [B, K, T]: K disjoint ranges of key positions for each query, outside which it sees nothing."""
-    shape = grid.rows.shape[0], grid.positions.shape[0]
-    lo, hi = (torch.stack([x.expand(shape) for x in side], 1) for side in zip(*_ranges(node, grid), strict=True))
+    shape, sides = (grid.rows.shape[0], grid.positions.shape[0]), zip(*_ranges(node, grid), strict=True)
+    # Not `stack`: for a GPU, torch 2.11 compiles that as a join along T, and then fails to simplify a clamped position.
+    lo, hi = (torch.cat([x.expand(shape)[:, None] for x in side], 1) for side in sides)
     # Sharding pads the sequence with positions past its end.
     return lo.clamp(0, grid.keys), torch.where(grid.positions < grid.keys, hi.clamp(0, grid.keys), 0)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,17 @@ class ForeignTensor(Exception):
 
 
 @contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Tracing and compiling make so many small objects that Python's collector would take an eighth of their time."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 100_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Step out of any enclosing trace."""
     with _ONE_AT_A_TIME, _disable_current_modes(), torch._C.DisableTorchFunction(), torch._guards.tracing(None):
@@ -99,8 +111,10 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
     device, grad_enabled = default_device(), torch.is_grad_enabled()
     with (
         isolated(),
-        torch.autograd.set_multithreading_enabled(False),  # so a GPU's backward pass sees our context variables
+        _collecting_rarely(),
         torch.inference_mode(False),  # in which a region's backward pass would come out as zeros
+        # So that a GPU's backward pass sees our context variables. The line above turns the threads on again.
+        torch.autograd.set_multithreading_enabled(False),
         torch.set_grad_enabled(grad_enabled),
         contextlib.nullcontext() if device == _CPU else device,
     ):
@@ -158,7 +172,7 @@ def start_compile_workers() -> None:
 def _examples(inputs: Sequence[Layout]) -> Iterator[list[Any]]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    with isolated(), torch.no_grad():
+    with isolated(), _collecting_rarely(), torch.no_grad():
         with (mode := FakeTensorMode(shape_env=ShapeEnv())):
             examples = [layout.empty() for layout in inputs]
         with torch._guards.tracing(torch._guards.TracingContext(mode)):

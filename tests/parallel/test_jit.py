@@ -77,6 +77,11 @@ def test_a_closed_over_mask_compiles_once():
     assert f.compiles == 1
 
 
+def test_a_traced_backward_pass_stays_in_the_calling_thread():
+    """In a GPU's own thread it would not find the trace, and blocks would unroll."""
+    assert not jit(lambda: torch.full((), torch._C._is_multithreading_enabled()))()
+
+
 def test_a_closed_over_number_is_static_but_a_counter_is_not():
     scale, traces = 2, []
 

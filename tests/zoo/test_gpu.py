@@ -80,11 +80,15 @@ def test_a_compiled_step_has_the_cpus_gradient(preset, precision, most):
 
 
 @pytest.mark.parametrize("remat", ["keep_attention_offload", "offload"])
-def test_offloaded_inputs_come_back_in_time(remat):
+def test_offloaded_inputs_come_back_in_time(remat, monkeypatch):
     """A copy takes longer than one of these narrow blocks, so a missing wait would show."""
+    monkeypatch.setattr("zoo._models.block._TILE", 16 * 16384)  # two tiles
     model = zoo.Model(zoo.preset("tiny", layers=6, dim=2048, mlp_dim=16))
     params, batch = model.init(device="cuda"), packed_batch(*[[100, 156]] * 128)
-    assert worst(raw_gradient(model, params, batch, remat=remat)[0], raw_gradient(model, params, batch)[0]) < 1e-3
+    assert (
+        worst(raw_gradient(model, params, batch, remat=remat)[0], raw_gradient(model, params, batch, remat="full")[0])
+        < 1e-3
+    )
 
 
 def test_scan_compiles():

@@ -10,7 +10,6 @@ import time
 import psutil
 import pytest
 import torch
-from torch.testing import assert_close
 
 import zoo
 from parallel._jit import executable
@@ -36,7 +35,10 @@ def train(out, *more, fault=None):
     if fault:
         fault(out)
     flags = f"--max-length 256 --tokens-per-step 512 --buckets 1 --steps {STEPS} --held-out-tokens 0 --save-every 3"
-    run("train", [*flags.split(), "--device=cuda", f"--data={ROOT / 'LICENSE'}", f"--out={out}", *more])
+    run(
+        "train",
+        [*flags.split(), "--device=cuda", "--precision=float32", f"--data={ROOT / 'LICENSE'}", f"--out={out}", *more],
+    )
 
 
 def signal_every_process_while_compiling(out):
@@ -84,8 +86,9 @@ def test_a_disturbed_run_ends_as_an_undisturbed_one(tmp_path):
     assert int(zoo.load_state(out).opt_state[1]["step"]) == STEPS - 1
     for line, wanted in zip(metrics(out), metrics(calm), strict=True):
         assert line["count"] == wanted["count"]
-        assert line.get("skipped") or line["loss"] == pytest.approx(wanted["loss"], rel=1e-3)
-    assert_close(zoo.load(out / "final")[1], zoo.load(calm / "final")[1], rtol=0, atol=2e-3)
+        assert line.get("skipped") or line["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
+    (_, got), (_, want) = zoo.load(out / "final"), zoo.load(calm / "final")
+    assert all((got[name] - x).norm() < 1e-4 * x.norm() for name, x in want.items())
 
     assert f"not finite in 1 step in a row, up to step {POISONED}" in Job(train, calm / "b", "--max-skips=1").finish(1)
     assert saved(calm / "b") == [3, 6]
