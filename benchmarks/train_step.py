@@ -107,11 +107,11 @@ def seconds_each(run, batch, case, steps):
 
 
 def time_case(run, batch, case, flags):
-    """A long step is timed once. A short one is timed `repeats` times, after two more that warm the device."""
+    """A long step is timed once. A short one is timed `repeats` times, on a GPU after two that warm it."""
     first, _ = seconds_each(run, batch, case, 1)
     if batch.tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    for steps in (1,) if case.length > 32768 else (2, flags.repeats):
+    for steps in (1,) if case.length > 32768 else (2, flags.repeats) if flags.device == "cuda" else (flags.repeats,):
         seconds, loss = seconds_each(run, batch, case, steps)
     if flags.device == "cpu":
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
