@@ -46,9 +46,9 @@ class Case(NamedTuple):
 
 CASES = {
     "cuda": {
-        "short": Case(8, 4096, False, ("funczoo", "float8", "compiled", "liger", "jax"), 56),
-        "dense": Case(1, 32768, False, ("funczoo", "compiled", "liger", "jax"), 56),
-        "packed": Case(1, 32768, True, ("funczoo", "compiled"), 56),
+        "short": Case(8, 4096, False, ("funczoo", "float8", "compiled", "liger", "compiled+liger", "jax"), 56),
+        "dense": Case(1, 32768, False, ("funczoo", "compiled", "liger", "compiled+liger", "jax"), 56),
+        "packed": Case(1, 32768, True, ("funczoo", "compiled", "compiled+liger"), 56),
         "long": Case(1, 131072, False, ("funczoo", "compiled+liger"), 43, peers_recompute=True),
         "longest": Case(1, 524288, True, ("funczoo",), 79),
     },

@@ -32,7 +32,7 @@ def _halves(x):
 
 @triton.jit
 def _sigmoid(x):
-    """The tensor cores idle meanwhile, so it takes the one instruction whose error, 2⁻¹², is below bfloat16's."""
+    """The tensor cores idle meanwhile, so it takes a single instruction, which is right to within 2⁻¹²."""
     if _EXACT:
         y = tl.sigmoid(x)
     else:

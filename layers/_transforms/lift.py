@@ -172,13 +172,14 @@ class _Walker:
             return _leaf_key(obj, captured), lambda _: obj
         static, children, close = opened
         before, is_module = self.found, isinstance(obj, nn.Module)
-        # A registered class may make its children anew each time, as a mask does, so their identity means nothing.
-        registered = type(obj) in SUPPORTED_NODES and not isinstance(obj, (*_CONTAINERS, collections.deque))
-        keys, build = self.each(children, captured and not is_module and not registered)
+        keys, build = self.each(children, captured and not is_module)
         key = type(obj), static, keys
         anew = self.unopened is not None and not captured and type(obj) in (list, dict)
         if self.found == before and not (anew or isinstance(obj, (tuple, functools.partial))):
-            return _Same(obj) if captured and self.freeze_captured and not is_module else key, lambda _: obj
+            # A pytree may be made anew for each walk, as the parts of a mask are, so its identity means nothing.
+            is_value = type(obj) in SUPPORTED_NODES and not isinstance(obj, (*_CONTAINERS, collections.deque))
+            frozen = captured and self.freeze_captured and not (is_module or is_value)
+            return _Same(obj) if frozen else key, lambda _: obj
         return key, lambda run: close(build(run))
 
     def each(self, children: Iterable[Any], captured: bool) -> tuple[tuple[Hashable, ...], Callable[[_Run], list[Any]]]:

@@ -112,6 +112,8 @@ def _gated_gradient(graph: fx.Graph, dgate: Node) -> bool:
             continue
         if _width(d) % WIDTH_MULTIPLE or len(scaled.users) > 1 or not (_takes_strides(dgate) and _takes_strides(dup)):
             continue
+        if not gate.meta["val"].is_contiguous() or not graphs.depending_on(graph, [product]).isdisjoint([gate, up]):
+            continue
         hidden = _multiple(silu, up)
         if hidden and product in graphs.depending_on(graph, [hidden]):  # the forward pass is in this graph too
             hidden = None
@@ -160,7 +162,8 @@ def _replace_by_columns(graph: fx.Graph, nodes: Sequence[Node], whole: Node) -> 
 def _in_order(graph: fx.Graph) -> fx.Graph:
     """New nodes stand at the end. In the copy each comes just before its first use, and those replaced are gone."""
     copier = Copier(lambda _: False, graphs.placeholders(graph))
-    for node in graphs.operations(graph):
+    # Stores into donated inputs stay last, since a new node may read what they overwrite.
+    for node in sorted(graphs.operations(graph), key=lambda node: node.target is aten.copy_.default):
         copier.copy(node)
     ordered = copier.finish(graphs.outputs(graph))
     graphs.drop_dead(ordered)

@@ -31,9 +31,10 @@ def launched(monkeypatch):
     return lambda: tuple(map(names.count, ("gated_product", "gated_gradient", "mm")))
 
 
-def check(f, *inputs):
+def check(f, *inputs, donate=()):
     inputs = tree_map(lambda x: x.to(*PLACE), [dict(sorted(x.items())) if type(x) is dict else x for x in inputs])
-    got, want = parallel.jit(f)(*inputs), f(*tree_map(lambda x: x.cpu().double(), inputs))
+    want = f(*tree_map(lambda x: x.cpu().double(), inputs))
+    got = parallel.jit(f, donate=donate)(*inputs)
     for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
         assert a.shape == b.shape and (a.cpu() - b).norm() < ERROR * b.norm()
 
@@ -87,6 +88,26 @@ def test_a_gate_that_is_read_elsewhere_or_feeds_a_weight(launched):
     assert launched() == (1, 0, 0)
     check(fed, *inputs)
     assert launched() == (1, 0, 2)
+
+
+def test_a_donated_input_is_read_before_it_is_overwritten(launched):
+    check(lambda x, a, b: (x + 1, F.silu(x @ a.T) * (x @ b.T)), torch.randn(20, 16), *torch.randn(2, 256, 16), donate=0)
+    assert launched() == (1, 0, 0)
+
+
+def test_gradients_that_the_kernel_cannot_take_are_left_alone(launched):
+    def sliced(dy, down, gate, up):
+        d, gate = dy @ down, gate[:, 1:]
+        return d * F.silu(gate), torch.ops.aten.silu_backward(d * up, gate)
+
+    def circular(dy, down, gate, up):
+        d = dy @ down
+        dup = d * F.silu(up)
+        return dup, torch.ops.aten.silu_backward(d * dup.tanh(), up)
+
+    for f in (sliced, circular):
+        check(f, torch.randn(2, 9, 16), torch.randn(16, 256) / 4, torch.randn(2, 10, 256), torch.randn(2, 9, 256))
+    assert launched() == (0, 0, 2)
 
 
 def test_both_passes_in_one_graph(launched):

@@ -94,6 +94,16 @@ def test_auto_offloads_only_what_the_host_can_hold(host, policy, monkeypatch):
     assert step._step.latest == policy
 
 
+def test_where_nothing_fits_auto_still_spares_the_host(monkeypatch):
+    monkeypatch.setattr("zoo._training.memory.policies", lambda gpu: ["none", "full", "offload"])
+    monkeypatch.setattr("zoo._training.memory.usable_bytes", lambda device: 1000)
+    model, params = small_model(layers=3)
+    step = zoo.train_step(model, SGD, remat="auto", compile="trace")
+    with pytest.warns(UserWarning, match="of the host's memory, which is too much"):
+        step(zoo.TrainState.create(params, SGD), packed_batch([32]))
+    assert step._step.latest == "full"
+
+
 def test_plan_shards_the_state_and_needs_no_memory():
     flags = "--model 135m --max-length 1048576 --mesh seq=2 --remat full --lr 1"
     script = "import zoo._models.presets as p; p.PRESETS['135m'] = p.preset('135m', layers=2); import zoo.__main__"

@@ -1,7 +1,6 @@
 """Fitting a step into memory: what there is, what each `remat` policy needs, and what to do when it runs out."""
 
 import contextlib
-import math
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -22,6 +21,7 @@ from zoo._errors import InputError
 from zoo._training.state import TrainState
 
 GIB = 1 << 30
+_HOST = torch.device("cpu")
 _USABLE = {"cuda": 0.92, "cpu": 0.8}  # the rest is for fragments, the estimate's error, and on a CPU all else
 ADVICE = (
     "Use fewer tokens at once (--accumulate, --tokens-per-step, --max-length), recompute more (--remat, or a lower "
@@ -81,22 +81,28 @@ class Fitted:
     def _choose(self, state: TrainState, batch: Any) -> Remat:
         device, held = state.step.device, held_bytes((state, batch))
         limit = usable_bytes(device) if self._limit is None else self._limit * GIB
-        known, needs = policies(device.type == "cuda"), []
-        for policy in known:
-            step = self._step(policy)._estimate(state, batch, gpu=device.type == "cuda", enough=limit - held)
-            pinned = sum(pinned_bytes(graph) for graph, _ in self._step(policy)._drafts.values())
-            needs.append(held + step if pinned <= usable_bytes(torch.device("cpu")) else math.inf)
-            if needs[-1] <= limit:
-                break
-            self._step(policy)._drafts.clear()
-        # Ranks run the same collectives only if they recompute the same.
-        index, over = Channel(self._mesh, "remat").largest([len(needs) - 1, min(needs) * (needs[-1] > limit)])()
-        if over:
-            problem = f"The step needs about {over / GIB:.3g} GiB, and the limit is {limit / GIB:.3g}. {ADVICE}"
-            if self._limit is not None:
-                raise InputError(problem)
-            warnings.warn(problem, stacklevel=2)
-        return known[index]
+        gpu, channel, needs, crowded = device.type == "cuda", Channel(self._mesh, "remat"), {}, 0
+        for policy in policies(gpu):
+            step = self._step(policy)
+            need = held + step._estimate(state, batch, gpu=gpu, enough=limit - held)
+            pinned = sum(pinned_bytes(graph) for graph, _ in step._drafts.values())
+            # Ranks run the same collectives only if they recompute the same.
+            over, on_host = channel.largest([need * (need > limit), pinned * (pinned > usable_bytes(_HOST))])()
+            if not (over or on_host):
+                return policy
+            step._drafts.clear()
+            if on_host:
+                crowded = on_host
+            else:
+                needs[policy] = over
+        leanest = min(needs, key=needs.__getitem__)
+        problem = f"The step needs about {needs[leanest] / GIB:.3g} GiB, and the limit is {limit / GIB:.3g}."
+        if crowded:
+            problem += f" Offloading would take {crowded / GIB:.3g} GiB of the host's memory, which is too much."
+        if self._limit is not None:
+            raise InputError(f"{problem} {ADVICE}")
+        warnings.warn(f"{problem} {ADVICE}", stacklevel=2)
+        return leanest
 
 
 def is_out_of_memory(error: BaseException) -> bool:
