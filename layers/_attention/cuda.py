@@ -17,10 +17,10 @@ _SHORTEST_PLANNED = 1024
 
 def _block_for_cudnn(q: Tensor, k: Tensor, scores: Scores) -> Dense | None:
     dense = scores.dense
-    if dense is None or scores.softcap is not None or scores.slopes is not None or scores.predicate is not None:
+    if dense is None or not scores.plain or scores.predicate is not None:
         return None
     queries = q.shape[1] - dense.first_query
-    if min(queries, dense.keys) < _SHORTEST_PLANNED or q.numel() == 0 or scores.scale <= 0:
+    if min(queries, dense.keys) < _SHORTEST_PLANNED or q.numel() == 0:
         return None
     if scores.dense_if is not None and not scores.dense_if.all():
         return None
@@ -50,10 +50,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
+    from layers._attention import one_pass, triton_kernels
+
+    if one_pass.supports(q, k, scores):
+        return one_pass.backward(q, k, v, out, lse, dout, dlse, scores)
     dense = _block_for_cudnn(q, k, scores) if dlse is None else None
     if dense is None:
-        from layers._attention import triton_kernels
-
         return triton_kernels.backward(q, k, v, out, lse, dout, dlse, scores)
 
     first, keys, causal = dense

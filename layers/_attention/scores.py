@@ -44,3 +44,8 @@ class Scores:
     tables: tuple[Tensor, ...] = ()  # each [G, ...]; row r reads table[r // (B // G)]
     dense: Dense | None = None  # what lo and hi amount to, known without reading the device
     dense_if: Tensor | None = None  # bool, on the host: `dense` holds only if all of it is true
+
+    @property
+    def plain(self) -> bool:
+        """Whether the scores are just a positive multiple of q.k."""
+        return self.scale > 0 and self.softcap is None and self.slopes is None

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 BLOCK = 128  # `gated_product` takes this many rows of the gate's weight, as many of up's, and so on in turn
-WIDTH_MULTIPLE = 2 * BLOCK  # of the hidden width
+WIDTH_MULTIPLE = 2 * BLOCK  # of the hidden width: the columns of one tile of a product
+# For exact strides, Inductor would store an operand a second time if another product reads it too.
+_ANY_STRIDES = (torch.Tag.flexible_layout,)
 
 
 def _forward_results(x: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, ...]:
@@ -29,18 +31,22 @@ def _forward(x: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, ...]:
 
 
 def _backward(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again: bool) -> tuple[Tensor, ...]:
-    from layers._gated import triton_products
+    from layers._gated import gluon_gradient
 
-    triton_products.backward_(dy, down, gate, up, *(results := _backward_results(dy, down, gate, up, again)))
+    gluon_gradient.backward_(dy, down, gate, up, *(results := _backward_results(dy, down, gate, up, again)))
     return results
 
 
-torch.library.define("funczoo::gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)")
+torch.library.define(
+    "funczoo::gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)", tags=_ANY_STRIDES
+)
 torch.library.impl("funczoo::gated_product", "default", _forward)
 torch.library.register_fake("funczoo::gated_product", _forward_results)
 torch.library.define(
-    "funczoo::gated_gradient", "(Tensor dy, Tensor down, Tensor gate, Tensor up, bool again) -> (Tensor, Tensor)"
+    "funczoo::gated_gradient",
+    "(Tensor dy, Tensor down, Tensor gate, Tensor up, bool again) -> (Tensor, Tensor)",
+    tags=_ANY_STRIDES,
 )
-torch.library.impl("funczoo::gated_gradient", "default", _backward)
+torch.library.impl("funczoo::gated_gradient", "cuda", _backward)
 torch.library.register_fake("funczoo::gated_gradient", _backward_results)
 PRODUCT, GRADIENT = torch.ops.funczoo.gated_product.default, torch.ops.funczoo.gated_gradient.default

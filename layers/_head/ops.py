@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._dtypes import at_least_float32
+from layers._hopper import takes_fused_products
 from layers._transforms.flat import autocast_as
 
 NO_TARGET = -100
@@ -61,6 +62,10 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
+def _takes_odds(hidden: Tensor) -> bool:
+    return takes_fused_products(hidden) and hidden.shape[1] % 16 == 0
+
+
 @autocast_as(())
 def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Any:
     dtype = at_least_float32(hidden.dtype)
@@ -70,12 +75,21 @@ def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None
     for group, tokens in chunks(hidden, weight.shape[1]):
         if tokens.start == 0:
             matrix = weight[group].to(hidden.dtype)
-        logits = hidden[group, tokens] @ matrix.T
+        rows, own, factors = hidden[group, tokens], targets[group, tokens], None
         scale = None if weights is None else weights[group, tokens]
-        losses[group, tokens] = _losses_and_gradient_(logits, targets[group, tokens], scale, softcap)
+        if scale is not None and softcap is None and _takes_odds(rows):
+            from layers._head.triton_odds import losses_and_gradient
+
+            losses[group, tokens], logits, factors = losses_and_gradient(rows, matrix, own, scale)
+        else:
+            logits = rows @ matrix.T
+            losses[group, tokens] = _losses_and_gradient_(logits, own, scale, softcap)
         if weights is not None:
-            torch.mm(logits, matrix, out=dhidden[group, tokens])
-            _add_product_(dweight[group], logits.T, hidden[group, tokens], first=tokens.start == 0)
+            drows = torch.mm(logits, matrix, out=dhidden[group, tokens])
+            if factors is not None:
+                drows *= factors
+                rows = torch.mul(rows, factors, out=torch.empty_like(rows))
+            _add_product_(dweight[group], logits.T, rows, first=tokens.start == 0)
         del logits
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
 

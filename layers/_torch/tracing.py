@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +75,7 @@ class ForeignTensor(Exception):
 
 
 @contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Tracing and compiling make so many small objects that Python's collector would take an eighth of their time."""
     young, *older = gc.get_threshold()
     gc.set_threshold(young and max(young, 100_000), *older)
@@ -106,12 +107,14 @@ def trace(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.G
 
 
 def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> fx.GraphModule:
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
     from torch.fx.experimental.proxy_tensor import make_fx
 
     device, grad_enabled = default_device(), torch.is_grad_enabled()
     with (
         isolated(),
-        _collecting_rarely(),
+        collecting_rarely(),
+        _use_lazy_graph_module(True),  # most graphs are only read, so they need no Python code
         torch.inference_mode(False),  # in which a region's backward pass would come out as zeros
         # So that a GPU's backward pass sees our context variables. The line above turns the threads on again.
         torch.autograd.set_multithreading_enabled(False),
@@ -161,18 +164,22 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., S
         return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context", options=options)
 
 
-def start_compile_workers() -> None:
-    """They take seconds to start, and until then Inductor compiles a GPU's kernels one after another."""
+@functools.cache
+def prepare_for_gpu() -> None:
+    """Start what compiling for a GPU would otherwise wait seconds for."""
     from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.runtime.triton_compat import triton, triton_key
 
-    AsyncCompile.use_process_pool()  # asking is what starts them
+    AsyncCompile.use_process_pool()  # asking is what starts the workers
+    if triton is not None:  # it hashes its own library for the caches' keys, and builds a module in C
+        threading.Thread(target=lambda: (triton_key(), triton.runtime.driver.active)).start()
 
 
 @contextlib.contextmanager
 def _examples(inputs: Sequence[Layout]) -> Iterator[list[Any]]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    with isolated(), _collecting_rarely(), torch.no_grad():
+    with isolated(), collecting_rarely(), torch.no_grad():
         with (mode := FakeTensorMode(shape_env=ShapeEnv())):
             examples = [layout.empty() for layout in inputs]
         with torch._guards.tracing(torch._guards.TracingContext(mode)):

@@ -17,6 +17,7 @@ from parallel._jit.graphs import Copier
 from parallel._jit.loops import LoopCall
 from parallel._jit.pieces import Piece, extract, pieces
 from parallel._jit.products import spell_out_thin_products
+from parallel._jit.rehearsal import rehearse
 from parallel._jit.schedule import schedule
 from parallel._torch.collectives import ALL_GATHER, all_gather
 from parallel._torch.tracing import has_cpp_compiler
@@ -82,6 +83,7 @@ def _compiled(graph: fx.Graph, lean: bool) -> Executable:
         spell_out_thin_products(graph)
         promised = [graphs.layout(node) for node in graphs.outputs(graph)]
         graph = fuse_products(graph)
+        rehearse(graph)
         module = graphs.as_module(graph)
         for node in graph.nodes:
             node.meta = {}

@@ -5,18 +5,16 @@ It works on graphs that are already differentiated, so it serves any module and 
 
 import itertools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
 
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
+from layers._hopper import runs_gluon, takes_fused_products
 from parallel._jit import graphs
 from parallel._jit.graphs import Copier, append, aten, source
 
-_FEWEST_ROWS = 8192  # with fewer, copying the weights into another order costs about what it saves
 _VIEWS = aten.view.default, aten._unsafe_view.default
 
 
@@ -34,15 +32,10 @@ def fuse_products(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _is_fast_here(x: Tensor) -> bool:
-    hopper = x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] == 9
-    return hopper and x.dtype == torch.bfloat16 and len(x) >= _FEWEST_ROWS
-
-
 def _is_product(node: Node) -> bool:
     if node.target is not aten.mm.default:
         return False
-    return _is_fast_here(node.meta["val"]) and source(node).meta["val"].shape[1] % 16 == 0 and _width(node) > 0
+    return takes_fused_products(node.meta["val"]) and source(node).meta["val"].shape[1] % 16 == 0 and _width(node) > 0
 
 
 def _width(node: Node) -> int:
@@ -108,7 +101,9 @@ def _gated_gradient(graph: fx.Graph, dgate: Node) -> bool:
         if not (up and silu.target is aten.silu.default and _rows(source(silu)) is _rows(gate)):
             continue
         dup = _multiple(silu, d)
-        if not (dup and _is_product(product) and set(graphs.readers(product)) == {scaled, dup}):
+        if not (dup and _is_product(product) and runs_gluon(product.meta["val"])):
+            continue
+        if set(graphs.readers(product)) != {scaled, dup}:
             continue
         if _width(d) % WIDTH_MULTIPLE or len(scaled.users) > 1 or not (_takes_strides(dgate) and _takes_strides(dup)):
             continue
@@ -119,7 +114,8 @@ def _gated_gradient(graph: fx.Graph, dgate: Node) -> bool:
             hidden = None
         flat = [append(graph, aten.view.default, x, [-1, _width(d)]) for x in (gate, up)]
         results = append(graph, GRADIENT, *product.args, *flat, hidden is not None)
-        _replace_by_columns(graph, [dgate, dup], _item(graph, results, 0))
+        for node, half in zip((dgate, dup), _halves(_item(graph, results, 0)), strict=True):
+            _replace(graph, node, append(graph, aten.slice.Tensor, *half))
         if hidden:
             _replace(graph, hidden, _item(graph, results, 1))
         return True
@@ -135,7 +131,7 @@ def _joined_sum(graph: fx.Graph, total: Node) -> bool:
     if any(part.target is not aten.slice.Tensor for part in parts):
         return False
     whole = source(parts[0])
-    halves = [(whole, 1, 0, _width(whole) // 2), (whole, 1, _width(whole) // 2, _width(whole))]
+    halves = _halves(whole)
     if whole.meta["val"].dim() != 2 or {part.args for part in parts} != set(halves):
         return False
     if any(x.meta["val"].shape != total.meta["val"].shape for x in total.all_input_nodes):
@@ -153,10 +149,9 @@ def _replace(graph: fx.Graph, old: Node, new: Node) -> None:
     old.replace_all_uses_with(append(graph, aten.view.default, new, list(old.meta["val"].shape)))
 
 
-def _replace_by_columns(graph: fx.Graph, nodes: Sequence[Node], whole: Node) -> None:
-    bounds = itertools.pairwise([0, *itertools.accumulate(map(_width, nodes))])
-    for node, (start, end) in zip(nodes, bounds, strict=True):
-        _replace(graph, node, append(graph, aten.slice.Tensor, whole, 1, start, end))
+def _halves(matrix: Node) -> list[tuple[Node, int, int, int]]:
+    """The arguments of `slice` for its left and right half."""
+    return [(matrix, 1, 0, _width(matrix) // 2), (matrix, 1, _width(matrix) // 2, _width(matrix))]
 
 
 def _in_order(graph: fx.Graph) -> fx.Graph:

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from layers._torch.functorch import forward_mode_active, needs_gradient, transforms_active
-from layers._torch.tracing import DependsOnValues, ForeignTensor, Layout, default_device, is_fake, start_compile_workers
+from layers._torch.tracing import (
+    DependsOnValues,
+    ForeignTensor,
+    Layout,
+    collecting_rarely,
+    default_device,
+    is_fake,
+    prepare_for_gpu,
+)
 from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_state, cut, select, setting
 from layers._transforms.lift import Build, Lifted, lift, lift_result
 from layers._transforms.regions import COMPILER
@@ -27,8 +35,10 @@ from parallel._jit.memory import Target, peak_bytes
 from parallel._jit.offload import offload
 from parallel._jit.reasons import History, describe_call
 from parallel._jit.regions import Compiler
+from parallel._jit.rehearsal import rehearsing
 from parallel._jit.schedule import schedule
 from parallel._jit.sharing import share_repeats
+from parallel._jit.widening import widen_late
 from parallel._torch.dtensor import Placed, from_local, to_local
 
 P = ParamSpec("P")
@@ -137,8 +147,9 @@ class Jitted(Generic[P, R]):
             key = inputs.key()
             if (number := self._numbers.get(key)) is None:
                 facts = describe_call(f, args, kwargs, dict(zip(_SETTINGS, _settings(), strict=True)))
-                graph, with_run = self._drafts.pop(key) if key in self._drafts else self._draft(inputs)
-                entry, number = with_run(build(graph, self._inductor)), next(_NUMBERS)
+                with collecting_rarely(), rehearsing():
+                    graph, with_run = self._drafts.pop(key) if key in self._drafts else self._draft(inputs)
+                    entry, number = with_run(build(graph, self._inductor)), next(_NUMBERS)
                 self._entries[number], self._numbers[key] = entry, number
                 self._history.add(facts)
             for stale in [other for other, known in list(self._recent.items()) if known == number]:
@@ -170,6 +181,7 @@ class Jitted(Generic[P, R]):
         static = tuple(part.key for part in parts), None if plain else tuple(placed), _settings()
         return _Inputs(parts, local, placed, static)
 
+    @collecting_rarely()
     def _estimate(self, *args: Any, gpu: bool, enough: float = 0) -> int:
         """The most bytes that this call would hold beside its inputs, or a quick bound on them if that is `enough`."""
         inputs = self._inputs(args, {})
@@ -183,7 +195,7 @@ class Jitted(Generic[P, R]):
         if odd := [x.layout for x in local if x.layout != torch.strided]:
             raise TypeError(f"jit takes dense tensors, got one of layout {odd[0]}. Convert it with .to_dense().")
         if self._inductor and any(x.is_cuda for x in local):
-            start_compile_workers()
+            prepare_for_gpu()
         layouts, found = list(map(Layout.of, local)), []
 
         def flat(*local: Tensor) -> Tensors:
@@ -195,6 +207,7 @@ class Jitted(Generic[P, R]):
         graph, compiler = _traced(flat, layouts)
         share_repeats(graph, graphs.is_scalar)  # such as the gradient's norm; anything larger would be held meanwhile
         graphs.drop_dead(graph)
+        widen_late(graph)
         if compiler.offloads:
             offload(graph)
         given = [i in self._donated for i, part in enumerate(parts) for _ in part.tensors]

@@ -16,6 +16,7 @@ import triton.language as tl
 from layers._attention import cuda, triton_kernels
 from layers._attention.scores import Dense, Scores
 from layers._attention.triton_kernels import codegen, schedule, scoring, tile_table, tuning
+from layers._head import ops as head
 from layers._head.triton_softmax import losses_and_gradient_
 from layers._masks.predicate import OPS, evaluate
 from layers._torch import cudnn
@@ -501,3 +502,39 @@ def test_cross_entropy_of_bad_targets_banned_tokens_and_a_view():
     assert losses[:3].isnan().all()
     torch.testing.assert_close(losses[3], -before[3, 3:40].log_softmax(0)[2])
     assert torch.equal(storage[:, :3], before[:, :3]) and torch.equal(storage[:, 40:], before[:, 40:])
+
+
+def head_by_odds(hidden, weight, targets, weights, monkeypatch):
+    if DEVICE.type == "cuda" and not tuning.is_hopper(DEVICE):
+        pytest.skip("needs Hopper or the interpreter")
+    monkeypatch.setattr(head, "takes_fused_products", lambda x: True)
+    monkeypatch.setattr(head, "_losses_and_gradient_", None)
+    monkeypatch.setattr(head, "tokens_in_chunk", lambda vocab, gpu: 256)
+    return [
+        x[0] for x in torch.ops.funczoo.head_gradients(*(x[None] for x in (hidden, weight, targets, weights)), None)
+    ]
+
+
+@pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (512, 1), (1003, 3), (1003, 100)])
+def test_the_head_that_stores_odds(vocab, spread, monkeypatch):
+    """With a spread of 100, the odds against most targets are beyond float32."""
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    hidden, weight, weights = randn(300, 80, dtype=dtype), randn(vocab, 80, dtype=dtype) * spread / 9, randn(300)
+    hidden, weight = ((x * 16).round() / 16 for x in (hidden, weight))  # so that float32 holds even large logits
+    targets = torch.randint(vocab, (300,), device=DEVICE)
+    targets[::7], targets[1::7] = -100, (hidden[1::7] @ weight.T).argmax(1)
+    losses, dhidden, dweight = head_by_odds(hidden, weight, targets, weights, monkeypatch)
+    exact, pull_back = torch.func.vjp(
+        lambda h, w: F.cross_entropy(h @ w.T, targets, reduction="none"), hidden.double(), weight.double()
+    )
+    assert_close(losses, exact, torch.float32, "losses")
+    for got, want in zip((dhidden, dweight), pull_back(weights.double()), strict=True):
+        assert_close(got, want, dtype, "gradient")
+    assert (losses >= 0).all() and not losses[::7].any() and not dhidden[::7].any()
+
+
+def test_the_head_that_stores_odds_gives_nan_for_a_bad_target(monkeypatch):
+    hidden, weight = randn(2, 4, 16, dtype=torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
+    targets = torch.tensor([4, -1, 2**32 + 1, 2], device=DEVICE)
+    losses, dhidden, _ = head_by_odds(hidden, weight, targets, torch.ones(4, device=DEVICE), monkeypatch)
+    assert losses.isnan().tolist() == dhidden.isnan().all(1).tolist() == [True, True, True, False]

@@ -1,4 +1,7 @@
-"""The fused products of a gated MLP, against float64. Without a GPU they run in Triton's interpreter, in float32."""
+"""The fused products of a gated MLP, against float64.
+
+Without a GPU they run in float32: the forward one in Triton's interpreter, and in place of Gluon's, its definition.
+"""
 
 import pytest
 import torch
@@ -16,6 +19,13 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason
 PLACE, ERROR = (("cuda", torch.bfloat16), 1.5e-2) if HOPPER else (("cpu", torch.float32), 1e-5)
 
 
+@torch.library.impl("funczoo::gated_gradient", "cpu")
+def gated_gradient(dy, down, gate, up, again):
+    dhidden, active = dy @ down, F.silu(gate)
+    both = torch.cat([torch.ops.aten.silu_backward(dhidden * up, gate), dhidden * active], 1)
+    return both, (active * up)[: len(dy) * again]
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the products in each compiled graph. Only a GPU goes on to Inductor."""
@@ -27,7 +37,8 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(executable, "inductor", note)
     monkeypatch.setattr(executable, "_COMPILED", {})
-    monkeypatch.setattr(fusions, "_is_fast_here", lambda x: x.dtype == PLACE[1])
+    monkeypatch.setattr(fusions, "takes_fused_products", lambda x: x.dtype == PLACE[1])
+    monkeypatch.setattr(fusions, "runs_gluon", lambda x: True)
     return lambda: tuple(map(names.count, ("gated_product", "gated_gradient", "mm")))
 
 

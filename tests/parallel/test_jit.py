@@ -237,6 +237,32 @@ def test_a_region_tells_apart_what_it_closes_over():
     assert jit(f)(torch.ones(())).item() == 6
 
 
+def test_a_blocks_gradients_wait_in_bfloat16_for_the_loops_that_read_them(monkeypatch):
+    def f(weights, x):
+        context = layers.Context.create(torch.zeros(len(x), dtype=torch.long))
+        for a, b in weights:
+            x = context.block(lambda x, a, b: (x @ a.bfloat16()).tanh() @ b.bfloat16(), x, a, b)
+        return x.float().sum()
+
+    def step(weights, x):
+        """Each first gradient is read by two loops, and each second one by a product."""
+        return [(da * 3 + a, da.sum(), db @ b) for (da, db), (a, b) in zip(grad(f)(weights, x), weights, strict=True)]
+
+    built = []
+    monkeypatch.setattr(
+        "parallel._jit.jit.build", lambda graph, _: built.append(graph) or executable.build(graph, False)
+    )
+    inputs = [list(pair) for pair in torch.randn(3, 2, 4, 4)], torch.randn(5, 4).bfloat16()
+    assert_close(jit(step)(*inputs), step(*inputs), rtol=0, atol=0)
+    given = [
+        x.dtype
+        for node in built[0].find_nodes(op="call_function", target=calls.REGION)
+        for x in node.meta["val"]
+        if x.shape == (4, 4)
+    ]
+    assert given.count(torch.bfloat16) == given.count(torch.float32) == 3
+
+
 def test_work_repeated_for_each_weight_compiles_once(monkeypatch):
     compiled = []
     monkeypatch.setattr(executable, "inductor", lambda graph, *_: compiled.append(None) or graph.forward)

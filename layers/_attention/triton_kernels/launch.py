@@ -27,7 +27,7 @@ class _Block:
         self.S, self.key_heads = k.shape[1:3]
         self.width = 1 << (self.size - 1).bit_length()
         self.rule = make_rule(scores, self.batch)
-        self.plain = scores.scale > 0 and scores.softcap is None and scores.slopes is None
+        self.plain = scores.plain
         self.tuning = tuning.choose(q.device, q.dtype, self.width, self.plain and scores.predicate is None)
         # Three TF32 products on the tensor cores carry float32's precision.
         self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"

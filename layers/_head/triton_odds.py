@@ -1,0 +1,83 @@
+"""Cross-entropy and its gradient with no pass over the logits: their product stores exp(logit - shift) in their place.
+
+Those *odds* are the softmax times a factor for each row, which the caller applies to something far smaller. bfloat16 has
+float32's range, so the target's logit can serve as the shift. If it is too far below the largest in some row, the product
+runs again with the largest. The device decides that itself, and otherwise the second launch does nothing.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from layers._head.ops import NO_TARGET
+from layers._triton import ceil_div, launching_on
+from layers._triton_products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, launch, product_tile, tiles
+
+_LARGEST = 40  # of logit - shift. The rest of the range is for the sum, and for dividing by it.
+_CHOSEN = tl.constexpr(64)  # rows for each program of `_target_logits`
+
+
+@triton.jit(do_not_specialize=["M", "V"])
+def _target_logits(Hidden, Weight, Targets, Chosen, M, V, K):
+    """By the tensor cores too, so that it rounds as the product does."""
+    own = tl.arange(0, _CHOSEN)
+    rows = tl.program_id(0).to(tl.int64) * _CHOSEN + own
+    targets = tl.load(Targets + rows, rows < M, -1)
+    known = (targets >= 0) & (targets < V)
+    total = tl.zeros((_CHOSEN, _CHOSEN), tl.float32)
+    for k in range(0, K, DEPTH):
+        columns = k + tl.arange(0, DEPTH)[None, :]
+        wanted = known[:, None] & (columns < K)
+        hidden = tl.load(Hidden + rows[:, None] * K + columns, wanted, 0.0)
+        total = tl.dot(hidden, tl.load(Weight + targets[:, None] * K + columns, wanted, 0.0).T, total)
+    chosen = tl.sum(tl.where(own[:, None] == own[None, :], total, 0.0), 1)
+    tl.store(Chosen + rows, tl.where(known, chosen, float("nan")), rows < M)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K, V: tl.constexpr):
+    programs = tl.num_programs(0)
+    finished = tl.program_id(0) - programs  # with one counter for both ends of the loop, Triton would not overlap them
+    for tile in tl.range(tl.program_id(0), count_tiles(M, V) * tl.load(Wanted).to(tl.int32), programs, flatten=True):
+        logits = product_tile(Hidden, Weight, tile, M, V, K, True)
+        finished += programs
+        m, n = corner(finished, M, V)
+        rows = m + tl.arange(0, ROWS)
+        x = logits - tl.load(Shifts + rows, rows < M, 0.0)[:, None]
+        if V % COLUMNS.value:
+            x = tl.where(tl.arange(0, COLUMNS)[None, :] < V - n, x, -float("inf"))
+        odds = tl.exp(x)
+        tl.store(Tops + n // COLUMNS * M + rows, tl.max(x, 1), rows < M)
+        tl.store(Sums + n // COLUMNS * M + rows, tl.sum(odds, 1), rows < M)
+        Odds.store([m, n], odds.to(Odds.dtype))
+
+
+def losses_and_gradient(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    """For hidden [N, D] and weight [V, D]: losses [N], and the gradient for the logits as [N, V] times [N, 1].
+
+    Targets and weights are as in `triton_softmax`. D is a multiple of 16.
+    """
+    (count, width), vocab = hidden.shape, len(weight)
+    hidden, weight, targets, counted = dense(hidden), dense(weight), targets.contiguous(), targets != NO_TARGET
+    chosen = weights.new_empty(count)
+    with launching_on(hidden.device):
+        _target_logits[(ceil_div(count, _CHOSEN.value),)](hidden, weight, targets, chosen, count, vocab, width)
+    padded = hidden.new_empty(count, vocab + -vocab % 16)
+    sums, tops = chosen.new_empty(2, ceil_div(vocab, COLUMNS.value), count)
+    matrices = tiles(hidden, ROWS, DEPTH), tiles(weight, COLUMNS, DEPTH), tiles(padded, ROWS, COLUMNS)
+
+    shifts = torch.where(counted, chosen, math.inf)
+    launch(_odds, hidden.device, *matrices, shifts, sums, tops, counted.new_ones(()), count, width, vocab)
+    excess = torch.where((top := tops.amax(0)) > _LARGEST, top, 0)
+    shifts += excess
+    launch(_odds, hidden.device, *matrices, shifts, sums, tops, excess.any(), count, width, vocab)
+
+    own = (chosen - shifts).exp()
+    totals = torch.maximum(sums.sum(0), own)  # rounding must not make a loss negative
+    target_odds = torch.where(counted, own - totals, 0).to(hidden.dtype)
+    odds = padded[:, :vocab].scatter_(1, targets.clamp(0, vocab - 1)[:, None], target_odds[:, None])
+    losses = torch.where(counted, totals.log() + (shifts - chosen), 0)
+    return losses, odds, torch.where(counted, weights / totals, 0)[:, None]

@@ -1,0 +1,28 @@
+"""Where our kernels for Hopper are used. Asking about any other device needs no Triton."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+_FEWEST_ROWS = 8192  # an estimate of where a fused product saves more than preparing its operands costs
+# Gluon's interface is not settled, so only the versions for which the kernels are known to compile.
+GLUON_VERSIONS = "3.6.", "3.7.", "3.8.", "3.9."
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def takes_fused_products(x: Tensor) -> bool:
+    """For a matrix that is a product's first operand, or its result."""
+    return _is_hopper(x.device) and x.dtype == torch.bfloat16 and len(x) >= _FEWEST_ROWS
+
+
+def runs_gluon(x: Tensor) -> bool:
+    if not _is_hopper(x.device):
+        return False
+    import triton
+
+    return triton.__version__.startswith(GLUON_VERSIONS)
