@@ -8,6 +8,8 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+REGISTERS = gl.constexpr(168)  # for each thread, when 12 warps fill a multiprocessor
+
 
 @builtin
 def _add_async(descriptor, at, source, _semantic=None):

@@ -24,23 +24,23 @@ def _backward_results(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again:
 
 
 def _forward(x: Tensor, weights: Tensor, keep: bool) -> tuple[Tensor, ...]:
-    from layers._gated import triton_products
+    from layers._gated import kernels
 
-    triton_products.forward_(x, weights, *(results := _forward_results(x, weights, keep)))
+    kernels.forward_(x, weights, *(results := _forward_results(x, weights, keep)))
     return results
 
 
 def _backward(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again: bool) -> tuple[Tensor, ...]:
-    from layers._gated import gluon_gradient
+    from layers._gated import kernels
 
-    gluon_gradient.backward_(dy, down, gate, up, *(results := _backward_results(dy, down, gate, up, again)))
+    kernels.backward_(dy, down, gate, up, *(results := _backward_results(dy, down, gate, up, again)))
     return results
 
 
 torch.library.define(
     "funczoo::gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)", tags=_ANY_STRIDES
 )
-torch.library.impl("funczoo::gated_product", "default", _forward)
+torch.library.impl("funczoo::gated_product", "cuda", _forward)
 torch.library.register_fake("funczoo::gated_product", _forward_results)
 torch.library.define(
     "funczoo::gated_gradient",

@@ -62,10 +62,6 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
-def _takes_odds(hidden: Tensor) -> bool:
-    return takes_fused_products(hidden) and hidden.shape[1] % 16 == 0
-
-
 @autocast_as(())
 def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Any:
     dtype = at_least_float32(hidden.dtype)
@@ -75,20 +71,20 @@ def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None
     for group, tokens in chunks(hidden, weight.shape[1]):
         if tokens.start == 0:
             matrix = weight[group].to(hidden.dtype)
-        rows, own, factors = hidden[group, tokens], targets[group, tokens], None
+        rows, own = hidden[group, tokens], targets[group, tokens]
         scale = None if weights is None else weights[group, tokens]
-        if scale is not None and softcap is None and _takes_odds(rows):
-            from layers._head.triton_odds import losses_and_gradient
+        if scale is not None and softcap is None and takes_fused_products(hidden[group]) and rows.shape[1] % 16 == 0:
+            from layers._head.triton_odds import losses_and_gradients_
 
-            losses[group, tokens], logits, factors = losses_and_gradient(rows, matrix, own, scale)
+            losses[group, tokens], logits, rows = losses_and_gradients_(
+                rows, matrix, own, scale, dhidden[group, tokens]
+            )
         else:
             logits = rows @ matrix.T
             losses[group, tokens] = _losses_and_gradient_(logits, own, scale, softcap)
-        if weights is not None:
-            drows = torch.mm(logits, matrix, out=dhidden[group, tokens])
-            if factors is not None:
-                drows *= factors
-                rows = torch.mul(rows, factors, out=torch.empty_like(rows))
+            if scale is not None:
+                torch.mm(logits, matrix, out=dhidden[group, tokens])
+        if scale is not None:
             _add_product_(dweight[group], logits.T, rows, first=tokens.start == 0)
         del logits
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))

@@ -1,8 +1,8 @@
-"""Cross-entropy and its gradient with no pass over the logits: their product stores exp(logit - shift) in their place.
+"""Cross-entropy and its gradients with no pass over the logits: the product stores exp(logit - shift) in their place.
 
-Those *odds* are the softmax times a factor for each row, which the caller applies to something far smaller. bfloat16 has
-float32's range, so the target's logit can serve as the shift. If it is too far below the largest in some row, the product
-runs again with the largest. The device decides that itself, and otherwise the second launch does nothing.
+Those *odds* are the softmax times a factor for each row, which is then applied to matrices far smaller. bfloat16 has
+float32's range, so the target's logit can serve as the shift. If it is too far below the largest in some row, the
+product runs again with the largest. The device decides that itself, and otherwise the second launch does nothing.
 """
 
 import math
@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layers._head.ops import NO_TARGET
 from layers._triton import ceil_div, launching_on
-from layers._triton_products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, launch, product_tile, tiles
+from layers._triton_products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, programs_on
 
 _LARGEST = 40  # of logit - shift. The rest of the range is for the sum, and for dividing by it.
 _CHOSEN = tl.constexpr(64)  # rows for each program of `_target_logits`
@@ -42,7 +43,10 @@ def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K, V: tl.constexp
     programs = tl.num_programs(0)
     finished = tl.program_id(0) - programs  # with one counter for both ends of the loop, Triton would not overlap them
     for tile in tl.range(tl.program_id(0), count_tiles(M, V) * tl.load(Wanted).to(tl.int32), programs, flatten=True):
-        logits = product_tile(Hidden, Weight, tile, M, V, K, True)
+        m, n = corner(tile, M, V)
+        logits = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for k in range(tl.cdiv(K, DEPTH)):
+            logits = tl.dot(Hidden.load([m, k * DEPTH]), Weight.load([n, k * DEPTH]).T, logits)
         finished += programs
         m, n = corner(finished, M, V)
         rows = m + tl.arange(0, ROWS)
@@ -55,29 +59,46 @@ def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K, V: tl.constexp
         Odds.store([m, n], odds.to(Odds.dtype))
 
 
-def losses_and_gradient(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-    """For hidden [N, D] and weight [V, D]: losses [N], and the gradient for the logits as [N, V] times [N, 1].
+@triton.jit
+def _scale_rows(Hidden, Scaled, DHidden, Factors, K: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside, factor = row * K + columns, columns < K, tl.load(Factors + row)
+    tl.store(Scaled + at, tl.load(Hidden + at, inside) * factor, inside)
+    tl.store(DHidden + at, tl.load(DHidden + at, inside) * factor, inside)
 
-    Targets and weights are as in `triton_softmax`. D is a multiple of 16.
+
+def losses_and_gradients_(
+    hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, dhidden: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fills dhidden, and gives the losses [N], a [N, V] and b [N, D], where a.T @ b is the gradient for the weight.
+
+    hidden is [N, D] and weight [V, D], with D a multiple of 16. Targets and weights are as in `triton_softmax`.
     """
-    (count, width), vocab = hidden.shape, len(weight)
-    hidden, weight, targets, counted = dense(hidden), dense(weight), targets.contiguous(), targets != NO_TARGET
-    chosen = weights.new_empty(count)
     with launching_on(hidden.device):
+        (count, width), vocab = hidden.shape, len(weight)
+        hidden, weight, targets, counted = dense(hidden), dense(weight), targets.contiguous(), targets != NO_TARGET
+        chosen = hidden.new_empty(count, dtype=torch.float32)
         _target_logits[(ceil_div(count, _CHOSEN.value),)](hidden, weight, targets, chosen, count, vocab, width)
-    padded = hidden.new_empty(count, vocab + -vocab % 16)
-    sums, tops = chosen.new_empty(2, ceil_div(vocab, COLUMNS.value), count)
-    matrices = tiles(hidden, ROWS, DEPTH), tiles(weight, COLUMNS, DEPTH), tiles(padded, ROWS, COLUMNS)
+        padded = hidden.new_empty(count, vocab + -vocab % 16)
+        sums, tops = chosen.new_empty(2, ceil_div(vocab, COLUMNS.value), count)
+        tiles = (hidden, ROWS, DEPTH), (weight, COLUMNS, DEPTH), (padded, ROWS, COLUMNS)
+        matrices = [TensorDescriptor.from_tensor(x, [rows.value, columns.value]) for x, rows, columns in tiles]
 
-    shifts = torch.where(counted, chosen, math.inf)
-    launch(_odds, hidden.device, *matrices, shifts, sums, tops, counted.new_ones(()), count, width, vocab)
-    excess = torch.where((top := tops.amax(0)) > _LARGEST, top, 0)
-    shifts += excess
-    launch(_odds, hidden.device, *matrices, shifts, sums, tops, excess.any(), count, width, vocab)
+        def store_odds(wanted: Tensor) -> None:
+            start = _odds[(programs_on(hidden.device),)]
+            start(*matrices, shifts, sums, tops, wanted, count, width, vocab, num_warps=8, num_stages=3)
 
-    own = (chosen - shifts).exp()
-    totals = torch.maximum(sums.sum(0), own)  # rounding must not make a loss negative
-    target_odds = torch.where(counted, own - totals, 0).to(hidden.dtype)
-    odds = padded[:, :vocab].scatter_(1, targets.clamp(0, vocab - 1)[:, None], target_odds[:, None])
-    losses = torch.where(counted, totals.log() + (shifts - chosen), 0)
-    return losses, odds, torch.where(counted, weights / totals, 0)[:, None]
+        shifts = torch.where(counted, chosen, math.inf)
+        store_odds(counted.new_ones(()))
+        excess = torch.where((top := tops.amax(0)) > _LARGEST, top, 0)
+        shifts += excess
+        store_odds(excess.any())
+
+        own = (chosen - shifts).exp()
+        totals = torch.maximum(sums.sum(0), own)  # rounding must not make a loss negative
+        target_odds = torch.where(counted, own - totals, 0).to(hidden.dtype)
+        odds = padded[:, :vocab].scatter_(1, targets.clamp(0, vocab - 1)[:, None], target_odds[:, None])
+        torch.mm(odds, weight, out=dhidden)
+        factors, scaled = torch.where(counted, weights / totals, 0), torch.empty_like(hidden)
+        _scale_rows[(count,)](hidden, scaled, dhidden, factors, width, triton.next_power_of_2(width))
+        return torch.where(counted, totals.log() + (shifts - chosen), 0), odds, scaled

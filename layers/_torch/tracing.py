@@ -110,6 +110,12 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
     from torch.fx._lazy_graph_module import _use_lazy_graph_module
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    from layers._torch.repeats import Repeats
+
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with Repeats(mode):
+            return tuple(fn(*tensors))
+
     device, grad_enabled = default_device(), torch.is_grad_enabled()
     with (
         isolated(),
@@ -125,7 +131,7 @@ def _make_fx(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Layout]) -> f
             placeholders = [layout.empty() for layout in inputs]
         try:
             with mode:
-                graph = make_fx(lambda *xs: tuple(fn(*xs)))(*placeholders)
+                graph = make_fx(run)(*placeholders)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise DependsOnValues from error
         except (AssertionError, RuntimeError, TypeError) as error:

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx import Node
 
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
-from layers._hopper import runs_gluon, takes_fused_products
+from layers._hopper import takes_fused_products
 from parallel._jit import graphs
 from parallel._jit.graphs import Copier, append, aten, source
 
@@ -101,9 +101,7 @@ def _gated_gradient(graph: fx.Graph, dgate: Node) -> bool:
         if not (up and silu.target is aten.silu.default and _rows(source(silu)) is _rows(gate)):
             continue
         dup = _multiple(silu, d)
-        if not (dup and _is_product(product) and runs_gluon(product.meta["val"])):
-            continue
-        if set(graphs.readers(product)) != {scaled, dup}:
+        if not (dup and _is_product(product) and set(graphs.readers(product)) == {scaled, dup}):
             continue
         if _width(d) % WIDTH_MULTIPLE or len(scaled.users) > 1 or not (_takes_strides(dgate) and _takes_strides(dup)):
             continue

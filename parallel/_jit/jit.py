@@ -29,6 +29,7 @@ from layers._transforms.lift import Build, Lifted, lift, lift_result
 from layers._transforms.regions import COMPILER
 from parallel._jit import graphs
 from parallel._jit.calls import traced
+from parallel._jit.casts import move_casts
 from parallel._jit.donation import check_unshared, donate, span
 from parallel._jit.executable import Executable, build
 from parallel._jit.memory import Target, peak_bytes
@@ -38,7 +39,6 @@ from parallel._jit.regions import Compiler
 from parallel._jit.rehearsal import rehearsing
 from parallel._jit.schedule import schedule
 from parallel._jit.sharing import share_repeats
-from parallel._jit.widening import widen_late
 from parallel._torch.dtensor import Placed, from_local, to_local
 
 P = ParamSpec("P")
@@ -207,7 +207,7 @@ class Jitted(Generic[P, R]):
         graph, compiler = _traced(flat, layouts)
         share_repeats(graph, graphs.is_scalar)  # such as the gradient's norm; anything larger would be held meanwhile
         graphs.drop_dead(graph)
-        widen_late(graph)
+        move_casts(graph)
         if compiler.offloads:
             offload(graph)
         given = [i in self._donated for i, part in enumerate(parts) for _ in part.tensors]

@@ -1,4 +1,4 @@
-"""Compile our own GPU kernels in a second thread while Inductor compiles the pieces, by running each once on zeros.
+"""Compile our own GPU kernels in other threads while Inductor compiles the pieces, by running each once on zeros.
 
 Triton would otherwise compile them one after another, in the first call.
 """
@@ -6,6 +6,7 @@ Triton would otherwise compile them one after another, in the first call.
 import contextlib
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +18,7 @@ from layers._gated.ops import GRADIENT, PRODUCT
 from layers._torch.tracing import Layout
 from layers._transforms.flat import setting
 from parallel._jit import graphs
+from parallel._jit.donation import span
 
 _OPS = torch.ops.funczoo
 # Zeros are valid inputs for all of these, and they change none.
@@ -24,28 +26,30 @@ _KERNELS = {
     *(op.default for op in (_OPS.attention, _OPS.attention_backward, _OPS.head, _OPS.head_gradients)),
     *(PRODUCT, GRADIENT),
 }
-_PATIENCE = 2.0  # seconds. A build that ends sooner found its code on disk, and so will Triton.
-_SHARE = 1 / 8  # of the free memory, at most, for a call's tensors: Inductor times its kernels meanwhile
+_THREADS = 3
+_PATIENCE = 3.0  # seconds. A build that ends sooner found its code on disk, and so will Triton.
+_SHARE = 1 / 16  # of the free memory, at most, for a call's tensors: Inductor times its kernels meanwhile
 _SUBMIT: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("rehearsal", default=None)
 
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[None]:
     """Rehearsals end with this block."""
-    pool, over, known = ThreadPoolExecutor(1), threading.Event(), set()
+    pool, over, known, start = ThreadPoolExecutor(_THREADS), threading.Event(), set(), time.monotonic() + _PATIENCE
+
+    def run(op: Callable[..., Any], arguments: Any) -> None:
+        if not over.wait(start - time.monotonic()):
+            op(*map(_zeros, arguments))
 
     def submit(op: Callable[..., Any], arguments: Any) -> None:
-        if not known:
-            pool.submit(over.wait, _PATIENCE)
         if (key := repr((op, arguments))) not in known:
             known.add(key)
-            pool.submit(lambda: op(*map(_zeros, arguments)))  # whatever it raises, the real call will raise too
+            pool.submit(run, op, arguments)  # whatever it raises, the real call will raise too
 
     try:
         with setting(_SUBMIT, submit):
             yield
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
         over.set()
         pool.shutdown()
 
@@ -63,7 +67,7 @@ def _zeros(argument: Any) -> Any:
     if not isinstance(argument, Layout):
         return argument
     tensor = argument.empty()
-    tensor.untyped_storage().fill_(0)  # `zero_` refuses some strides
+    tensor.as_strided([span(argument) // tensor.itemsize], [1]).zero_()  # its own strides may overlap
     return tensor
 
 

@@ -11,8 +11,11 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
+
 from layers._attention import cuda, one_pass, triton_kernels
 from layers._attention.one_pass import launch
+from layers._hopper import GLUON_VERSIONS
 from tests.layers.test_kernels import MASKS, arange, assert_close, causal, check, documents, inputs, intervals, randn
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
@@ -21,8 +24,9 @@ BACK_END = SimpleNamespace(forward=triton_kernels.forward, backward=one_pass.bac
 
 COMPILE = """
 import types, torch, triton
-from layers._attention.one_pass import backward, launch
+from layers._attention.one_pass import backward
 from layers._attention.scores import Scores
+from layers._gated import kernels
 
 target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
 triton.runtime.driver.set_active(types.SimpleNamespace(
@@ -31,17 +35,18 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
 run = triton.JITFunction.run
 triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 x, bounds = torch.empty(1, 256, 2, 64, dtype=torch.bfloat16), torch.empty(1, 256, dtype=torch.int32)
-if launch._COMPILES:
-    backward(x, x, x, x, torch.empty(1, 2, 256), x, None, Scores(bounds, bounds, 0.125))
+backward(x, x, x, x, torch.empty(1, 2, 256), x, None, Scores(bounds, bounds, 0.125))
+kernels.programs_on, w = lambda device: 132, x.new_empty(256, 256)
+kernels.forward_(*[w] * 5), kernels.backward_(*[w] * 6)
 """
 
 
-def test_it_compiles_for_hopper_and_fits_its_shared_memory():
+@pytest.mark.skipif(not triton.__version__.startswith(GLUON_VERSIONS), reason="they are not used with this Triton")
+def test_the_kernels_in_gluon_compile_for_hopper_and_fit_its_shared_memory():
     env = os.environ | {"TRITON_INTERPRET": "0"}
     sizes = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, text=True, timeout=300).split()
-    if not sizes:
-        pytest.skip("not used with this version of Triton")
-    assert 100 << 10 < max(map(int, sizes)) <= 227 << 10
+    large = [size for size in map(int, sizes) if size > 100 << 10]
+    assert len(large) == 3 and max(large) <= 227 << 10
 
 
 MORE_MASKS = {

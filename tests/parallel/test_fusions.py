@@ -1,6 +1,6 @@
 """The fused products of a gated MLP, against float64.
 
-Without a GPU they run in float32: the forward one in Triton's interpreter, and in place of Gluon's, its definition.
+Without a GPU only the rewriting of the graph is tested, in float32, with the kernels' definitions in their place.
 """
 
 import pytest
@@ -10,13 +10,19 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import layers
 import parallel
+from layers._gated.ops import BLOCK
 from layers._transforms.remat import run_region
 from parallel._jit import executable, fusions
 
-pytest.importorskip("triton")
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason="needs Hopper or the interpreter")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason="needs Hopper, or no GPU")
 PLACE, ERROR = (("cuda", torch.bfloat16), 1.5e-2) if HOPPER else (("cpu", torch.float32), 1e-5)
+
+
+@torch.library.impl("funczoo::gated_product", "cpu")
+def gated_product(x, weights, keep):
+    gate, up = (x @ half.flatten(0, 1).T for half in weights.unflatten(0, (-1, 2, BLOCK)).unbind(1))
+    return F.silu(gate) * up, gate[: len(x) * keep], up[: len(x) * keep]
 
 
 @torch.library.impl("funczoo::gated_gradient", "cpu")
@@ -38,7 +44,6 @@ def launched(monkeypatch):
     monkeypatch.setattr(executable, "inductor", note)
     monkeypatch.setattr(executable, "_COMPILED", {})
     monkeypatch.setattr(fusions, "takes_fused_products", lambda x: x.dtype == PLACE[1])
-    monkeypatch.setattr(fusions, "runs_gluon", lambda x: True)
     return lambda: tuple(map(names.count, ("gated_product", "gated_gradient", "mm")))
 
 

@@ -237,6 +237,12 @@ def test_a_region_tells_apart_what_it_closes_over():
     assert jit(f)(torch.ones(())).item() == 6
 
 
+def graphs_built(monkeypatch):
+    built = []
+    monkeypatch.setattr("parallel._jit.jit.build", lambda x, _: built.append(x) or executable.build(x, False))
+    return built
+
+
 def test_a_blocks_gradients_wait_in_bfloat16_for_the_loops_that_read_them(monkeypatch):
     def f(weights, x):
         context = layers.Context.create(torch.zeros(len(x), dtype=torch.long))
@@ -248,10 +254,7 @@ def test_a_blocks_gradients_wait_in_bfloat16_for_the_loops_that_read_them(monkey
         """Each first gradient is read by two loops, and each second one by a product."""
         return [(da * 3 + a, da.sum(), db @ b) for (da, db), (a, b) in zip(grad(f)(weights, x), weights, strict=True)]
 
-    built = []
-    monkeypatch.setattr(
-        "parallel._jit.jit.build", lambda graph, _: built.append(graph) or executable.build(graph, False)
-    )
+    built = graphs_built(monkeypatch)
     inputs = [list(pair) for pair in torch.randn(3, 2, 4, 4)], torch.randn(5, 4).bfloat16()
     assert_close(jit(step)(*inputs), step(*inputs), rtol=0, atol=0)
     given = [
@@ -261,6 +264,36 @@ def test_a_blocks_gradients_wait_in_bfloat16_for_the_loops_that_read_them(monkey
         if x.shape == (4, 4)
     ]
     assert given.count(torch.bfloat16) == given.count(torch.float32) == 3
+
+
+@pytest.mark.parametrize("policy", ["none", "full"])
+def test_a_block_hands_its_cotangent_on_in_both_dtypes(policy, monkeypatch):
+    def f(weights, x):
+        context = layers.Context.create(torch.zeros(len(x), dtype=torch.long), remat=policy)
+        for w in weights:
+            x = context.block(lambda x, w: x + x.sin().bfloat16() @ w, x, w)
+        return x.square().sum()
+
+    built = graphs_built(monkeypatch)
+    inputs = list(torch.randn(3, 4, 4).bfloat16()), torch.randn(5, 4)
+    assert_close(jit(grad(f, (0, 1)))(*inputs), grad(f, (0, 1))(*inputs), rtol=0, atol=0)
+    last = built[0].find_nodes(op="call_function", target=calls.REGION)[-1]
+    handed = [
+        x.meta["val"].dtype for x in last.args[0] if x.args and x.args[0].meta.get("region") is last.meta["region"]
+    ]
+    assert handed == [torch.float32, torch.bfloat16]
+
+
+def test_a_repeated_operation_is_told_from_a_similar_one():
+    def f(x, n):
+        constant = torch.tensor(2)
+        again = [(x + 1, n + 1, n + 1.0, n + True, x.T + 1, x + constant, int(constant + 1), x.detach()) for _ in "ab"]
+        y = x.sin()
+        x.sin().detach().add_(1), y.detach().mul_(2)
+        return again, y
+
+    inputs = torch.randn(2, 3), torch.arange(3)
+    assert_close(jit(f)(*inputs), f(*inputs), check_stride=True)
 
 
 def test_work_repeated_for_each_weight_compiles_once(monkeypatch):

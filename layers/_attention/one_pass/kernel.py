@@ -1,7 +1,7 @@
 """A program owns one tile of keys, and takes a *step* for each tile of queries, of each head, that sees them.
 
 Its warps have separate jobs, and meet only at barriers in shared memory. One loads. Two groups of four each compute for
-half of the keys, out of step with each other, so that one's exponentials overlap the other's products. dq needs the
+half of the keys, at its own pace, so that one's exponentials overlap the other's products. dq needs the
 score gradients of both halves, so each group makes half of its rows a step later, and another warp adds those to
 memory.
 
@@ -113,14 +113,12 @@ def _stage_dq(dq, dqs, added, step, PART: gl.constexpr):
 @gluon.jit
 def _compute_step(state, fixed, tile, head, MASKED: gl.constexpr, PART: gl.constexpr):
     step, dk, dv = state
-    kv, dscores, dqs, buffers, signals, first_key, scale, go = fixed
+    kv, dscores, dqs, buffers, signals, first_key, scale = fixed
     qs, douts, offsets, spans = buffers
-    started, loaded, read, written, used, made, added = signals
+    loaded, read, written, used, made, added = signals
     slot, zero = step & 1, step >> 31  # were it known to be 0, all addresses in k and v would be held in registers
     k, v = kv.index(zero), kv.index(zero + 1)
     q, dout = _matrix(qs.index(slot)), _matrix(douts.index(slot))
-    if PART == 1:
-        mbarrier.wait(started.index(1), 0, step < go)
     wait(loaded, step)
     x = _offset_product(_matrix(k).slice(HALF * PART, HALF), q, offsets.index(slot), 0)
     dp = _offset_product(_matrix(v).slice(HALF * PART, HALF), dout, offsets.index(slot), 8)
@@ -134,8 +132,6 @@ def _compute_step(state, fixed, tile, head, MASKED: gl.constexpr, PART: gl.const
     wait(used, step - 2)
     ds = (p * warpgroup_mma_wait(0, [dp])).to(q.dtype)
     dscores.index(slot).slice(HALF * PART, HALF).store(ds)
-    if PART == 0:
-        mbarrier.arrive(started.index(1), pred=step == 0)
     dq = _start_dq(dscores, k, written, step - 1, PART)  # in the first step it is of nothing, and is dropped
     dv, dk = _accumulate(dv, p.to(q.dtype), dout), _accumulate(dk, ds, q)
     _stage_dq(warpgroup_mma_wait(2, [dq]), dqs, added, step - 1, PART)
@@ -149,11 +145,11 @@ def _compute_step(state, fixed, tile, head, MASKED: gl.constexpr, PART: gl.const
 
 
 @gluon.jit
-def _compute(results, S, fixed, Walks, column, group, PART: gl.constexpr):
-    kv, dscores, dqs, _, signals, first_key, scale, go = fixed
-    started, _, _, written, _, made, added = signals
+def _compute(results, S, started, fixed, Walks, column, group, PART: gl.constexpr):
+    kv, dscores, dqs, _, signals, first_key, scale = fixed
+    _, _, written, _, made, added = signals
     zeros = gl.zeros([HALF, SIZE], gl.float32, _NARROW)
-    mbarrier.wait(started.index(0), 0)
+    mbarrier.wait(started, 0)
     steps, dk, dv = _walk(_compute_step, (gl.to_tensor(0), zeros, zeros), fixed, Walks, column, group, PART)
     if steps > 0:
         last = warpgroup_mma_wait(0, [_start_dq(dscores, kv.index(0), written, steps - 1, PART)])
@@ -168,31 +164,35 @@ def _compute(results, S, fixed, Walks, column, group, PART: gl.constexpr):
     gl.store(DV + at, dv.to(kv.dtype), tokens < S)
 
 
-@gluon.jit(do_not_specialize=["T", "S", "H", "share", "group", "go"])
-def gradients(Q, K, V, DOut, Offsets, Spans, Sums, DK, DV, Walks, scale, T, S, H, share, group, go):
+@gluon.jit(do_not_specialize=["T", "S", "H", "share", "group"])
+def gradients(Q, K, V, DOut, Offsets, Spans, Sums, DK, DV, Walks, scale, T, S, H, share, group):
     program, key_heads, columns, tiles = gl.program_id(0), H // group, gl.cdiv(S, TILE), gl.cdiv(T, TILE)
     b, g, tile = program // key_heads // columns, program % key_heads, program // key_heads % columns
     column, first_key = b // share * columns + tile, tile * TILE
 
     dscores = gl.allocate_shared_memory(Q.dtype, [2, TILE, TILE], gl.NVMMASharedLayout(128, 16, 2))
-    kv, dqs, buffers = buffers_for(K, 2), buffers_for(Sums, 2), (buffers_for(Q, 2), buffers_for(DOut, 2), buffers_for(Offsets, 2), buffers_for(Spans, 2))
-    started = barriers(2, 1)  # k and v are there; the first group is half a step ahead
+    kv, dqs, buffers = (
+        buffers_for(K, 2),
+        buffers_for(Sums, 2),
+        (buffers_for(Q, 2), buffers_for(DOut, 2), buffers_for(Offsets, 2), buffers_for(Spans, 2)),
+    )
+    started = barriers(1, 1).index(0)  # of `kv`
     loaded, read = barriers(2, 1), barriers(2, 2)  # of `buffers`
     written, used = barriers(2, 2), barriers(2, 2)  # of `dscores`
     made, added = barriers(2, 1), barriers(2, 1)  # of each group's `dqs`
-    mbarrier.expect(started.index(0), 2 * K.block_type.nbytes)
-    load_async(K, [b, g, first_key, 0], started.index(0), kv.index(0))
-    load_async(V, [b, g, first_key, 0], started.index(0), kv.index(1))
+    mbarrier.expect(started, 2 * K.block_type.nbytes)
+    load_async(K, [b, g, first_key, 0], started, kv.index(0))
+    load_async(V, [b, g, first_key, 0], started, kv.index(1))
 
     start = (b.to(gl.int64) * S * key_heads + g) * SIZE
     results, first_tile = (DK + start, DV + start, key_heads * SIZE), (b * H + g * group) * tiles
-    computing = kv, dscores, dqs, buffers, (started, loaded, read, written, used, made, added), first_key, scale, go
+    computing = kv, dscores, dqs, buffers, (loaded, read, written, used, made, added), first_key, scale
     loading = Q, DOut, Offsets, Spans, buffers, loaded, read, b, g * group, first_tile, tiles
     adding = Sums, dqs, made, added, first_tile, tiles
     gl.warp_specialize(
         [
-            (_compute, (results, S, computing, Walks, column, group, 0)),
-            (_compute, (results, S, computing, Walks, column, group, 1)),
+            (_compute, (results, S, started, computing, Walks, column, group, 0)),
+            (_compute, (results, S, started, computing, Walks, column, group, 1)),
             (_copy, (gl.constexpr(_load_step), loading, Walks, column, group, 0)),
             (_copy, (gl.constexpr(_add_step), adding, Walks, column, group, 0)),
             (_copy, (gl.constexpr(_add_step), adding, Walks, column, group, 1)),

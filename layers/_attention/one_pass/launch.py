@@ -13,7 +13,6 @@ from layers._triton import ceil_div, launching_on
 
 _SIZE, _TILE, _OFFSETS = staging.SIZE.value, staging.TILE.value, staging.OFFSETS.value
 _FEWEST_SCORES = 1 << 30  # a smaller call is bound by the host, and this one has more to launch
-_REGISTERS = 168  # for each of 12 warps at the start; the kernel then shares them out
 
 
 def supports(q: Tensor, k: Tensor, scores: Scores) -> bool:
@@ -30,10 +29,10 @@ def supports(q: Tensor, k: Tensor, scores: Scores) -> bool:
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores, go=1
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
     from layers._attention.one_pass.kernel import gradients
-    from layers._gluon import described
+    from layers._gluon import REGISTERS, described
 
     (batch, T, heads, _), (S, key_heads) = q.shape, k.shape[1:3]
     rule, tiles = make_rule(scores, batch), batch * ceil_div(T, _TILE)
@@ -52,9 +51,8 @@ def backward(
             described(sums, [16, 256], 0),
             *(dk, dv, schedule.query_walks(rule, S, _TILE, _TILE)),
             *(rule.scale, T, S, heads, share, heads // key_heads),
-            go,
             num_warps=4,
-            maxnreg=_REGISTERS,
+            maxnreg=REGISTERS.value,  # at the start; the kernel then shares them out
         )
         dq = q.new_empty(q.shape)
         staging.finish[(tiles * heads,)](sums, dq, rule.scale, T, heads)

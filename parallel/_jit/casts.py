@@ -1,0 +1,94 @@
+"""Move casts across the borders of regions, to where they fuse with a loop that runs anyway. No value changes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import getitem
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from parallel._jit import graphs
+from parallel._jit.calls import REGION, Region
+from parallel._jit.graphs import aten, source
+from parallel._jit.partition import is_cheap
+from parallel._torch.tracing import run_on_fakes
+
+_CAST = aten._to_copy.default
+
+
+def move_casts(graph: fx.Graph) -> None:
+    by_region = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=REGION):
+        if isinstance(node.meta["region"], Region):
+            by_region[node.meta["region"]].append(node)
+    for calls in by_region.values():
+        _widen_late(graph, calls)
+        _narrow_early(graph, calls)
+
+
+def _widen_late(graph: fx.Graph, calls: list[Node]) -> None:
+    """A block's weight gradients come out of bfloat16 products. They can stay so until the optimizer reads them."""
+    inner = calls[0].meta["region"].graph
+    results, items = graphs.outputs(inner), [item for call in calls for item in call.users]
+    needed_wide = {_position(item) for item in items if not all(map(is_cheap, item.users))}
+    moved = {
+        i
+        for i, result in enumerate(results)
+        if i not in needed_wide and result.target is _CAST and _is_narrow(source(result), of=result)
+        if graphs.base(source(result)).op != "placeholder"
+    }
+    if not moved:
+        return
+    _revise(calls, graphs.placeholders(inner), [source(x) if i in moved else x for i, x in enumerate(results)])
+    for item in (item for item in items if _position(item) in moved):
+        wide, item.meta["val"] = item.meta["val"], source(item).meta["val"][_position(item)]
+        for user in list(item.users):  # one cast for all would be stored, as they end up in different pieces
+            with graph.inserting_before(user):
+                cast = graph.call_function(_CAST, (item,), {"dtype": wide.dtype})
+            cast.meta["val"] = wide
+            user.replace_input_with(item, cast)
+
+
+def _narrow_early(graph: fx.Graph, calls: list[Node]) -> None:
+    """A block's backward pass begins by rounding the cotangent that the one before has just stored. Let that do it."""
+    inner = calls[0].meta["region"].graph
+    inputs, results = graphs.placeholders(inner), graphs.outputs(inner)
+    for i, wide in enumerate(inputs if len(calls) > 1 else ()):
+        cast = next((user for user in wide.users if user.target is _CAST and _is_narrow(user, of=wide)), None)
+        given: list[Node] = [call.args[0][i] for call in calls]  # type: ignore[index, misc]
+        chained = all(x.target is getitem and source(x) is call for x, call in zip(given[1:], calls, strict=False))
+        if cast is None or not chained or len(set(map(_position, given[1:]))) > 1:
+            continue
+        made = results[_position(given[1])]
+        if not is_cheap(made) or graphs.layout(made) != graphs.layout(wide):
+            continue
+        dtype = graphs.layout(cast).dtype
+        _revise(calls, [*inputs, cast], [*results, extra := graphs.append(inner, _CAST, made, dtype=dtype)])
+        inner.erase_node(extra)  # other regions may still call the old graph
+        with graph.inserting_before(calls[0]):
+            narrow = [graphs.call(graph, _CAST, given[0], dtype=dtype)]
+        for call in calls[:-1]:
+            with graph.inserting_after(call):
+                narrow.append(graphs.call(graph, getitem, call, len(results)))
+        for call, x in zip(calls, narrow, strict=True):
+            call.update_arg(0, [*call.args[0], x])  # type: ignore[misc]
+        return
+
+
+def _position(item: Node) -> int:
+    return item.args[1]  # type: ignore[return-value]
+
+
+def _is_narrow(node: Node, of: Node) -> bool:
+    narrow = graphs.layout(node)
+    return narrow.dtype in (torch.bfloat16, torch.float16) and graphs.layout(of) == narrow._replace(dtype=torch.float32)
+
+
+def _revise(calls: list[Node], inputs: Sequence[Node], results: Sequence[Node]) -> None:
+    """Let the calls go to a copy of their region, with these of its nodes as inputs and results."""
+    new = Region(graphs.rewired(results[0].graph, inputs, results), saved=len(results))
+    values = run_on_fakes(lambda: [layout.empty() for layout in new.outputs], (), {})
+    for call in calls:
+        call.update_arg(1, new.number)
+        call.meta |= {"region": new, "val": values}
