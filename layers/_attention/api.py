@@ -11,6 +11,7 @@ from layers._attention import rules
 from layers._attention.block import Queries
 from layers._attention.scores import Dense
 from layers._dtypes import at_least_float32
+from layers._hopper import runs_gluon
 from layers._masks.mask import Mask, Node, node_of
 from layers._masks.resolve import Grid
 from layers._softcap import check_softcap
@@ -70,6 +71,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
         dense = None
         if queries.form == "full" or (queries.form == "causal" and grid.queries in (1, grid.keys)):
             dense = Dense(0, grid.keys, queries.form == "causal" and grid.queries > 1)
+        if queries.flags and q.shape[-1] == 64 and runs_gluon(q):
+            dense = None  # our own kernels are then as fast as cuDNN's, so the flags are not worth their wait
         block = queries.against(queries.lo, queries.hi, torch.arange(grid.keys, device=q.device), dense)
         return rules.forward(q, k, v, slopes, block)
 

@@ -28,8 +28,8 @@ from layers._transforms.flat import AMBIENT, Tensors, autocast_as, autocast_stat
 from layers._transforms.lift import Build, Lifted, lift, lift_result
 from layers._transforms.regions import COMPILER
 from parallel._jit import graphs
+from parallel._jit.borders import cross_borders
 from parallel._jit.calls import traced
-from parallel._jit.casts import move_casts
 from parallel._jit.donation import check_unshared, donate, span
 from parallel._jit.executable import Executable, build
 from parallel._jit.memory import Target, peak_bytes
@@ -207,7 +207,7 @@ class Jitted(Generic[P, R]):
         graph, compiler = _traced(flat, layouts)
         share_repeats(graph, graphs.is_scalar)  # such as the gradient's norm; anything larger would be held meanwhile
         graphs.drop_dead(graph)
-        move_casts(graph)
+        cross_borders(graph)
         if compiler.offloads:
             offload(graph)
         given = [i in self._donated for i, part in enumerate(parts) for _ in part.tensors]

@@ -1,4 +1,4 @@
-"""Move casts across the borders of regions, to where they fuse with a loop that runs anyway. No value changes."""
+"""Move work across the borders of regions, to where it fuses with a loop that runs anyway. No value changes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from layers._transforms.flat import select
 from parallel._jit import graphs
 from parallel._jit.calls import REGION, Region
 from parallel._jit.graphs import aten, source
@@ -17,14 +18,27 @@ from parallel._torch.tracing import run_on_fakes
 _CAST = aten._to_copy.default
 
 
-def move_casts(graph: fx.Graph) -> None:
+def cross_borders(graph: fx.Graph) -> None:
     by_region = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=REGION):
         if isinstance(node.meta["region"], Region):
             by_region[node.meta["region"]].append(node)
     for calls in by_region.values():
+        _drop_unread(calls)
         _widen_late(graph, calls)
         _narrow_early(graph, calls)
+    graphs.drop_dead(graph)
+    _scale_late(graph)
+
+
+def _drop_unread(calls: list[Node]) -> None:
+    """A block is given the whole context, and what it does not read need not be made."""
+    inner = calls[0].meta["region"].graph
+    read = [bool(node.users) for node in graphs.placeholders(inner)]
+    if not all(read):
+        _revise(calls, select(graphs.placeholders(inner), read), graphs.outputs(inner))
+        for call in calls:
+            call.update_arg(0, list(select(call.args[0], read)))  # type: ignore[arg-type]
 
 
 def _widen_late(graph: fx.Graph, calls: list[Node]) -> None:
@@ -76,6 +90,18 @@ def _narrow_early(graph: fx.Graph, calls: list[Node]) -> None:
         return
 
 
+def _scale_late(graph: fx.Graph) -> None:
+    """The head scales its weight's gradient long before the one loop that reads it."""
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        tensors, readers = [x for x in node.all_input_nodes if not graphs.is_scalar(x)], list(graphs.readers(node))
+        if len(tensors) == len(readers) == 1 and is_cheap(readers[0]) and graphs.is_item(graphs.base(tensors[0])):
+            chain = [node]
+            while chain[-1] is not readers[0]:
+                chain += chain[-1].users
+            for link in chain[:-1]:
+                readers[0].prepend(link)
+
+
 def _position(item: Node) -> int:
     return item.args[1]  # type: ignore[return-value]
 
@@ -87,7 +113,7 @@ def _is_narrow(node: Node, of: Node) -> bool:
 
 def _revise(calls: list[Node], inputs: Sequence[Node], results: Sequence[Node]) -> None:
     """Let the calls go to a copy of their region, with these of its nodes as inputs and results."""
-    new = Region(graphs.rewired(results[0].graph, inputs, results), saved=len(results))
+    new = Region(graphs.rewired(calls[0].meta["region"].graph, inputs, results), saved=len(results))
     values = run_on_fakes(lambda: [layout.empty() for layout in new.outputs], (), {})
     for call in calls:
         call.update_arg(1, new.number)
