@@ -111,8 +111,10 @@ def time_case(run, batch, case, flags):
     first, _ = seconds_each(run, batch, case, 1)
     if batch.tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    for steps in (1,) if case.length > 32768 else (2, flags.repeats) if flags.device == "cuda" else (flags.repeats,):
-        seconds, loss = seconds_each(run, batch, case, steps)
+    short = case.length <= 32768
+    if short and flags.device == "cuda":
+        seconds_each(run, batch, case, 2)
+    seconds, loss = seconds_each(run, batch, case, flags.repeats if short else 1)
     if flags.device == "cpu":
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     else:

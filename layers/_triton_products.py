@@ -11,7 +11,7 @@ from torch import Tensor
 from layers._triton import INTERPRETED
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 256, 64))  # of one step of a product
-_BAND = tl.constexpr(16)  # tiles of rows that go through the columns together, to share them in the cache
+_BAND = tl.constexpr(1 << 23)  # values of the first operand, whose rows stay in the cache while the columns pass
 
 
 @triton.jit
@@ -20,10 +20,11 @@ def count_tiles(M, N):
 
 
 @triton.jit
-def corner(tile, M, N):
-    in_band = tl.cdiv(N, COLUMNS) * _BAND
-    first = tile // in_band * _BAND
-    height, within = tl.minimum(tl.cdiv(M, ROWS) - first, _BAND), tile % in_band
+def corner(tile, M, N, K: tl.constexpr):
+    BAND: tl.constexpr = max(_BAND // (ROWS * K), 8)
+    in_band = tl.cdiv(N, COLUMNS) * BAND
+    first = tile // in_band * BAND
+    height, within = tl.minimum(tl.cdiv(M, ROWS) - first, BAND), tile % in_band
     return (first + within % height) * ROWS, within // height * COLUMNS
 
 

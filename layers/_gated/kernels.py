@@ -14,6 +14,7 @@ from layers._triton import launching_on
 from layers._triton_products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, programs_on
 
 _STAGES = gl.constexpr(3)
+_STRIP = gl.constexpr(16)  # rows of a tile that are finished at once; more would not fit the registers
 
 
 @gluon.jit
@@ -22,7 +23,7 @@ def _load(operands, step, M, N: gl.constexpr, K: gl.constexpr):
     A, B, lefts, rights, loaded = operands
     tile, k = gl.program_id(0) + step // gl.cdiv(K, DEPTH) * gl.num_programs(0), step % gl.cdiv(K, DEPTH) * DEPTH
     if tile < count_tiles(M, N):
-        m, n = corner(tile, M, N)
+        m, n = corner(tile, M, N, K)
         mbarrier.expect(of_step(loaded, step), A.block_type.nbytes + B.block_type.nbytes)
         load_async(A, [m, k], of_step(loaded, step), of_step(lefts, step))
         load_async(B, [k, n] if B.block_shape[0] == DEPTH else [n, k], of_step(loaded, step), of_step(rights, step))
@@ -60,68 +61,65 @@ def _sigmoid(x):
 
 
 @gluon.jit
-def _places(band, n, height, WIDTH: gl.constexpr, N: gl.constexpr):
-    """For WIDTH columns of a band: its rows, its places in a matrix of N columns, and which rows exist."""
+def _places(strip, n, height, WIDTH: gl.constexpr, N: gl.constexpr):
+    """For WIDTH columns of a strip: its rows, its places in a matrix of N columns, and which rows exist."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
-    rows = gl.arange(0, band.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    rows = gl.arange(0, strip.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     return rows, rows * N + n + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :], rows < height
 
 
 @gluon.jit
-def _gate(band, tensors, m, n, M, N: gl.constexpr):
-    """The band holds the gate's columns, and then as many of up's."""
+def _gate(strip, tensors, m, n, M, N: gl.constexpr):
+    """The strip holds the gate's columns, and then as many of up's."""
     Hidden, Gate, Up = tensors
-    _, at, inside = _places(band, n // 2, M - m, COLUMNS // 2, N // 2)
+    _, at, inside = _places(strip, n // 2, M - m, COLUMNS // 2, N // 2)
     start = m.to(gl.int64) * (N // 2)
-    gate = band.slice(0, COLUMNS // 2, 1).load(at.type.layout)
-    up = band.slice(COLUMNS // 2, COLUMNS // 2, 1).load(at.type.layout)
+    gate = strip.slice(0, COLUMNS // 2, 1).load(at.type.layout)
+    up = strip.slice(COLUMNS // 2, COLUMNS // 2, 1).load(at.type.layout)
     if Gate is not None:
         gl.store(Gate + start + at, gate, inside)
         gl.store(Up + start + at, up, inside)
     wide = gate.to(gl.float32)
-    gl.store(Hidden + start + at, (wide * _sigmoid(wide) * up.to(gl.float32)).to(band.dtype), inside)
+    gl.store(Hidden + start + at, (wide * _sigmoid(wide) * up.to(gl.float32)).to(strip.dtype), inside)
 
 
 @gluon.jit
-def _back_through_gate(band, tensors, m, n, M, N: gl.constexpr):
+def _back_through_gate(strip, tensors, m, n, M, N: gl.constexpr):
     Gate, Up, Both, Hidden = tensors
-    rows, at, inside = _places(band, n, M - m, COLUMNS, N)
+    rows, at, inside = _places(strip, n, M - m, COLUMNS, N)
     start = m.to(gl.int64) * N
     gate, up = gl.load(Gate + start + at, inside).to(gl.float32), gl.load(Up + start + at, inside).to(gl.float32)
-    dhidden, share = band.load(at.type.layout).to(gl.float32), _sigmoid(gate)
+    dhidden, share = strip.load(at.type.layout).to(gl.float32), _sigmoid(gate)
     active, Left = gate * share, Both + 2 * start + (at + rows * N)
-    gl.store(Left, (dhidden * up * (share + active - active * share)).to(band.dtype), inside)
-    gl.store(Left + N, (dhidden * active).to(band.dtype), inside)
+    gl.store(Left, (dhidden * up * (share + active - active * share)).to(strip.dtype), inside)
+    gl.store(Left + N, (dhidden * active).to(strip.dtype), inside)
     if Hidden is not None:
-        gl.store(Hidden + start + at, (active * up).to(band.dtype), inside)
+        gl.store(Hidden + start + at, (active * up).to(strip.dtype), inside)
 
 
 @gluon.jit
-def _finish(FINISH: gl.constexpr, tensors, result, given, taken, M, N: gl.constexpr, _BAND: gl.constexpr):
+def _finish(FINISH: gl.constexpr, tensors, result, given, taken, M, N: gl.constexpr, K: gl.constexpr):
     for i in range(gl.cdiv(count_tiles(M, N) - gl.program_id(0), gl.num_programs(0))):
-        m, n = corner(gl.program_id(0) + i * gl.num_programs(0), M, N)
+        m, n = corner(gl.program_id(0) + i * gl.num_programs(0), M, N, K)
         wait(given, i)
-        for first in gl.static_range(0, ROWS, _BAND):
-            FINISH(result.slice(first, _BAND), tensors, m + first, n, M, N)
+        for first in gl.static_range(0, ROWS, _STRIP):
+            FINISH(result.slice(first, _STRIP), tensors, m + first, n, M, N)
         barrier()
         mbarrier.arrive(taken.index(0))
 
 
 @gluon.jit(do_not_specialize=["M"])
-def _product(A, B, FINISH: gl.constexpr, tensors, M, N: gl.constexpr, K: gl.constexpr, _BAND: gl.constexpr):
+def _product(A, B, FINISH: gl.constexpr, tensors, M, N: gl.constexpr, K: gl.constexpr):
     result = gl.allocate_shared_memory(A.dtype, [ROWS, COLUMNS], A.layout)
     given, taken = barriers(1, 1), barriers(1, 1)
     gl.warp_specialize(
         [
             (_multiply, (A, B, result, given, taken, M, N, K)),
-            (_finish, (FINISH, tensors, result, given, taken, M, N, _BAND)),
+            (_finish, (FINISH, tensors, result, given, taken, M, N, K)),
         ],
         worker_num_warps=[4],
         worker_num_regs=[REGISTERS],
     )
-
-
-BAND = 16
 
 
 def _launch(a: Tensor, b: Tensor, transposed: bool, finish: object, tensors: tuple[Tensor, ...]) -> None:
@@ -130,7 +128,7 @@ def _launch(a: Tensor, b: Tensor, transposed: bool, finish: object, tensors: tup
     start = _product[(programs_on(a.device),)]
     with launching_on(a.device):
         operands = described(dense(a), left), described(dense(b), right)
-        start(*operands, finish, wanted, *sizes, BAND, num_warps=8, maxnreg=REGISTERS.value)
+        start(*operands, finish, wanted, *sizes, num_warps=8, maxnreg=REGISTERS.value)
 
 
 def forward_(x: Tensor, weights: Tensor, hidden: Tensor, gate: Tensor, up: Tensor) -> None:

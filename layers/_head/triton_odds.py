@@ -39,16 +39,16 @@ def _target_logits(Hidden, Weight, Targets, Chosen, M, V, K):
 
 
 @triton.jit(do_not_specialize=["M"])
-def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K, V: tl.constexpr):
+def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K: tl.constexpr, V: tl.constexpr):
     programs = tl.num_programs(0)
     finished = tl.program_id(0) - programs  # with one counter for both ends of the loop, Triton would not overlap them
     for tile in tl.range(tl.program_id(0), count_tiles(M, V) * tl.load(Wanted).to(tl.int32), programs, flatten=True):
-        m, n = corner(tile, M, V)
+        m, n = corner(tile, M, V, K)
         logits = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(tl.cdiv(K, DEPTH)):
             logits = tl.dot(Hidden.load([m, k * DEPTH]), Weight.load([n, k * DEPTH]).T, logits)
         finished += programs
-        m, n = corner(finished, M, V)
+        m, n = corner(finished, M, V, K)
         rows = m + tl.arange(0, ROWS)
         x = logits - tl.load(Shifts + rows, rows < M, 0.0)[:, None]
         if V % COLUMNS.value:

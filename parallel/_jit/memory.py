@@ -16,7 +16,7 @@ from parallel._jit import graphs
 from parallel._jit.calls import REGION
 from parallel._jit.graphs import aten, is_alias, is_item, source
 from parallel._jit.loops import LoopCall
-from parallel._jit.offload import MOVE
+from parallel._jit.offload import moves_to_host
 from parallel._jit.partition import is_cheap, reduces
 from parallel._jit.pieces import Piece, pieces
 from parallel._torch.collectives import WAIT
@@ -85,7 +85,7 @@ def _is_loop(node: Node) -> bool:
 
 
 def _bytes(node: Node, target: Target) -> int:
-    on_host = target.gpu and node.target is MOVE and source(node).target is not MOVE
+    on_host = target.gpu and moves_to_host(node)
     return 0 if on_host or node.target is aten.copy_.default else sum(x.nbytes for x in graphs.values(node))
 
 
@@ -109,5 +109,5 @@ def _scratch(node: Node, target: Target, known: dict[int, int]) -> int:
             logits * (hidden.itemsize + widened) + (weight.dtype != hidden.dtype) * weight[0].numel() * hidden.itemsize
         )
     if node.target is ops.attention_backward.default and target.gpu:
-        return 4 * source(node).meta["val"].nbytes  # cuDNN's float32 dq, and dk and dv for every query head
+        return 4 * source(node).meta["val"].nbytes  # at most: a float32 dq, and dk and dv for every query head
     return 0

@@ -41,8 +41,11 @@ def offload(graph: fx.Graph) -> None:
 
 def pinned_bytes(graph: fx.Graph) -> int:
     """What a graph keeps in the host's memory. torch rounds each allocation up to a power of two."""
-    outward = [node for node in graph.nodes if node.target is MOVE and graphs.source(node).target is not MOVE]
-    return sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in outward)
+    return sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in filter(moves_to_host, graph.nodes))
+
+
+def moves_to_host(node: Node) -> bool:
+    return node.target is MOVE and graphs.source(node).target is not MOVE
 
 
 def _is_activation(x: Node) -> bool:
