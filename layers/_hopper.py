@@ -17,7 +17,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 def takes_fused_products(x: Tensor) -> bool:
     """For a matrix that is a product's first operand, or its result."""
-    return x.dtype == torch.bfloat16 and len(x) >= _FEWEST_ROWS and runs_gluon(x)
+    return x.dtype == torch.bfloat16 and len(x) >= _FEWEST_ROWS and _is_hopper(x.device)
 
 
 def runs_gluon(x: Tensor) -> bool:

@@ -29,7 +29,8 @@ def corner(tile, M, N, K: tl.constexpr):
 
 
 def dense(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    """`contiguous` would keep the stride of a single row."""
+    return x if x.stride() == (x.shape[1], 1) and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
 
 
 def programs_on(device: torch.device) -> int:

@@ -36,7 +36,8 @@ class Job:
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        env = os.environ | meeting | {"WORLD_SIZE": str(world)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | meeting | {"WORLD_SIZE": str(world)} | hidden
         context = multiprocessing.get_context("spawn") if gpu else _CONTEXT
         self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + limit
         self._logs = [Path(self._folder.name, str(rank)) for rank in range(world)]
@@ -44,7 +45,7 @@ class Job:
         for rank, log in enumerate(self._logs):
             log.touch()
             self.ranks.append(context.Process(target=_main, args=(fn, args, env | {"RANK": str(rank)}, log)))
-            with mock.patch.dict(os.environ, {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}):  # for the fork server too
+            with mock.patch.dict(os.environ, hidden):  # for the fork server too
                 self.ranks[-1].start()
 
     def __enter__(self):

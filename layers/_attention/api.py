@@ -72,7 +72,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
         if queries.form == "full" or (queries.form == "causal" and grid.queries in (1, grid.keys)):
             dense = Dense(0, grid.keys, queries.form == "causal" and grid.queries > 1)
         if queries.flags and q.shape[-1] == 64 and runs_gluon(q):
-            dense = None  # our own kernels are then as fast as cuDNN's, so the flags are not worth their wait
+            dense = None  # there our own kernels are no slower than cuDNN's, so the flags are not worth their wait
         block = queries.against(queries.lo, queries.hi, torch.arange(grid.keys, device=q.device), dense)
         return rules.forward(q, k, v, slopes, block)
 

@@ -1,4 +1,4 @@
-"""The GPU back end: cuDNN for blocks known to be dense, and our Triton kernels for everything else.
+"""The GPU back end: cuDNN for blocks known to be dense, and our own kernels for the rest or where they are faster.
 
 `forward` and `backward` are as `scores.py` describes them. Neither waits for the device.
 """

@@ -20,6 +20,8 @@ _VALUES = bool, int, float, str, type(None)
 class Repeats(TorchDispatchMode):
     """Enter it inside the traced function."""
 
+    supports_higher_order_operators = True  # it passes them on
+
     def __init__(self, fakes: FakeTensorMode) -> None:
         super().__init__()
         self._fakes, self._proxies = fakes, get_proxy_mode()
@@ -27,8 +29,7 @@ class Repeats(TorchDispatchMode):
         self._results: dict[Hashable, FakeTensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simple = op is _DETACH or op is _SUM or (torch.Tag.pointwise in op.tags and not op._schema.is_mutable)
-        if kwargs or not simple or get_proxy_mode() is not self._proxies:
+        if kwargs or not (op is _DETACH or op is _SUM or _is_elementwise(op)) or get_proxy_mode() is not self._proxies:
             return op(*args, **kwargs or {})
         nodes = tuple(x if type(x) in _VALUES else self._node(x) for x in args)
         if NotImplemented in nodes:
@@ -56,6 +57,10 @@ class Repeats(TorchDispatchMode):
         with torch._C._DisableTorchDispatch():
             meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
         return FakeTensor(self._fakes, meta, like.fake_device)
+
+
+def _is_elementwise(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and torch.Tag.pointwise in op.tags and not op._schema.is_mutable
 
 
 def _facts(x: Any) -> Hashable:

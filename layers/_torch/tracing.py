@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _ONE_AT_A_TIME = threading.RLock()  # fx patches nn.Module while it traces, and Inductor has global state
 _CPU = torch.device("cpu")
+_RARELY = 100_000  # new objects between collections
 
 _NEEDED_A_VALUE = (
     "_local_scalar_dense",
@@ -78,11 +79,12 @@ class ForeignTensor(Exception):
 def collecting_rarely() -> Iterator[None]:
     """Tracing and compiling make so many small objects that Python's collector would take an eighth of their time."""
     young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 100_000), *older)
+    gc.set_threshold(young and max(young, _RARELY), *older)
     try:
         yield
     finally:
-        gc.set_threshold(young, *older)
+        if young < _RARELY:  # otherwise another thread may have raised it, and will restore it
+            gc.set_threshold(young, *older)
 
 
 @contextlib.contextmanager

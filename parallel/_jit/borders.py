@@ -46,12 +46,7 @@ def _widen_late(graph: fx.Graph, calls: list[Node]) -> None:
     inner = calls[0].meta["region"].graph
     results, items = graphs.outputs(inner), [item for call in calls for item in call.users]
     needed_wide = {_position(item) for item in items if not all(map(is_cheap, item.users))}
-    moved = {
-        i
-        for i, result in enumerate(results)
-        if i not in needed_wide and result.target is _CAST and _is_narrow(source(result), of=result)
-        if graphs.base(source(result)).op != "placeholder"
-    }
+    moved = {i for i, result in enumerate(results) if _widens_its_own(result)} - needed_wide
     if not moved:
         return
     _revise(calls, graphs.placeholders(inner), [source(x) if i in moved else x for i, x in enumerate(results)])
@@ -62,6 +57,14 @@ def _widen_late(graph: fx.Graph, calls: list[Node]) -> None:
                 cast = graph.call_function(_CAST, (item,), {"dtype": wide.dtype})
             cast.meta["val"] = wide
             user.replace_input_with(item, cast)
+
+
+def _widens_its_own(node: Node) -> bool:
+    """A slice would keep all of its tensor alive."""
+    if node.target is not _CAST or not _is_narrow(source(node), of=node):
+        return False
+    whole = graphs.base(source(node))
+    return whole.op != "placeholder" and whole.meta["val"].numel() == node.meta["val"].numel()
 
 
 def _narrow_early(graph: fx.Graph, calls: list[Node]) -> None:

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx import Node
 
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
-from layers._hopper import takes_fused_products
+from layers._hopper import runs_gluon, takes_fused_products
 from parallel._jit import graphs
 from parallel._jit.graphs import Copier, append, aten, source
 
@@ -20,7 +20,7 @@ _VIEWS = aten.view.default, aten._unsafe_view.default
 
 def fuse_products(graph: fx.Graph) -> fx.Graph:
     """A graph with the same inputs and results. `graph` itself is spoilt."""
-    if not any(map(_is_product, graph.nodes)):
+    if not any(_is_product(node) and runs_gluon(node.meta["val"]) for node in graph.nodes):
         return graph
     for target, rewrite in (
         (aten.silu_backward.default, _gated_gradient),

@@ -74,7 +74,7 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bo
                 continue
             results = [node] if isinstance(node.meta.get("val"), torch.Tensor) else filter(is_item, node.users)
             makes = {x: _bytes(x, target) for x in results}
-            scratch = _scratch(node, target, known) - (sum(makes.values()) if node.target is REGION else 0)
+            scratch = scratch_bytes(node, target, known) - (sum(makes.values()) if node.target is REGION else 0)
             yield _Launch(reads, makes, max(scratch, 0), piece.compiled and _is_loop(node))
         if piece.compiled:  # the caller holds a piece's inputs until it returns
             yield _Launch({x for node in piece.nodes for x in map(_storage, node.all_input_nodes)} - members, {})
@@ -89,7 +89,7 @@ def _bytes(node: Node, target: Target) -> int:
     return 0 if on_host or node.target is aten.copy_.default else sum(x.nbytes for x in graphs.values(node))
 
 
-def _scratch(node: Node, target: Target, known: dict[int, int]) -> int:
+def scratch_bytes(node: Node, target: Target, known: dict[int, int]) -> int:
     """What an opaque call allocates inside: for a region with its results, and for a kernel beside them."""
     if node.target is REGION:
         called = node.meta["region"]

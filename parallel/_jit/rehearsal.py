@@ -19,6 +19,7 @@ from layers._torch.tracing import Layout
 from layers._transforms.flat import setting
 from parallel._jit import graphs
 from parallel._jit.donation import span
+from parallel._jit.memory import Target, scratch_bytes
 
 _OPS = torch.ops.funczoo
 # Zeros are valid inputs for all of these, and they change none.
@@ -28,7 +29,7 @@ _KERNELS = {
 }
 _THREADS = 3
 _PATIENCE = 3.0  # seconds. A build that ends sooner found its code on disk, and so will Triton.
-_SHARE = 1 / 16  # of the free memory, at most, for a call's tensors: Inductor times its kernels meanwhile
+_SHARE = 1 / 12  # of the free memory, at most, for a call's tensors: Inductor times its kernels meanwhile
 _SUBMIT: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("rehearsal", default=None)
 
 
@@ -74,4 +75,5 @@ def _zeros(argument: Any) -> Any:
 def _has_room(node: fx.Node) -> bool:
     device = graphs.values(node)[0].device
     size = sum(x.nbytes for other in (node, *node.all_input_nodes) for x in graphs.values(other))
+    size += scratch_bytes(node, Target(inductor=True, gpu=True), {})
     return device.type == "cuda" and size < _SHARE * torch.cuda.mem_get_info(device)[0]

@@ -533,6 +533,14 @@ def test_the_head_that_stores_odds(vocab, spread, monkeypatch):
     assert (losses >= 0).all() and not losses[::7].any() and not dhidden[::7].any()
 
 
+def test_the_head_that_stores_odds_takes_a_last_chunk_of_one_strided_row(monkeypatch):
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    hidden, weight, targets = randn(257, 17, dtype=dtype)[:, :16], randn(5, 16, dtype=dtype), arange(257).long() % 5
+    losses = head_by_odds(hidden, weight, targets, randn(257), monkeypatch)[0]
+    exact = F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
+    assert_close(losses, exact, torch.float32, "losses")
+
+
 def test_the_head_that_stores_odds_gives_nan_for_a_bad_target(monkeypatch):
     hidden, weight = randn(2, 4, 16, dtype=torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
     targets = torch.tensor([4, -1, 2**32 + 1, 2], device=DEVICE)

@@ -44,6 +44,7 @@ def launched(monkeypatch):
     monkeypatch.setattr(executable, "inductor", note)
     monkeypatch.setattr(executable, "_COMPILED", {})
     monkeypatch.setattr(fusions, "takes_fused_products", lambda x: x.dtype == PLACE[1])
+    monkeypatch.setattr(fusions, "runs_gluon", lambda x: True)
     return lambda: tuple(map(names.count, ("gated_product", "gated_gradient", "mm")))
 
 

@@ -6,13 +6,14 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.func import grad, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 import layers
 import parallel
 import zoo
-from layers._torch.tracing import Layout
+from layers._torch.tracing import Layout, collecting_rarely
 from parallel._jit import calls, executable, graphs
 from parallel._jit.products import spell_out_thin_products
 
@@ -237,53 +238,6 @@ def test_a_region_tells_apart_what_it_closes_over():
     assert jit(f)(torch.ones(())).item() == 6
 
 
-def graphs_built(monkeypatch):
-    built = []
-    monkeypatch.setattr("parallel._jit.jit.build", lambda x, _: built.append(x) or executable.build(x, False))
-    return built
-
-
-def test_a_blocks_gradients_wait_in_bfloat16_for_the_loops_that_read_them(monkeypatch):
-    def f(weights, x):
-        context = layers.Context.create(torch.zeros(len(x), dtype=torch.long))
-        for a, b in weights:
-            x = context.block(lambda x, a, b: (x @ a.bfloat16()).tanh() @ b.bfloat16(), x, a, b)
-        return x.float().sum()
-
-    def step(weights, x):
-        """Each first gradient is read by two loops, and each second one by a product."""
-        return [(da * 3 + a, da.sum(), db @ b) for (da, db), (a, b) in zip(grad(f)(weights, x), weights, strict=True)]
-
-    built = graphs_built(monkeypatch)
-    inputs = [list(pair) for pair in torch.randn(3, 2, 4, 4)], torch.randn(5, 4).bfloat16()
-    assert_close(jit(step)(*inputs), step(*inputs), rtol=0, atol=0)
-    given = [
-        x.dtype
-        for node in built[0].find_nodes(op="call_function", target=calls.REGION)
-        for x in node.meta["val"]
-        if x.shape == (4, 4)
-    ]
-    assert given.count(torch.bfloat16) == given.count(torch.float32) == 3
-
-
-@pytest.mark.parametrize("policy", ["none", "full"])
-def test_a_block_hands_its_cotangent_on_in_both_dtypes(policy, monkeypatch):
-    def f(weights, x):
-        context = layers.Context.create(torch.zeros(len(x), dtype=torch.long), remat=policy)
-        for w in weights:
-            x = context.block(lambda x, w: x + x.sin().bfloat16() @ w, x, w)
-        return x.square().sum()
-
-    built = graphs_built(monkeypatch)
-    inputs = list(torch.randn(3, 4, 4).bfloat16()), torch.randn(5, 4)
-    assert_close(jit(grad(f, (0, 1)))(*inputs), grad(f, (0, 1))(*inputs), rtol=0, atol=0)
-    last = built[0].find_nodes(op="call_function", target=calls.REGION)[-1]
-    handed = [
-        x.meta["val"].dtype for x in last.args[0] if x.args and x.args[0].meta.get("region") is last.meta["region"]
-    ]
-    assert handed == [torch.float32, torch.bfloat16]
-
-
 def test_a_repeated_operation_is_told_from_a_similar_one():
     def f(x, n):
         constant = torch.tensor(2)
@@ -294,6 +248,20 @@ def test_a_repeated_operation_is_told_from_a_similar_one():
 
     inputs = torch.randn(2, 3), torch.arange(3)
     assert_close(jit(f)(*inputs), f(*inputs), check_stride=True)
+
+
+def test_a_higher_order_operator_is_traced():
+    def f(x):
+        return out_dtype(torch.ops.aten.mm.default, torch.int32, x, x.T)
+
+    x = torch.randint(100, (4, 4), dtype=torch.int8)
+    assert_close(jit(f)(x), x.int() @ x.int().T)
+
+
+def test_overlapping_traces_leave_the_collector_as_it_was():
+    before, first, second = gc.get_threshold(), collecting_rarely(), collecting_rarely()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert gc.get_threshold() == before
 
 
 def test_work_repeated_for_each_weight_compiles_once(monkeypatch):

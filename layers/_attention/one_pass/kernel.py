@@ -1,9 +1,8 @@
 """A program owns one tile of keys, and takes a *step* for each tile of queries, of each head, that sees them.
 
-Its warps have separate jobs, and meet only at barriers in shared memory. One loads. Two groups of four each compute for
-half of the keys, at its own pace, so that one's exponentials overlap the other's products. dq needs the
-score gradients of both halves, so each group makes half of its rows a step later, and another warp adds those to
-memory.
+Its warps have separate jobs, and meet only at barriers in shared memory. One loads. Two groups of four take half of the
+keys each, and go at their own pace, so that one's exponentials overlap the other's products. dq needs the score
+gradients of both halves, so each group makes half of its rows a step later, and another warp adds those to memory.
 
 Tiles have keys along their rows. Buffers come in pairs, and step n uses buffer n % 2.
 """
@@ -171,11 +170,8 @@ def gradients(Q, K, V, DOut, Offsets, Spans, Sums, DK, DV, Walks, scale, T, S, H
     column, first_key = b // share * columns + tile, tile * TILE
 
     dscores = gl.allocate_shared_memory(Q.dtype, [2, TILE, TILE], gl.NVMMASharedLayout(128, 16, 2))
-    kv, dqs, buffers = (
-        buffers_for(K, 2),
-        buffers_for(Sums, 2),
-        (buffers_for(Q, 2), buffers_for(DOut, 2), buffers_for(Offsets, 2), buffers_for(Spans, 2)),
-    )
+    kv, dqs = buffers_for(K, 2), buffers_for(Sums, 2)
+    buffers = buffers_for(Q, 2), buffers_for(DOut, 2), buffers_for(Offsets, 2), buffers_for(Spans, 2)
     started = barriers(1, 1).index(0)  # of `kv`
     loaded, read = barriers(2, 1), barriers(2, 2)  # of `buffers`
     written, used = barriers(2, 2), barriers(2, 2)  # of `dscores`

@@ -12,6 +12,7 @@ from layers._hopper import runs_gluon
 from layers._triton import ceil_div, launching_on
 
 _SIZE, _TILE, _OFFSETS = staging.SIZE.value, staging.TILE.value, staging.OFFSETS.value
+_SUMS = [staging.SUM_ROWS.value, staging.HALF.value * _SIZE // staging.SUM_ROWS.value]  # half a tile's
 _FEWEST_SCORES = 1 << 30  # a smaller call is bound by the host, and this one has more to launch
 
 
@@ -39,7 +40,7 @@ def backward(
     share, dout = batch // len(rule.Lo), dout.contiguous()
     offsets = q.new_empty(tiles * heads * _TILE, _OFFSETS, dtype=torch.bfloat16)
     spans = rule.Lo.new_empty(tiles * 2 * _TILE)
-    sums = lse.new_empty(tiles * heads * _TILE * _SIZE // 256, 256)
+    sums = lse.new_empty(tiles * heads * 2 * _SUMS[0], _SUMS[1])
     dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
     with launching_on(q.device):
         totals = lse.contiguous(), None if dlse is None else dlse.contiguous()
@@ -48,7 +49,7 @@ def backward(
             *(described(aligned(x).transpose(1, 2), [1, 1, _TILE, _SIZE]) for x in (q, k, v, dout)),
             described(offsets, [_TILE, _OFFSETS], 32),
             described(spans, [2 * _TILE], 0),
-            described(sums, [16, 256], 0),
+            described(sums, _SUMS, 0),
             *(dk, dv, schedule.query_walks(rule, S, _TILE, _TILE)),
             *(rule.scale, T, S, heads, share, heads // key_heads),
             num_warps=4,
