@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import importlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -170,6 +171,13 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[Layout]) -> Callable[..., S
     with _examples(inputs) as examples:
         options = {"config_patches": patches}
         return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context", options=options)
+
+
+def import_compiler() -> None:
+    """What the first compilation for a GPU imports, which takes seconds. It will report whatever is missing."""
+    with collecting_rarely(), contextlib.suppress(ImportError):
+        for name in "torch._dynamo", "torch._inductor.compile_fx", "triton.experimental.gluon":
+            importlib.import_module(name)
 
 
 @functools.cache

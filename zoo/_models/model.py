@@ -17,6 +17,7 @@ from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.mesh import as_mesh
 from parallel._sharding.placement import Strategy, check_strategy
 from zoo._data.batch import NO_TARGET
+from zoo._head_start import head_start
 from zoo._models.config import Config
 from zoo._models.decoder import Decoder
 from zoo._models.matrices import with_float8
@@ -91,7 +92,8 @@ class Model:
     ) -> Params:
         """New parameters, the same on any device and mesh. With `mesh`, each rank keeps only its share."""
         check_dtype(dtype)
-        return {name: place(value.to(dtype), device, mesh) for name, value in initial_weights(self._module, seed)}
+        with head_start(self.shapes, device, mesh):
+            return {name: place(x.to(dtype), device, mesh) for name, x in initial_weights(self._module, seed)}
 
     def __call__(
         self,

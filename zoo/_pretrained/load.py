@@ -13,6 +13,7 @@ from layers import Rope
 from layers._nn.weights import some
 from zoo._data.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
+from zoo._head_start import head_start
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
@@ -56,7 +57,8 @@ def load(
     model = Model(extended(read_config(source), max_length, rope_scaling))
     plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
     params: dict[str, Tensor] = {}
-    with progress(f"Loading {source.name}", sum(each.size for _, stored in plan for each in stored)) as advance:
+    size = sum(each.size for _, stored in plan for each in stored)
+    with head_start(model.shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
         for link, stored in plan:
             tensors = _read(link, stored, dtype, first_stop)
             params |= {key: place(_dense(x), device, mesh) for key, x in zip(link.params, tensors, strict=True)}

@@ -1,0 +1,26 @@
+"""Use the seconds in which large weights travel to a GPU, when Python is mostly idle, to import torch's compiler."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from layers._torch.tracing import import_compiler
+
+_FEWEST_VALUES = 1 << 29  # fewer arrive before the import ends, and not everyone goes on to compile
+
+
+@contextlib.contextmanager
+def head_start(shapes: Mapping[str, torch.Size], device: Any, mesh: Any) -> Iterator[None]:
+    """The thread ends with the block, so it cannot meet the caller's own imports. A mesh makes imports of its own."""
+    large = sum(shape.numel() for shape in shapes.values()) >= _FEWEST_VALUES
+    if not large or mesh is not None or device is None or torch.device(device).type != "cuda":
+        yield
+        return
+    (thread := threading.Thread(target=import_compiler)).start()
+    try:
+        yield
+    finally:
+        thread.join()
