@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import layers
 import parallel
 from parallel._jit import calls, executable
+from tests.zoo.small import packed_batch, raw_gradient, small_model
 
 jit = functools.partial(parallel.jit, compile="trace")
 
@@ -80,3 +81,18 @@ def test_what_no_block_reads_is_not_made_and_scaling_waits_for_its_reader(monkey
     assert_close(jit(f)(x), f(x))
     names = [node.target.__name__.partition(".")[0] for node in built[0].nodes if node.op == "call_function"]
     assert "cumsum" not in names and names[-3:] == ["mul", "permute", "add"]
+
+
+@pytest.mark.parametrize(("head_dim", "waits"), [(64, False), (32, True)])
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_a_step_on_hopper_asks_whether_rows_are_dense_only_if_that_helps(head_dim, waits, remat, monkeypatch):
+    def flagged(segments):
+        """As on a GPU, where the flag's way to the host is a wait."""
+        kind, static, data, parts = layers.documents(segments)._node
+        return layers.Mask((kind, static, (*data, segments.count_nonzero(-1) == 0), parts))
+
+    monkeypatch.setattr("layers._nn.context.documents_or_dense", flagged)
+    monkeypatch.setattr("layers._attention.api.runs_gluon", lambda q: True)
+    built = graphs_built(monkeypatch)
+    raw_gradient(*small_model(head_dim=head_dim), packed_batch([5, 3]), remat=remat)
+    assert any("count_nonzero" in str(node.target) for node in built[0].nodes) == waits
