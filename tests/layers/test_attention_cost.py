@@ -70,6 +70,15 @@ def test_documents_need_one_call_each_and_no_mask(spy):
     ] * 8
 
 
+@pytest.mark.parametrize(("threads", "key_heads"), [(1, 3), (2, 6), (3, 3), (16, 6)])
+def test_long_rows_repeat_key_heads_only_to_occupy_threads(spy, monkeypatch, threads, key_heads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    calls, inputs = spy(cpu_flash, "backward"), [torch.randn(2048, n, 4, dtype=torch.float64) for n in (6, 3, 3)]
+    ours = run(lambda *xs: layers.attention(*xs, layers.causal()), inputs, "grad")
+    assert calls[-1][1].shape[2] == key_heads
+    torch.testing.assert_close(ours, run(lambda *xs: ref.attention(*xs, ref.causal(2048)), inputs, "grad"))
+
+
 def test_131072_tokens_in_100_documents_take_linear_memory():
     ids, q = torch.arange(131_072) // 1311, torch.randn(131_072, 1, 8)
     peak = peak_bytes(lambda: run(lambda q: layers.attention(q, q, q, layers.documents(ids)), [q], "backward"))
