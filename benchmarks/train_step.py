@@ -4,7 +4,8 @@
     python benchmarks/train_step.py --device cpu
 
 A GPU trains Llama-3.2-1B's shape with float32 weights and optimizer state, bfloat16 products, clipping and AdamW. A CPU
-trains SmolLM2-135M's in float32. Each system has a process of its own, and on a CPU so has each case.
+trains SmolLM2-135M's in float32. Each system has a process of its own, and on a CPU so has each case. A shared
+CPU's speed drifts, so there the systems take turns, one step each.
 
 Utilisation is tokens/s × (6 × parameters + 12 × layers × heads × d × mean keys seen) ÷ 989 TFLOP/s, the dense bfloat16
 peak of an H100 or H200. Recomputation does not count.
@@ -12,10 +13,12 @@ peak of an H100 or H200. Recomputation does not count.
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -30,6 +33,7 @@ import zoo
 
 PEAK_FLOPS = 989e12
 GIB = 1 << 30
+WAITING = "waiting for a turn"
 
 
 class Case(NamedTuple):
@@ -106,6 +110,16 @@ def seconds_each(run, batch, case, steps):
     return (time.perf_counter() - start) / steps, loss
 
 
+def seconds_in_turn(run, batch, case, steps):
+    """The same, but the parent process says when each step may begin."""
+    timed = []
+    for _ in range(steps):
+        print(WAITING, flush=True)
+        input()
+        timed.append(seconds_each(run, batch, case, 1))
+    return statistics.mean(seconds for seconds, _ in timed), timed[-1][1]
+
+
 def time_case(run, batch, case, flags):
     """A long step is timed once. A short one is timed `repeats` times, on a GPU after two that warm it."""
     first, _ = seconds_each(run, batch, case, 1)
@@ -114,7 +128,8 @@ def time_case(run, batch, case, flags):
     short = case.length <= 32768
     if short and flags.device == "cuda":
         seconds_each(run, batch, case, 2)
-    seconds, loss = seconds_each(run, batch, case, flags.repeats if short else 1)
+    timer = seconds_in_turn if flags.in_turn else seconds_each
+    seconds, loss = timer(run, batch, case, flags.repeats if short else 1)
     if flags.device == "cpu":
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     else:
@@ -145,15 +160,31 @@ def measure(flags):
         torch.cuda.empty_cache()
 
 
-def in_own_process(system, cases):
-    """Its results by case. Each is shown as it comes, and those before a failure are kept."""
+def in_own_process(system, cases, results, *extra):
+    """Add to `results`, and yield whenever the process waits for its turn. Results before a failure are kept."""
     # The compiled peer nearly fills an 80 GB card, and runs out of memory there if its cache fragments.
     env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
-    command, results = [sys.executable, *sys.argv, "--only", system, "--cases", *cases], {}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
-        for result in (json.loads(line) for line in process.stdout if line.startswith(b"{")):
-            print(system, result, file=sys.stderr, flush=True)
-            results[result["case"], system] = result
+    command = [sys.executable, *sys.argv, "--only", system, *extra, "--cases", *cases]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, text=True) as process:
+        for line in process.stdout:
+            if line.startswith(WAITING):
+                yield
+                print(file=process.stdin, flush=True)
+            elif line.startswith("{"):
+                print(system, result := json.loads(line), file=sys.stderr, flush=True)
+                results[result["case"], system] = result
+
+
+def measure_all(wanted, device):
+    """The results of these (case, system) pairs."""
+    results = {}
+    if device == "cuda":
+        for system in dict.fromkeys(system for _, system in wanted):
+            list(in_own_process(system, [name for name, other in wanted if other == system], results))
+    else:
+        for name in dict.fromkeys(name for name, _ in wanted):
+            turns = [in_own_process(system, [name], results, "--in-turn") for other, system in wanted if other == name]
+            list(itertools.zip_longest(*turns))
     return results
 
 
@@ -193,6 +224,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES["cuda"])
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system in this process, and print JSON lines")
+    parser.add_argument("--in-turn", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--repeats", type=int, default=5, help="timed steps; the mean counts")
     parser.add_argument("--profile", metavar="FILE", help="append each case's slowest kernels to this file")
     parser.add_argument("--plot", metavar="FILE", help="also draw the table")
@@ -204,11 +236,7 @@ def main():
     if flags.only:
         return measure(flags)
     wanted = [(name, system) for name in flags.cases for system in cases[name].systems if system in flags.systems]
-    results = {}
-    for system in dict.fromkeys(system for _, system in wanted):
-        own = [name for name, other in wanted if other == system]
-        for group in [own] if flags.device == "cuda" else [[name] for name in own]:
-            results |= in_own_process(system, group)
+    results = measure_all(wanted, flags.device)
     where = torch.cuda.get_device_name() if flags.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(title := f"{where}, torch {torch.__version__}", end="\n\n")
     table(results, wanted, flags)
