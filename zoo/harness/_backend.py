@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 import parallel
+from zoo._data.read.records import Chat
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
 from zoo._generation.generate import stream
@@ -113,7 +114,8 @@ class LM(TemplateLM):
         return self._tokenizer._chat_templates().get("default") if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self._tokenizer._chat_format.prompt(chat_history, add_generation_prompt)
+        chats = self._tokenizer._chat_format
+        return (chats.prompt if add_generation_prompt else chats.continued)(Chat(chat_history), "A prompt")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # a chat template writes the first token itself

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from zoo._data.read.records import Record
-from zoo._data.read.rows import chat_of, is_chat, pair_of, plain, token_ids
+from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
+from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error
+from zoo._data.read.records import Chat, Pair, Record
+from zoo._data.read.rows import cell, chat_of, is_chat, pair_of, parsed, plain, token_ids
 from zoo._errors import InputError
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
@@ -14,6 +16,8 @@ _LABELS = re.compile(r"(.*[_ ])?(id|uuid|url|source|lang|language|date|timestamp
 _NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNORECASE)
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS, _PROMPTS, _COMPLETIONS = ("text", "input_ids", *_CHATS), ("prompt",), ("completion", "response")
+_SYNONYMS = {"functions": "tools", "system_prompt": "system"}
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 Row = Mapping[str, Any]
 
@@ -24,12 +28,17 @@ class Columns(NamedTuple):
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    released: bool = False  # read the rows as version 0.1 did
+
+    @property
+    def given(self) -> tuple[str | None, str | None, str | None]:
+        return self.text, self.prompt, self.completion
 
     def check(self, plain_source: str | None) -> None:
         """`plain_source` describes the data if none of it has columns."""
         if (self.prompt is None) != (self.completion is None):
             raise InputError("--prompt-column and --completion-column go together. Give both.")
-        for kind, name in self._asdict().items():
+        for kind, name in zip(self._fields, self.given, strict=False):
             if name is not None and plain_source:
                 raise InputError(
                     f"--{kind}-column is {name!r}, but there are no columns in {plain_source}. Leave it out."
@@ -37,8 +46,8 @@ class Columns(NamedTuple):
 
     def names(self) -> set[str]:
         """The column names by which a line is recognised as the header."""
-        given = {plain(name) for names in self if names is not None for name in _listed(names)}
-        return given or {*_TEXTS, *_PROMPTS, *_COMPLETIONS}
+        given = {plain(name) for names in self.given if names is not None for name in _listed(names)}
+        return given or {*_TEXTS, *_PROMPTS, *_COMPLETIONS, INSTRUCTION}
 
 
 def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: bool = True) -> Iterator[Record]:
@@ -55,17 +64,47 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
         return
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
+    check = answer_check([row.value for row in sample], column)
+    synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
     for row, where, size in itertools.chain(sample, rows):
         value = row[column] if column in row else _missing(row, column, where)
+        if not columns.released:
+            value = value if typed else _messages_in(value, column, where)
+            if synonyms:
+                row = {**row, **{new: row.get(old) for old, new in synonyms.items() if not cell(row, new)}}
+        place = where if prompt else f"{where}, column {column!r}"
         if prompt:
             asked = row[prompt[0]] if prompt[0] in row else value and _missing(row, prompt[0], where)
-            yield Record(pair_of(row, asked, value, where), where, size)
-            continue
-        if holds_ids:
+            value = _answered(row, prompt[0], asked, value, where, columns, typed)
+        elif holds_ids:
             value = token_ids(row, value, where, ignore_labels=columns.text is not None)
         elif is_chat(value) or (holds_chats and isinstance(value, str) and value.lstrip().startswith("[")):
             value = chat_of(row, value, where)
-        yield Record(value, f"{where}, column {column!r}", size)
+        if isinstance(value, Chat | Pair) and not columns.released:
+            check(row, where)
+        yield Record(value, place, size)
+
+
+def _answered(
+    row: Row, column: str, prompt: Any, answer: Any, where: str, columns: Columns, typed: bool
+) -> Chat | Pair | None:
+    """The document of a row with two columns, of which `column` is the prompt's."""
+    if columns.released:
+        return pair_of(row, prompt, answer, where)
+    prompt = prompt if typed else _messages_in(prompt, column, where)
+    if plain(column) == INSTRUCTION and not is_chat(prompt):
+        if columns.prompt is None:
+            return instruction_chat(row, prompt, answer, where)
+        prompt = instruction_prompt(row, prompt, where)
+    if is_chat(answer):  # preference data often has the prompt again in each answer
+        asked = list(prompt) if is_chat(prompt) else [{"role": "user", "content": prompt}]
+        answer = answer[len(asked) :] if list(answer[: len(asked)]) == asked else answer
+    return pair_of(row, prompt, answer, where)
+
+
+def _messages_in(value: Any, column: str, where: str) -> Any:
+    """CSV holds a list of messages as JSON in a string."""
+    return parsed(value, column, where) if isinstance(value, str) and _MESSAGES.match(value) else value
 
 
 def _listed(names: str) -> list[str]:
@@ -100,8 +139,8 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
                 return name if name in present else only(called(plain(name)))
         return None
 
-    if columns != Columns():
-        text, prompt, completion = map(named, columns)
+    if any(names is not None for names in columns.given):
+        text, prompt, completion = map(named, columns.given)
         if prompt is not None and completion is not None:
             return prompt, completion
         if text is not None:
@@ -116,6 +155,11 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
         return only(called(*_PROMPTS)), only(called(*_COMPLETIONS))
     if called(*_TEXTS):
         return (only(called(*_TEXTS)),)
+    if not columns.released:
+        if ranked := ranked_columns(present):
+            raise ranked_error(origin, ranked)
+        if called(INSTRUCTION) and called(*OUTPUTS):
+            return only(called(INSTRUCTION)), only(called(*OUTPUTS))
     texts = [key for key in present if any(_holds_text(key, row.get(key)) or is_chat(row.get(key)) for row in rows)]
     if not typed and len(present) > 1:
         texts = [name for name in texts if not all(_NUMBER.fullmatch(row[name]) for row in rows)]

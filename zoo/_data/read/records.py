@@ -1,7 +1,7 @@
 """What a source gives, before it is tokenized."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -23,9 +23,11 @@ class Pair:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: list[Any]  # as the record has them
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
     prompt: int = 0  # how many messages at the start get no loss, whoever wrote them
+    system: str = ""  # the row's system prompt
+    template_optional: bool = False  # whether it is plain text to a tokenizer without a template
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Labelled:
 
 
 Document: TypeAlias = str | np.ndarray | Pair | Chat | Labelled
+# "lenient" goes on where a chat template drops a piece. "released" reads as version 0.1 did, for the runs it began.
+Reading: TypeAlias = Literal["strict", "lenient", "released"]
 
 
 def document(value: Any, where: str) -> Document | None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from zoo._data.read.records import Chat, Labelled, Pair, check_text, document
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET
 
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KEYS = {"role": "role", "content": "content", "from": "role", "value": "content"}  # the last two are ShareGPT's
+_BESIDE_A_CHAT = ("chat_template_kwargs", "tools", "system")
 
 
 def plain(name: Any) -> str:
@@ -26,15 +26,14 @@ def is_chat(value: Any) -> bool:
 
 def token_ids(row: Mapping[str, Any], value: Any, where: str, ignore_labels: bool) -> np.ndarray | Labelled | None:
     """The ids without the padding that `attention_mask` marks, and which of them get no loss."""
-    ids = document(_parsed(value, "input_ids", where), f"{where}, column 'input_ids'")
+    ids = document(parsed(value, "input_ids", where), f"{where}, column 'input_ids'")
     if not isinstance(ids, np.ndarray):
         return None
 
     def beside(name: str, default: Any) -> np.ndarray:
-        values = _parsed(_get(row, name), name, where)
-        if values is None or (
-            name == "labels" and not isinstance(values, list)
-        ):  # a single label is a class, not targets
+        values = parsed(cell(row, name), name, where)
+        # A single label is a class, not targets.
+        if values is None or (name == "labels" and not isinstance(values, list)):
             return np.broadcast_to(default, ids.shape)
         if not isinstance(values, list) or len(values) != len(ids) or not set(map(type, values)) <= {int, bool}:
             raise InputError(f"{where}: {name} must be a list of integers as long as input_ids ({len(ids)}).")
@@ -55,13 +54,14 @@ def token_ids(row: Mapping[str, Any], value: Any, where: str, ignore_labels: boo
 
 def pair_of(row: Mapping[str, Any], prompt: Any, completion: Any, where: str) -> Pair | Chat | None:
     """A prompt and its completion: two texts, or two lists of messages."""
+    prompt, completion = ([each] if isinstance(each, Mapping) else each for each in (prompt, completion))
     if not is_chat(completion) and document(completion, f"{where}, the completion") is None:
         return None
     if is_chat(prompt) or is_chat(completion):
-        asked = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-        answer = completion if is_chat(completion) else [{"role": "assistant", "content": completion}]
-        chat = chat_of(row, [*asked, *answer], where)
-        return chat and Chat(chat.messages, chat.variables, len(chat.messages) - len(answer))
+        asked = list(prompt) if is_chat(prompt) else [{"role": "user", "content": prompt}]
+        answer = list(completion) if is_chat(completion) else [{"role": "assistant", "content": completion}]
+        chat = chat_of(row, asked + answer, where)
+        return chat and replace(chat, prompt=len(asked))
     prompt = "" if prompt is None else prompt
     if not isinstance(prompt, str) or not isinstance(completion, str):
         raise InputError(
@@ -72,35 +72,21 @@ def pair_of(row: Mapping[str, Any], prompt: Any, completion: Any, where: str) ->
 
 
 def chat_of(row: Mapping[str, Any], value: Any, where: str) -> Chat | None:
-    """The messages in the form that templates expect, with the row's system prompt, tools and options."""
-    value = _parsed(value, "messages", where)
+    """The messages, with the row's system prompt, tools and options."""
+    value = parsed(value, "messages", where)
     if not value:
         return None
     if len(value) > limits.MESSAGES:
         raise InputError(f"{where} has {len(value):,} messages, over the limit of {limits.MESSAGES:,}. Split the chat.")
+    options, tools, system = (None if is_blank(x := cell(row, name)) else x for name in _BESIDE_A_CHAT)
+    options, tools = parsed(options, "chat_template_kwargs", where) or {}, parsed(tools, "tools", where)
+    if not isinstance(options, Mapping):
+        raise InputError(f'{where}: chat_template_kwargs must be an object, such as {{"enable_thinking": false}}.')
     try:
-        messages = [_message(message, f"{where}, message {number}") for number, message in enumerate(value)]
-        if isinstance(system := _get(row, "system"), str) and system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        options = _parsed(_get(row, "chat_template_kwargs"), "chat_template_kwargs", where) or {}
-        if not isinstance(options, Mapping):
-            raise InputError(f'{where}: chat_template_kwargs must be an object, such as {{"enable_thinking": false}}.')
-        tools = _parsed(_get(row, "tools"), "tools", where)
-        return Chat(messages, _json_only({**options, "tools": tools} if tools else options))
+        variables = _json_only({**options, "tools": tools} if tools else options)
+        return Chat(_json_only(list(value)), variables, system=system if isinstance(system, str) else "")
     except RecursionError:
         raise InputError(f"{where} is nested too deeply for a chat. Mend the record or remove it.") from None
-
-
-def _message(given: Any, where: str) -> dict[str, Any]:
-    fields = _json_only(given) if isinstance(given, Mapping) else {}
-    message = {key: value for key, value in fields.items() if value is not None}
-    for key in [key for key in message if _KEYS.get(plain(key), key) not in message]:
-        message[_KEYS[plain(key)]] = message.pop(key)
-    said = "content" in message or "tool_calls" in message
-    if not isinstance(message.get("role"), str) or not said or not isinstance(message.get("content", ""), str | list):
-        raise InputError(f'{where} is {given!r:.60}, but a message is like {{"role": "user", "content": "Hello"}}.')
-    role = plain(message["role"])
-    return message | {"role": _ROLES.get(role, role)}
 
 
 def _json_only(value: Any) -> Any:
@@ -112,11 +98,17 @@ def _json_only(value: Any) -> Any:
     return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 
-def _get(row: Mapping[str, Any], wanted: str) -> Any:
+def cell(row: Mapping[str, Any], wanted: str) -> Any:
+    """The value in the column of that name, in any letter case."""
     return next((value for name, value in row.items() if plain(name) == wanted), None)
 
 
-def _parsed(value: Any, name: str, where: str) -> Any:
+def is_blank(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, str) and not value.strip()) or (type(value) is float and value != value)
+
+
+def parsed(value: Any, name: str, where: str) -> Any:
     """`value` as a list, if it came as a tensor or, as in CSV, as JSON in a string."""
     if isinstance(value, np.ndarray | Tensor):
         return value.tolist()
@@ -124,9 +116,9 @@ def _parsed(value: Any, name: str, where: str) -> Any:
         return list(value) if isinstance(value, tuple) else value
     limits.check_json(value, 0, where)
     try:
-        parsed = json.loads(value) if value.strip() else None
+        result = json.loads(value) if value.strip() else None
     except (ValueError, RecursionError):
-        parsed = value
-    if isinstance(parsed, str) and name != "labels":
+        result = value
+    if isinstance(result, str) and name != "labels":
         raise InputError(f"{where}: {name} is the string {value!r:.60}, not a list. Write it as JSON, as in [1, 2].")
-    return parsed
+    return result

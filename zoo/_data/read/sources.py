@@ -18,7 +18,7 @@ from zoo._data.read.columns import Columns, documents_of
 from zoo._data.read.decoding import compressed
 from zoo._data.read.files import file_format, find_files, names_files, standard_library
 from zoo._data.read.reading import is_utf8, read_dataset, read_files
-from zoo._data.read.records import Labelled, Record, document
+from zoo._data.read.records import Labelled, Reading, Record, document
 from zoo._data.read.rows import chat_of, is_chat
 from zoo._errors import InputError
 
@@ -43,11 +43,13 @@ class Documents(NamedTuple):
     origins: frozenset[Any] = frozenset()  # its files and names on the Hub
     plain: str | None = None  # for messages: what kind of source it is, if it has no columns
     only_streams: bool = False
+    reading: Reading = "strict"
 
 
-def open_sources(sources: Sequence[Any], columns: Columns) -> list[Documents]:
+def open_sources(sources: Sequence[Any], columns: Columns, reading: Reading = "strict") -> list[Documents]:
     """Check each source and find its files."""
-    opened = [_open(source, columns) for source in sources]
+    columns = columns._replace(released=reading == "released")
+    opened = [_open(source, columns)._replace(reading=reading) for source in sources]
     columns.check(opened[0].plain if all(each.plain for each in opened) else None)
     return opened
 
@@ -98,7 +100,7 @@ def _standard_library() -> Documents:
 
 def _files(paths: Sequence[str | os.PathLike[str]], columns: Columns) -> Documents:
     files = find_files(paths)
-    name = ["files", [os.path.abspath(os.path.expanduser(path)) for path in paths], columns]
+    name = ["files", [os.path.abspath(os.path.expanduser(path)) for path in paths], columns.given]
     plain = f"plain text such as {files[0]}" if all(file_format(file) == "text" for file in files) else None
     return _of_files(files, partial(read_files, columns=columns), name)._replace(plain=plain)
 
@@ -155,7 +157,7 @@ def _hub(name: hub.HubName, columns: Columns) -> Documents:
     return Documents(
         lambda: read_dataset(load(streaming=False), columns, str(name)),
         lambda: _shards(load(streaming=True), columns, str(name)),
-        ["hub", name, columns],
+        ["hub", name, columns.given],
         commit,
         version=commit,
         origins=frozenset([str(name)]),

@@ -15,10 +15,10 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from zoo._data.indices import permutation, ranges
 from zoo._data.read.records import Record
 from zoo._data.read.sources import Documents
-from zoo._data.tokenize.cache import Entry, Summary, cached, write_ids
+from zoo._data.tokenize.cache import RELEASED_FORMAT, Entry, Summary, cached, stored, write_ids
 from zoo._data.tokenize.encoding import Group, check_id, encode
 from zoo._data.tokenize.tokenizer import Tokenizer
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 from zoo._models.batch import NO_TARGET
 
 _FEWEST_HELD_OUT = 16  # tokens
@@ -105,16 +105,32 @@ class Corpus:
 
 
 def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
-    if source.name is None:
-        return in_memory(encode(source.read(), tokenizer, vocab_size), vocab_size)
-
     def write(*files: BinaryIO) -> Summary:
         with closing(_with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
-            return write_ids(encode(records, tokenizer, vocab_size), vocab_size, *files)
+            return write_ids(encode(records, tokenizer, vocab_size, source.reading), vocab_size, *files)
 
-    corpus = _corpus(cached([source.name, tokenizer._fingerprint], source.state, write))
+    name = [source.name, tokenizer._fingerprint]
+    if source.name is None:
+        corpus = in_memory(encode(source.read(), tokenizer, vocab_size, source.reading), vocab_size)
+    elif source.reading == "released":
+        corpus = _corpus(cached(name, source.state, write, RELEASED_FORMAT))
+    elif (old := stored(name, source.state, RELEASED_FORMAT)) and _reads_the_same(_corpus(old), tokenizer):
+        corpus = _corpus(old)
+    else:
+        corpus = _corpus(cached([*name, source.reading], source.state, write))
     check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size)
+    for note, count, first in corpus._summary.notes:
+        warn(f"In {count:,} chats, {note}. The first is {first}." if count > 1 else f"In {first}, {note}.")
     return corpus
+
+
+def _reads_the_same(old: Corpus, tokenizer: Tokenizer) -> bool:
+    """Whether tokens that version 0.1 cached are still right: they are plain text, with no added token twice."""
+    before, after = tokenizer._added_ids
+    if old.has_answers or not (before or after):
+        return not old.has_answers
+    second = old._ids.take(old._starts + len(before), mode="clip")
+    return not after and not (second == before[0]).any()
 
 
 def _with_progress(records: Iterable[Record], total_size: int | None) -> Generator[Record, None, None]:

@@ -11,6 +11,7 @@ from zoo._data.tokenize.cache import json_hash
 from zoo._data.tokenize.corpus import Corpus, in_memory
 from zoo._data.tokenize.encoding import Group, encode
 from zoo._data.tokenize.tokenizer import Tokenizer
+from zoo._errors import warn
 
 _FEWEST_SAMPLED = 1 << 16  # tokens
 
@@ -31,6 +32,7 @@ class Stream:
 
     def __init__(self, source: Documents, tokenizer: Tokenizer, vocab_size: int, held_out_tokens: int = 0) -> None:
         self._shards, self._tokenizer, self._vocab_size = source.shards(), tokenizer, vocab_size
+        self._reading, self._noted = source.reading, set[str]()
         self.shards = len(self._shards)
         self._held: set[tuple[int, int]] = set()
         groups, places, size = [], [], 0
@@ -51,7 +53,12 @@ class Stream:
     def read(self, shard: int, first: int) -> Iterator[Streamed]:
         """A shard's records from number `first` on, but for the held-out ones. Those before it are not tokenized."""
         numbers = itertools.count(first)
-        for group in encode(itertools.islice(self._shards[shard](), first, None), self._tokenizer, self._vocab_size):
+        records = itertools.islice(self._shards[shard](), first, None)
+        for group in encode(records, self._tokenizer, self._vocab_size, self._reading):
+            for note, where in group.notes:
+                if note not in self._noted:
+                    self._noted.add(note)
+                    warn(f"In {where}, and perhaps in later chats, {note}.")
             for start, end in itertools.pairwise([0, *np.cumsum(group.lengths).tolist()]):
                 if (shard, number := next(numbers)) not in self._held:
                     ignored = None if group.ignored is None else group.ignored[start:end]

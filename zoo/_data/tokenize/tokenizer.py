@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +16,12 @@ import tokenizers
 from torch import Tensor
 
 from zoo._data.read import limits
+from zoo._data.read.rows import chat_of, is_chat
 from zoo._errors import InputError
 from zoo._parsing import parse_json
 
 if TYPE_CHECKING:
-    from zoo._data.tokenize.chat import ChatFormat
+    from zoo._data.tokenize.chat.format import ChatFormat
 
 # All that belongs to a checkpoint's tokenizer, as glob patterns.
 TOKENIZER_FILES = (
@@ -95,14 +96,42 @@ class Tokenizer:
         return _Bytes()
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with the special tokens (such as a leading one) that the checkpoint adds."""
+        """The ids of `text`, with the special tokens (such as a leading one) that the checkpoint adds.
+
+        A text that already has them gets no second ones.
+        """
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` of each text, in parallel."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise TypeError("encode takes one string, and encode_batch a list of strings.")
-        return [ids.tolist() for ids in self._encode_arrays(texts)]
+        return [ids[self._once(ids)].tolist() for ids in self._encode_arrays(texts)]
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        generation_prompt: bool = True,
+        **options: Any,
+    ) -> list[int]:
+        """The ids of a chat as its template writes it, by default followed by the start of an answer.
+
+        Messages are read and checked as for training, so a piece that the template drops is an error. `options` are
+        variables of the template, such as `enable_thinking=False`.
+
+        >>> tokenizer = zoo.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "Hi"}])[-10:])
+        '<|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\n'
+        """
+        row = {"tools": tools, "chat_template_kwargs": options}
+        if not is_chat(messages) or (chat := chat_of(row, messages, "The chat")) is None:
+            raise InputError(f'A chat is a list like [{{"role": "user", "content": "Hello"}}], got {messages!r:.60}.')
+        if options:
+            words = self._chat_format.templates.choose(chat.variables, "The chat").names
+            if unused := sorted(options.keys() - words):
+                raise InputError(f"The chat template of {self._origin} has no variable {unused[0]}. Leave it out.")
+        return self._ids([self._chat_format.prompt(chat, "The chat", generation_prompt)])[0].tolist()
 
     def decode(self, ids: Sequence[int] | Tensor) -> str:
         """The text of ids [T], special tokens included."""
@@ -137,11 +166,18 @@ class Tokenizer:
 
     @cached_property
     def _chat_format(self) -> "ChatFormat":
-        from zoo._data.tokenize.chat import ChatFormat  # jinja2 is slow to import
+        from zoo._data.tokenize.chat.format import ChatFormat  # jinja2 is slow to import
+        from zoo._data.tokenize.chat.template import Templates
 
         added = self._backend.get_added_tokens_decoder().values()
         specials = {token.content for token in added if token.special} | set(self._named_tokens().values())
-        return ChatFormat(self._chat_templates(), self._named_tokens(), specials - {""}, self._origin)
+        return ChatFormat(Templates(self._chat_templates(), self._named_tokens(), specials - {""}, self._origin))
+
+    def _turn_end_ids(self) -> list[int]:
+        """The tokens with which the chat template ends an answer or a call."""
+        if self._backend.encode_special_tokens or not self._chat_templates():
+            return []
+        return [i for i in map(self._backend.token_to_id, self._chat_format.turn_ends) if i is not None]
 
     def _chat_templates(self) -> dict[str, str]:
         """By name. Files of their own come before the settings."""
@@ -169,6 +205,19 @@ class Tokenizer:
     def _encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         short = iter(self._ids([text for text in texts if len(text) <= _CHUNK], special=True))
         return [next(short) if len(text) <= _CHUNK else self._encode_long(text) for text in texts]
+
+    @cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after any text. In a sample, they are those without a sequence id."""
+        sample = self._backend.encode("a")
+        inside = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
+        return sample.ids[: inside[0]], sample.ids[inside[-1] + 1 :]
+
+    def _once(self, ids: np.ndarray) -> slice:
+        """The part of a text's ids [T] without the added tokens that the text itself spells next to them."""
+        before, after = self._added_ids
+        start = len(before) if before and ids[: 2 * len(before)].tolist() == 2 * before else 0
+        return slice(start, -len(after) if after and ids[-2 * len(after) :].tolist() == 2 * after else None)
 
     def _ids(self, texts: list[str], special: bool = False) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=special)
@@ -200,10 +249,8 @@ class Tokenizer:
             group = spans[first : first + 8]
             encoded = self._ids([text[start:end] for start, end, _ in group])
             parts += [ids[skip:] for ids, (_, _, skip) in zip(encoded, group, strict=True)]
-        # Add the special tokens that surround any text. In a sample, they are those without a sequence id.
-        sample = self._backend.encode("a")
-        ids, inside = np.array(sample.ids, np.uint32), np.flatnonzero([i is not None for i in sample.sequence_ids])
-        return np.concatenate([ids[: inside[0]], *parts, ids[inside[-1] + 1 :]])
+        before, after = (np.array(ids, np.uint32) for ids in self._added_ids)
+        return np.concatenate([before, *parts, after])
 
     def _add_tokens(self, declared: dict[str, dict[str, Any]]) -> None:
         """Some checkpoints declare tokens in tokenizer_config.json alone."""

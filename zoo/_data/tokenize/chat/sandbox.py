@@ -34,6 +34,10 @@ class Template:
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
         self.names = {node.name for node in tree.find_all(nodes.Name)}
+        # Its strings, attributes and literal text, which tell what it knows of: roles, fields and tags.
+        self.words = {node.attr for node in tree.find_all(nodes.Getattr)}
+        self.words |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+        self.words |= {node.data for node in tree.find_all(nodes.TemplateData)}
         tree.set_environment(sandbox)
         self._template = sandbox.from_string(tree)
 

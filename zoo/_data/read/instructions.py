@@ -1,0 +1,51 @@
+"""Alpaca's rows: an instruction, perhaps an input for it, and an output."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from zoo._data.read.records import Chat
+from zoo._data.read.rows import cell, chat_of, is_blank, parsed
+from zoo._errors import InputError
+
+INSTRUCTION, OUTPUTS = "instruction", ("output", "response")
+_ROLES = ("user", "assistant")
+
+
+def instruction_chat(row: Mapping[str, Any], instruction: Any, output: Any, where: str) -> Chat | None:
+    """With the columns `system`, `history` (pairs of a question and an answer) and `reasoning`."""
+    if is_blank(output):
+        return None
+    turns = [*_history(row, where), (_request(row, instruction, where), _text(output, where))]
+    messages = [{"role": role, "content": text} for turn in turns for role, text in zip(_ROLES, turn, strict=True)]
+    if not is_blank(reasoning := cell(row, "reasoning")):
+        messages[-1]["reasoning"] = _text(reasoning, where)
+    chat = chat_of(row, messages, where)
+    return chat and replace(chat, template_optional=True)
+
+
+def instruction_prompt(row: Mapping[str, Any], instruction: Any, where: str) -> str:
+    """For a pair: all that comes before the output, as one text."""
+    earlier = [cell(row, "system"), *(text for turn in _history(row, where) for text in turn)]
+    if all(map(is_blank, [*earlier, cell(row, "input"), cell(row, "context")])):
+        return instruction
+    return "\n\n".join([*(_text(x, where) for x in earlier if not is_blank(x)), _request(row, instruction, where)])
+
+
+def _history(row: Mapping[str, Any], where: str) -> list[Any]:
+    history = [] if is_blank(given := cell(row, "history")) else parsed(given, "history", where)
+    if not isinstance(history, list) or not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in history):
+        raise InputError(f'{where} has the history {history!r:.60}, but one is like [["Hello", "Hello to you"]].')
+    return history
+
+
+def _request(row: Mapping[str, Any], instruction: Any, where: str) -> str:
+    """The instruction, with its input after a blank line. Dolly's rows call that the context."""
+    parts = instruction, cell(row, "input"), cell(row, "context")
+    return "\n\n".join(_text(part, where) for part in parts if not is_blank(part))
+
+
+def _text(value: Any, where: str) -> str:
+    if type(value) is int or isinstance(value, str):
+        return str(value)
+    raise InputError(f"{where} has {value!r:.60} as an instruction, input or output. Put it in quotes, as text.")
