@@ -10,11 +10,12 @@ import transformers
 
 import zoo
 from parallel import Buckets
+from tests.zoo.chats import INSTRUCT, only_document
 from tests.zoo.corpora import load_corpus
 from zoo._data.read import limits
 from zoo._errors import InputError
 
-INSTRUCT, BYTES = "HuggingFaceTB/SmolLM2-135M-Instruct", zoo.Tokenizer.bytes()
+BYTES = zoo.Tokenizer.bytes()
 
 
 def chat(*contents, system=None):
@@ -49,15 +50,6 @@ def small(tmp_path_factory):
         return zoo.Tokenizer._from_folder(folder), other
 
     return make
-
-
-def only_document(source, tokenizer, **options):
-    """Its ids, and the text of each run of targets."""
-    (batch,) = zoo.batches(source, tokenizer, Buckets([512]), **options)
-    ids, targets = (x[batch.segments == 0].tolist() for x in (batch.tokens, batch.targets))
-    assert all(target in (-100, following) for target, following in zip(targets, [*ids[1:], None], strict=True))
-    runs = itertools.groupby(targets, key=lambda target: target != -100)
-    return ids, [tokenizer.decode(list(run)) for counted, run in runs if counted]
 
 
 @pytest.mark.parametrize("system", [None, "Be brief."])

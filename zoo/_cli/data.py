@@ -15,7 +15,7 @@ from zoo._data.pack.summary import sources_table, steps_table
 from zoo._data.read.columns import Columns
 from zoo._data.read.sources import Documents, open_sources
 from zoo._data.tokenize.corpus import Corpus, joined, tokenize
-from zoo._data.tokenize.streams import Stream
+from zoo._data.tokenize.streams import Stream, sample_of
 from zoo._errors import InputError
 
 _HELD_OUT_TOKENS = 32768
@@ -39,6 +39,8 @@ class DataSettings:
     """How many row lengths there may be: --max-length and its halves."""
     pack: bool = True
     """Let documents share a row. With --no-pack each has its own."""
+    allow_dropped: bool = False
+    """Go on, with a warning, where the chat template drops or changes a part of a chat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,7 @@ class Data(NamedTuple):
     batches: Batches
     held_out: Batches | None
     summary: str
+    corpora: list[tuple[str, Corpus]]  # by name: what is trained on, or a stream's start
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -76,11 +79,17 @@ def check_data(settings: DataSettings, accumulate: int = 1) -> None:
 
 
 def training_data(
-    settings: TrainingDataSettings, tokenizer: zoo.Tokenizer, vocab_size: int, seed: int, accumulate: int
+    settings: TrainingDataSettings,
+    tokenizer: zoo.Tokenizer,
+    vocab_size: int,
+    seed: int,
+    accumulate: int,
+    released: bool = False,
 ) -> Data:
+    """With `released`, the records are read as version 0.1 did."""
     phases, shares = _phases(settings, accumulate), shares_of(settings.data_weights or None, len(settings.data))
     buckets = max(phases.values(), key=lambda each: each.lengths[-1])
-    opened, separate = _open(settings)
+    opened, separate = _open(settings, released)
     if separate and (both := separate.origins & frozenset().union(*(each.origins for each in opened))):
         warnings.warn(f"{min(both)} is in both --data and --eval-data, so its loss is not held out.", stacklevel=2)
     held = [tokenize(separate, tokenizer, vocab_size)] if separate else []
@@ -110,7 +119,8 @@ def training_data(
         rows.append(("held out" + f": {_name(settings.eval_data)}" * bool(separate), corpus, None))
     summary = sources_table(rows, buckets.lengths[-1]) + "\nnothing is held out" * (not held)
 
-    return Data(batches, held_out, f"{summary}\n{steps_table(batches)}")
+    corpora = [(name, sample_of(source)) for name, source in zip(names, sources, strict=True)]
+    return Data(batches, held_out, f"{summary}\n{steps_table(batches)}", corpora)
 
 
 def evaluation_data(settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size: int) -> Data:
@@ -119,10 +129,10 @@ def evaluation_data(settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size
     corpus = tokenize(documents, tokenizer, vocab_size)
     batches = Epochs(corpus, phases[0], 0, 1, settings.pack, whole=True)
     summary = sources_table([(_name(settings.data), corpus, None)], phases[0].lengths[-1])
-    return Data(batches, None, f"{summary}\n{steps_table(batches)}")
+    return Data(batches, None, f"{summary}\n{steps_table(batches)}", [(_name(settings.data), corpus)])
 
 
-def _open(settings: DataSettings) -> tuple[list[Documents], Documents | None]:
+def _open(settings: DataSettings, released: bool = False) -> tuple[list[Documents], Documents | None]:
     """The sources that are mixed, or else the only one; and the evaluation set."""
     sources: list[Any] = [list(settings.data) or None]
     separate = []
@@ -130,7 +140,9 @@ def _open(settings: DataSettings) -> tuple[list[Documents], Documents | None]:
         sources = list(settings.data) if settings.data_weights else sources
         separate = [list(settings.eval_data)] if settings.eval_data else []
     columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column)
-    opened = open_sources(sources + separate, columns)
+    opened = open_sources(
+        sources + separate, columns, "released" if released else "lenient" if settings.allow_dropped else "strict"
+    )
     return opened[: len(sources)], opened[-1] if separate else None
 
 

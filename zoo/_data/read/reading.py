@@ -26,7 +26,9 @@ def read_files(files: Sequence[Path], columns: Columns) -> Iterator[Record]:
     kinds = [(kind := file_format(path), "" if kind in _BINARY else encoding_of(path)) for path in files]
     for path, (kind, encoding) in zip(files, kinds, strict=True):
         if kind == "text":
-            yield Record(_text(path, encoding), str(path), path.stat().st_size)
+            if _looks_like_json_lines(text := read_text(path, encoding)):
+                raise InputError(f"{path} holds JSON Lines, but its name says plain text. Rename it to end in .jsonl.")
+            yield Record(text, str(path), path.stat().st_size)
         elif kind == "csv":
             yield from documents_of(csv_rows(path, encoding, columns), str(path), columns, typed=False)
         elif kind in _BINARY:
@@ -49,16 +51,14 @@ def is_utf8(path: Path) -> bool:
         return False
 
 
-def _text(path: Path, encoding: str) -> str:
+def read_text(path: Path, encoding: str) -> str:
     parts, size = [], 0
     with open_text(path, encoding) as file:
         for part in chunks_of(file, path):
             parts.append(part)
             if (size := size + len(part)) > limits.RECORD:
                 raise limits.too_large(str(path))
-    if _looks_like_json_lines(text := "".join(parts)):
-        raise InputError(f"{path} holds JSON Lines, but its name says plain text. Rename it to end in .jsonl.")
-    return text
+    return "".join(parts)
 
 
 def _looks_like_json_lines(text: str) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from zoo._data.read import limits
 from zoo._data.read.rows import chat_of, is_chat
-from zoo._errors import InputError
+from zoo._errors import InputError, reason
 from zoo._parsing import parse_json
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _END_OF_TEXT = "<|endoftext|>"
+_CHATML, _CHATML_TOKENS = Path(__file__).parent / "chat" / "chatml.jinja", ("<|im_start|>", "<|im_end|>")
 _CHUNK, _CONTEXT = 1 << 17, 512  # characters
 _END_OF_WORD = re.compile(r"(?<=\w)\W")
 
@@ -143,6 +144,10 @@ class Tokenizer:
             raise InputError(f"Token id {unknown[0]} is outside the tokenizer's ids, 0 to {self.vocab_size - 1}.")
         return self._backend.decode(array.tolist(), skip_special_tokens=False)
 
+    def _decode_known(self, ids: list[int]) -> str:
+        """Many models have more rows than the tokenizer has ids. Such an id decodes to nothing."""
+        return self._backend.decode(ids, skip_special_tokens=False)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `zoo.load_tokenizer` and transformers load, in place of any tokenizer that is there."""
         folder = Path(folder)
@@ -172,6 +177,30 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder().values()
         specials = {token.content for token in added if token.special} | set(self._named_tokens().values())
         return ChatFormat(Templates(self._chat_templates(), self._named_tokens(), specials - {""}, self._origin))
+
+    def _with_template(self, name: str | os.PathLike[str]) -> "Tokenizer":
+        """With "chatml", or the Jinja file of that name, as its only chat template."""
+        path = _CHATML if name == "chatml" else Path(name).expanduser()
+        try:
+            source = path.read_bytes()
+            source = source.decode(json.detect_encoding(source)).replace("\r\n", "\n").encode()
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"A chat template is chatml or a Jinja file, but {path} cannot be read: {reason(error)}."
+            ) from None
+        if path is _CHATML and (absent := [x for x in _CHATML_TOKENS if self._ids([x])[0].size > 1]):
+            raise InputError(
+                f"The template chatml needs tokens that the tokenizer ({self._origin}) lacks. "
+                f"Train with --add-tokens {' '.join(map(repr, absent))}, or name a Jinja file of your own."
+            )
+        files = {name: content for name, content in self._files.items() if "chat_template" not in name}
+        if "chat_template" in (config := _settings(files, "tokenizer_config.json", self._origin)):
+            del config["chat_template"]  # some programs read only this one
+            files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
+        tokenizer = Tokenizer(files | {"chat_template.jinja": source}, self._origin)
+        tokenizer._chat_format.templates.origin = str(name)
+        tokenizer._chat_format.templates.choose({}, "This")  # a damaged one is refused now
+        return tokenizer
 
     def _turn_end_ids(self) -> list[int]:
         """The tokens with which the chat template ends an answer or a call."""

@@ -1,28 +1,21 @@
-"""Render a chat so that nothing of it is lost, and find the answers in that text, for the loss mask.
-
-Templates drop or mangle what they do not expect, and say nothing. So one check follows each rendering: every piece of
-every message must stand in the text as itself. Where one does not, the fewest repairs that make it so are applied.
-"""
+"""Render a chat so that nothing of it is lost, and find the answers in that text, for the loss mask."""
 
 import bisect
 import contextlib
-import itertools
-import re
-from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from zoo._data.read import limits
 from zoo._data.read.records import Chat, check_text
-from zoo._data.tokenize.chat.answers import Answers
-from zoo._data.tokenize.chat.messages import REASONING, ROLES, SHIELD, Conversation, conversation_of
+from zoo._data.tokenize.chat.answers import Answers, last_special, usual_ending
+from zoo._data.tokenize.chat.messages import ROLES, SHIELD, Conversation, conversation_of
 from zoo._data.tokenize.chat.pieces import Piece, Refused, Rendered
-from zoo._data.tokenize.chat.repairs import REPAIRS, Repair, fitted, thought_in_text
+from zoo._data.tokenize.chat.repairs import REPAIRS, thought_in_text
 from zoo._data.tokenize.chat.sandbox import Template
+from zoo._data.tokenize.chat.search import Attempt, repaired
 from zoo._data.tokenize.chat.template import CLOSES, OPENS, Span, Templates, tagged_spans
 from zoo._errors import InputError
 
-_MOST_AT_ONCE = 4  # repairs that are tried together on a chat that the template refuses
 _QUESTION, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
 _CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {}}}]}
 
@@ -31,12 +24,6 @@ class Written(NamedTuple):
     text: str
     answers: list[Span]  # the characters that get a loss
     notes: list[str]  # what the user should know, each to follow "In 3 chats, "
-
-
-class _Attempt(NamedTuple):
-    repairs: frozenset[Repair]
-    rendered: Rendered
-    lost: list[Piece]
 
 
 class ChatFormat:
@@ -57,6 +44,10 @@ class ChatFormat:
         spans = _tagged(rendered, turns) if "_opens" in template.names else []
         answers = self._answers(template, rendered)
         spans += answers.spans(turns)
+        starts = {start for start, _ in spans}
+        last = (answers.text[start:end] for start, end in spans if end not in starts)
+        if not all(last_special(text, self.templates.special) for text in last):
+            notes.append("an answer ends in no special token, so the model does not learn to stop there")
         return Written(answers.text, sorted(spans), list(dict.fromkeys(notes)))
 
     def prompt(self, chat: Chat, where: str, generation_prompt: bool = True) -> str:
@@ -83,27 +74,25 @@ class ChatFormat:
     @cached_property
     def turn_ends(self) -> list[str]:
         """The special tokens with which the model ends an answer or a call."""
-        return list(dict.fromkeys(filter(None, [self._answer_end, self._end_of(_CALL)])))
+        ends = []
+        for message in (_ANSWER, _CALL):
+            with contextlib.suppress(InputError):
+                template, (_, rendered, _) = self._best(Chat([_QUESTION, message]), "A chat", prompted=False)
+                answers = self._answers(template, rendered)
+                ends += [last_special(answers.text[a:b], self.templates.special) for a, b in answers.spans({1})[-1:]]
+        return list(dict.fromkeys(filter(None, ends)))
 
     @cached_property
-    def _answer_end(self) -> str:
-        return self._end_of(_ANSWER)
-
-    def _end_of(self, message: dict) -> str:
+    def _ending(self) -> str:
         with contextlib.suppress(InputError):
-            template, (_, rendered, _) = self._best(Chat([_QUESTION, message]), "A chat", prompted=False)
-            answers = self._answers(template, rendered)
-            for start, end in answers.spans({1}):
-                for special in self.templates.special.finditer(answers.text, start, end):
-                    if special.end() == end:
-                        return special[0].strip()
+            _, (_, rendered, lost) = self._best(Chat([_QUESTION, _ANSWER, _QUESTION]), "A chat", prompted=False)
+            return "" if lost else usual_ending(rendered, self.templates.special)
         return ""
 
     def _answers(self, template: Template, rendered: Rendered) -> Answers:
-        prompts = "add_generation_prompt" in template.names
-        return Answers(rendered, self.templates.special, prompts, lambda: self._answer_end)
+        return Answers(rendered, self.templates.special, "add_generation_prompt" in template.names, self._ending)
 
-    def _best(self, chat: Chat, where: str, prompted: bool) -> tuple[Template, _Attempt]:
+    def _best(self, chat: Chat, where: str, prompted: bool) -> tuple[Template, Attempt]:
         def render(each: Conversation, prompted: bool = False, marks: tuple[str, str] = ("", "")) -> str:
             messages = [message.for_template() for message in each.messages]
             text = self.templates.render(template, each.variables, messages, prompted, marks)
@@ -114,12 +103,7 @@ class ChatFormat:
             template = self.templates.choose(given.variables, where)
             if sum(len(each.content) for each in given.messages if isinstance(each.content, str)) > limits.ANSWERED:
                 raise InputError(f"{where} is over the limit of {limits.ANSWERED:,} characters for a chat. Split it.")
-            reads_reasoning = not template.words.isdisjoint(REASONING)
-            # Tags of another kind would be foreign to a template that has its own way to write reasoning.
-            foreign = reads_reasoning and not any("think>" in word for word in template.words)
-            repairs = [each for each in REPAIRS if not (foreign and "<think>" in each.note)]
-            given = fitted(given, template.words.__contains__, reads_reasoning)
-            best = _repaired(given, repairs, partial(Rendered, render=render, prompted=prompted), reads_reasoning)
+            best = repaired(given, template.words, partial(Rendered, render=render, prompted=prompted))
         except Refused as error:
             raise self.templates.failure(error, where) from None
         except RecursionError:
@@ -148,8 +132,9 @@ class ChatFormat:
         notes = ["a message has a role that the template does not name, and gets no loss"] * bool(roles)
         if not all(piece.text for piece in rendered.pieces):
             notes.append("an answer is empty, so only its end gets a loss")
-        if self._answer_end and any(self._answer_end in piece.text for piece in rendered.pieces):
-            notes.append(f"a message spells {self._answer_end}, which becomes the token that ends a turn")
+        for end in self.turn_ends:
+            if any(end in piece.text for piece in rendered.pieces):
+                notes.append(f"a message spells {end}, which becomes the token that ends a turn")
         return notes
 
 
@@ -161,66 +146,6 @@ def without_template(chat: Chat, where: str) -> tuple[str, list[Span]]:
         spans += [(size, size + len(parts[-1]) + 2)] * message.trained
         size += len(parts[-1]) + 2
     return "\n\n".join(parts), spans
-
-
-def _repaired(
-    chat: Conversation, repairs: list[Repair], render: Callable[[Conversation], Rendered], reads_reasoning: bool
-) -> _Attempt:
-    """A greedy search for the repairs that lose the fewest pieces. It raises the first refusal if all are refused."""
-    refusals: list[Refused] = []
-
-    def attempts(choices: Iterable[Iterable[Repair]]) -> Iterable[_Attempt]:
-        for chosen in map(frozenset, choices):
-            changed = chat
-            for repair in filter(chosen.__contains__, repairs):
-                changed = repair.apply(changed)
-            try:
-                rendered = render(changed)
-            except Refused as error:
-                refusals.append(error)
-            else:
-                yield _Attempt(chosen, rendered, _lost(rendered, reads_reasoning))
-
-    best = next(iter(attempts([()])), None)
-    if best and not best.lost:
-        return best
-    # Joining messages can be called for only after another repair.
-    useful = [each for each in repairs if each.apply(chat) != chat or "joined" in each.note]
-    for size in range(1, _MOST_AT_ONCE + 1):
-        best = best or min(attempts(itertools.combinations(useful, size)), key=_cost, default=None)
-    if best is None:
-        raise refusals[0]
-    while best.lost:
-        choices = [best.repairs | {each} for each in useful if each not in best.repairs]
-        better = min(attempts(choices), key=_cost, default=best)
-        if _cost(better)[0] >= _cost(best)[0]:
-            break
-        best = better
-    return best
-
-
-def _cost(attempt: _Attempt) -> tuple[int, int]:
-    """How many parts of messages are lost, and how many repairs change more than the form."""
-    parts = {(piece.turn, "call" if piece.kind == "arguments" else piece.kind) for piece in attempt.lost}
-    return len(parts), sum(bool(repair.note) for repair in attempt.repairs)
-
-
-def _lost(rendered: Rendered, reads_reasoning: bool) -> list[Piece]:
-    """The pieces that should stand in the text, and do not."""
-    messages = rendered.chat.messages
-    # Templates for reasoning drop it from earlier turns. gpt-oss's also does between the calls of the last.
-    current = len(messages) - 1 if reads_reasoning else rendered.chat.current_turn()
-
-    def excused(piece: Piece) -> bool:
-        if piece.kind == "tool":  # some data lists the tools in its system message too
-            return messages[0].role == "system" and bool(
-                re.search(rf"\b{re.escape(piece.text)}\b", messages[0].content)
-            )
-        earlier = piece.turn < current or not messages[piece.turn].trained
-        return not piece.text or (piece.kind == "reasoning" and earlier and piece.mark < 0)
-
-    lost = [piece for piece in rendered.pieces if piece.start < 0 and not excused(piece)]
-    return sorted(lost, key=lambda piece: piece.turn < 0)
 
 
 def _fault(rendered: Rendered, piece: Piece) -> tuple[str, str]:

@@ -25,13 +25,14 @@ class Repair(NamedTuple):
     note: str = ""  # for the user, if it changes more than the form
 
 
-def fitted(chat: Conversation, knows: Callable[[str], bool], reads_reasoning: bool) -> Conversation:
-    """With the roles that the template `knows`, and the reasoning in its field if the template has one."""
+def fitted(chat: Conversation, words: set[str], to_field: bool) -> Conversation:
+    """With standard roles for those that the template's `words` lack, and perhaps the reasoning in its own field."""
 
     def fit(message: Message) -> Message:
-        if message.role in _STANDARD and not knows(message.role):
+        # "function" is also the name of a field.
+        if message.role in _STANDARD and (message.role not in words or message.role == "function"):
             message = replace(message, role=_STANDARD[message.role])
-        parts = split_thought(message.content) if reads_reasoning and message.role == "assistant" else None
+        parts = split_thought(message.content) if to_field and message.role == "assistant" else None
         if parts and message.reasoning.strip() in ("", parts[1].strip()):
             return replace(message, reasoning=parts[1].strip(), content=parts[3].lstrip("\n"))
         return message
@@ -170,15 +171,17 @@ def _quoted_tag(message: Message) -> Message:
     return _shielded(message) if message.role == "assistant" and not split_thought(message.content) else message
 
 
+REASONING_IN_TEXT = Repair(_reasoning_in_text, "reasoning stands before its answer, between <think> and </think>")
+ALTERNATING = Repair(_alternating, "messages of one role in a row are joined")
 # Any of them are applied in this order. Those that keep the content a string come first.
 REPAIRS = (
     Repair(_each(_quoted_tag)),
-    Repair(_reasoning_in_text, "reasoning stands before its answer, between <think> and </think>"),
+    REASONING_IN_TEXT,
     Repair(_one_call_a_turn, "calls that were made at once are made one after another"),
     Repair(_system_in_question(keep_first=True), "a later system message opens the user's next message"),
     Repair(_system_in_question(keep_first=False), "the system message opens the user's next message"),
     Repair(_each(_result_as_question), "a tool's result is a message of the user"),
-    Repair(_alternating, "messages of one role in a row are joined"),
+    ALTERNATING,
     Repair(_each(lambda message: replace(message, content=_as_text(message.content)))),
     Repair(_nested_tools),
     Repair(_each_call(_nested_call)),

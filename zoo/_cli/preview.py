@@ -1,0 +1,36 @@
+"""`zoo data`: what a run would train on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from zoo._cli import settings as training
+from zoo._cli.data import check_data, training_data
+from zoo._cli.model import choose_model
+from zoo._data.tokenize.examples import example, histogram
+from zoo._errors import printable
+
+_SHOWN = 1024  # tokens of an example
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(training.Settings):
+    """Show the data as the model will see it, and its lengths. It takes the flags of train, and reads no weights."""
+
+    examples: int = 3
+    """How many documents to show of each source, spread evenly from its first."""
+
+
+def run(settings: Settings) -> None:
+    settings.validate()
+    check_data(settings, settings.accumulate)
+    chosen = choose_model(settings, settings.seed, device="meta")
+    data = training_data(settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate)
+    longest_row = max(data.identity["the list of row lengths"])
+    for name, corpus in data.corpora:
+        count = min(settings.examples, corpus.documents)
+        for index in np.arange(count) * corpus.documents // max(count, 1):
+            title = f"{printable(name)}, document {index + 1:,} of {corpus.documents:,}"
+            print(example(corpus, index, chosen.tokenizer, _SHOWN, title), end="\n\n")
+        print(histogram(corpus._lengths, longest_row), end="\n\n")
+    print(data.summary)

@@ -1,0 +1,32 @@
+"""Where generated text ends: at a checkpoint's stop tokens, or at a string."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from zoo._data.tokenize.tokenizer import Tokenizer
+from zoo._models.model import Model
+
+
+def checkpoint_stops(model: Model, tokenizer: Tokenizer) -> list[int]:
+    """The end-of-text id, and the `eos_token_id` of generation_config.json or else of config.json, as in transformers."""
+    extras = model.config.extras
+    given = extras.get("generation_config", {}).get("eos_token_id")
+    given = extras.get("eos_token_id") if given is None else given
+    return [tokenizer.eos_id, *(each for each in (given if isinstance(given, list) else [given]) if type(each) is int)]
+
+
+def as_text(tokens: Iterable[int], prompt: Sequence[int], tokenizer: Tokenizer, stops: Sequence[str]) -> Iterator[str]:
+    """What the tokens add to the prompt's text, as it becomes certain, up to the first of `stops`."""
+    ids = list(prompt[-8:])  # some tokenizers drop a text's first space
+    start, text, shown = len(tokenizer._decode_known(ids)), "", 0
+    for token in tokens:
+        ids.append(token)
+        text = tokenizer._decode_known(ids)[start:]
+        if ends := [text.index(stop) for stop in stops if stop in text]:
+            text = text[: min(ends)]
+            break
+        certain = text.rstrip("\ufffd")  # the rest of a character may be still to come
+        started = [n for stop in stops for n in range(1, len(stop)) if certain.endswith(stop[:n])]
+        if (end := len(certain) - max(started, default=0)) > shown:
+            yield text[shown:end]
+            shown = end
+    yield text[shown:]
