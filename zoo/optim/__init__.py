@@ -5,7 +5,7 @@ from zoo.optim._base import Optimizer, apply_updates, chain
 from zoo.optim._clip import clip_by_global_norm, global_norm
 from zoo.optim._muon import muon
 from zoo.optim._partition import partition
-from zoo.optim._schedules import warmup_cosine
+from zoo.optim._schedules import warmup_cosine, warmup_stable_decay
 from zoo.optim._sgd import sgd
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "partition",
     "sgd",
     "warmup_cosine",
+    "warmup_stable_decay",
 ]

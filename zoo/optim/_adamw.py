@@ -9,6 +9,7 @@ from torch import Tensor
 from layers._core import differentiating
 from zoo.optim import _base as base
 from zoo.optim._base import Optimizer, Params, Selector
+from zoo.optim._rates import with_rates
 from zoo.optim._schedules import LearningRate, check_rate, rate_at
 
 
@@ -65,7 +66,7 @@ def adamw(
                     updates[name] = torch.addcmul(updates[name], p.to(dtype), shrink)
         return updates, {"step": state["step"] + 1, "mean": mean, "square": square}
 
-    return Optimizer(init, update)
+    return Optimizer(init, with_rates(update, lambda state: [(lr, state["step"])]))
 
 
 def _correction(beta: float, count: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layers._core import Params, at_least_float32, differentiating
 from zoo._errors import InputError
+from zoo.optim._rates import Rates, rates_of, with_rates
 
 Selector = Callable[[str, Tensor], bool]
 
@@ -63,7 +64,10 @@ def chain(*optimizers: Optimizer) -> Optimizer:
             states.append(own)
         return grads, tuple(states)
 
-    return Optimizer(init, update)
+    def rates(state: tuple) -> Rates:
+        return [rate for optimizer, own in zip(optimizers, state, strict=True) for rate in rates_of(optimizer, own)]
+
+    return Optimizer(init, with_rates(update, rates))
 
 
 def untracked() -> torch.set_grad_enabled:

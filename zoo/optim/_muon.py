@@ -14,6 +14,7 @@ from parallel._internal import placed_like
 from zoo._errors import InputError
 from zoo.optim import _base as base
 from zoo.optim._base import Optimizer, Params
+from zoo.optim._rates import with_rates
 from zoo.optim._schedules import LearningRate, check_rate, rate_at
 
 _QUINTIC = 3.4445, -4.7750, 2.0315  # steep at zero, so that a few iterations lift small singular values near to one
@@ -70,7 +71,7 @@ def muon(
                 updates[name] = (direction * size + p.to(dtype) * weight_decay) * rates[dtype]
         return updates, {"step": state["step"] + 1, "mean": mean}
 
-    return Optimizer(init, update)
+    return Optimizer(init, with_rates(update, lambda state: [(lr, state["step"])]))
 
 
 def _newton_schulz(x: Tensor, iterations: int) -> Tensor:

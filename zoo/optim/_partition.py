@@ -4,6 +4,7 @@ from typing import Any
 
 from zoo._errors import InputError
 from zoo.optim._base import Optimizer, Params, Selector, check_alike, check_state
+from zoo.optim._rates import Rates, rates_of, with_rates
 
 
 def partition(select: Selector, chosen: Optimizer, others: Optimizer) -> Optimizer:
@@ -38,4 +39,7 @@ def partition(select: Selector, chosen: Optimizer, others: Optimizer) -> Optimiz
             updates |= own
         return dict(sorted(updates.items())), states
 
-    return Optimizer(init, update)
+    def rates(state: dict[str, Any]) -> Rates:
+        return [rate for side, optimizer in optimizers.items() for rate in rates_of(optimizer, state[side])]
+
+    return Optimizer(init, with_rates(update, rates))

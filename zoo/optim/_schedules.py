@@ -40,6 +40,35 @@ def warmup_cosine(peak: float, warmup_steps: int, total_steps: int, *, end: floa
     return schedule
 
 
+def warmup_stable_decay(
+    peak: float, warmup_steps: int, total_steps: int, *, cooldown_steps: int, end: float = 0.0
+) -> Schedule:
+    """Warm up as `warmup_cosine` does, stay at `peak`, and fall in a line to `end` over the last `cooldown_steps`.
+
+    Until the cooldown the rate does not depend on `total_steps`, so a run can be lengthened without a jump.
+
+    >>> warmup_stable_decay(1.0, warmup_steps=1, total_steps=5, cooldown_steps=2)(torch.arange(6))
+    tensor([0.5000, 1.0000, 1.0000, 1.0000, 0.5000, 0.0000])
+    """
+    counts = dict(warmup_steps=warmup_steps, total_steps=total_steps, cooldown_steps=cooldown_steps)
+    for name, value in (counts | dict(peak=peak, end=end)).items():
+        check_range(name, value)
+    if warmup_steps + cooldown_steps > total_steps:
+        raise InputError(
+            f"warmup_steps ({warmup_steps}) and cooldown_steps ({cooldown_steps}) together must not exceed total_steps "
+            f"({total_steps}), which counts them."
+        )
+
+    def schedule(step: Tensor) -> Tensor:
+        step = torch.as_tensor(step)
+        rising = (step + 1).float() * (peak / (warmup_steps + 1))
+        left = (total_steps - step).clamp_min(0).float()
+        falling = end + left * ((peak - end) / (cooldown_steps or 1))
+        return torch.where(step < warmup_steps, rising, torch.where(left >= max(cooldown_steps, 1), peak, falling))
+
+    return schedule
+
+
 def check_rate(lr: LearningRate) -> None:
     if not callable(lr) and not isinstance(lr, Tensor):
         check_range("lr", lr)

@@ -7,6 +7,7 @@ import torch
 from zoo._errors import InputError
 from zoo.optim import _base as base
 from zoo.optim._base import Optimizer, Params, Selector
+from zoo.optim._rates import with_rates
 from zoo.optim._schedules import LearningRate, check_rate, rate_at
 
 
@@ -55,4 +56,4 @@ def sgd(
                 updates[name] = g * size[g.dtype]
         return updates, {"step": state["step"] + 1, **({"velocity": velocity} if momentum else {})}
 
-    return Optimizer(init, update)
+    return Optimizer(init, with_rates(update, lambda state: [(lr, state["step"])]))
