@@ -12,9 +12,10 @@ from typing import Any, Self
 from parallel._internal import Channel
 from zoo._atomic import make_stage, remove_folder
 from zoo._errors import InputError
+from zoo._training.checkpoint.best import Best
 from zoo._training.checkpoint.identity import as_json, check_identity
 from zoo._training.checkpoint.loading import first_good, read_state
-from zoo._training.checkpoint.manifest import CHECKPOINTS, checkpoint_in, read_manifest, saved_steps
+from zoo._training.checkpoint.manifest import CHECKPOINTS, best_in, checkpoint_in, read_manifest, saved_steps
 from zoo._training.checkpoint.ranks import Damaged, on_all_ranks, on_rank_zero
 from zoo._training.checkpoint.saving import FrozenFiles, PendingSave, wait_until_seen
 from zoo._training.step.state import TrainState
@@ -32,6 +33,7 @@ class Checkpoints:
         self._damaged: dict[Path, str] = {}
         # Frozen weights are hard-linked from the save before the last, so one bad file cannot spoil two in a row.
         self._frozen: deque[FrozenFiles] = deque(maxlen=2)
+        self._frozen_of_best: FrozenFiles | None = None
         self._due = time.monotonic() + _SECONDS_BETWEEN_SAVES
         self.newest: int | None = None  # the step of the newest good checkpoint
 
@@ -98,15 +100,25 @@ class Checkpoints:
     def save(self, state: TrainState, position: Mapping[str, Any]) -> None:
         """Returns once it has a copy of this rank's share."""
         self.wait()
-        step, run = int(state.step), {"identity": self._identity, "seed": int(state.seed), **position}
-        frozen = self._frozen[0] if len(self._frozen) == 2 else None
+        step, frozen = int(state.step), self._frozen[0] if len(self._frozen) == 2 else None
+        save = self._snapshot(state, checkpoint_in(self._out, step), position, frozen)
+        self._writing = self._thread.submit(self._write, save, step)
+
+    def save_best(self, state: TrainState, position: Mapping[str, Any], best: Best) -> None:
+        """Likewise, in place of the best so far. It has a folder of its own, which `keep` does not count."""
+        self.wait()
+        record = {"held_out_loss": best.held_out_loss, "held_out": best.held_out}
+        save = self._snapshot(state, best_in(self._out), {**position, **record}, self._frozen_of_best)
+        self._writing = self._thread.submit(self._write_best, save)
+
+    def _snapshot(
+        self, state: TrainState, folder: Path, record: Mapping[str, Any], frozen: FrozenFiles | None
+    ) -> PendingSave:
+        run = {"identity": self._identity, "seed": int(state.seed), **record}
         try:
-            save = PendingSave(
-                state, checkpoint_in(self._out, step), self._channel, snapshot=True, run=run, frozen=frozen
-            )
+            return PendingSave(state, folder, self._channel, snapshot=True, run=run, frozen=frozen)
         except InputError as error:
             raise self._failure(error) from error
-        self._writing = self._thread.submit(self._write, save, step)
 
     def wait(self) -> None:
         """Until the save in flight is on the disk. Raises on every rank if it failed."""
@@ -129,6 +141,9 @@ class Checkpoints:
         self._frozen.append(save.write(self._background))
         self.newest = step
         on_rank_zero(self._background, self._prune)
+
+    def _write_best(self, save: PendingSave) -> None:
+        self._frozen_of_best = save.write(self._background)
 
     def _prune(self) -> None:
         for step in saved_steps(self._out)[self._keep :]:

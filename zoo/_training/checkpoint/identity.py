@@ -15,8 +15,15 @@ _ADDRESS = re.compile(" at 0x[0-9a-f]+")  # in the repr of a function, and new i
 
 
 def check_identity(out: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    if not (of_model(old) and of_model(new)):  # a step of the user's own does not show its model
+        old, new = ({name: x for name, x in each.items() if name not in of_model(each)} for each in (old, new))
     if found := differences(old, as_json(new)):
         raise InputError(f"{out} holds another run: {found}. Undo that to resume it, or choose another folder.")
+
+
+def of_model(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that `model_identity` made."""
+    return {name: x for name, x in identity.items() if name == "the model" or name.startswith("the model's ")}
 
 
 def as_json(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,15 @@ def load_state(folder: str | os.PathLike[str], like: TrainState | None = None, *
     return state
 
 
+def read_params(folder: Path) -> tuple[TrainState, dict[str, Any]]:
+    """A checkpoint on the CPU, without the optimizer's state, which is most of it; and what it records of its run."""
+    manifest = read_manifest(folder)
+    tensors = {name: x for name, x in manifest["tensors"].items() if name.partition("/")[0] != "opt_state"}
+    manifest |= {"tensors": tensors, "values": {}, "opt_state": {"dict": {}}}
+    state = read_state(folder, manifest, empty_state(manifest, lambda x: x), Channel(None), overwrite=True)
+    return state, manifest["run"] or {}
+
+
 def first_good(checkpoints: Sequence[Path], load: Callable[[Path], T]) -> tuple[T, dict[Path, str]]:
     """The first that loads, and what is wrong with those before it."""
     damaged: dict[Path, str] = {}

@@ -26,6 +26,10 @@ def checkpoint_in(run: Path, step: int) -> Path:
     return run / CHECKPOINTS / f"step-{step:08}"
 
 
+def best_in(run: Path) -> Path:
+    return run / CHECKPOINTS / "best"
+
+
 def saved_steps(run: Path) -> list[int]:
     """Newest first."""
     names = [re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name) for path in run.glob(f"{CHECKPOINTS}/step-*")]

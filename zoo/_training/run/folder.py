@@ -1,6 +1,7 @@
 """Which run a folder belongs to: its lock, and run.json."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run.metrics import METRICS
 
 RECORD, LOCK, FORMAT = "run.json", ".lock", 1
+MODEL_FILES = "model-files"  # the config and the tokenizer, which the command line writes
 
 
 @contextmanager
@@ -28,7 +30,11 @@ def locked(out: Path, channel: Channel) -> Iterator[None]:
             out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(out.resolve() / LOCK, timeout=0, is_singleton=True))
         except filelock.Timeout:
-            raise InputError(f"{out} is in use by another run. Stop that one, or choose another folder.") from None
+            alone = channel.size == 1 and os.environ.get("WORLD_SIZE", "1") != "1"
+            hint = " If it is another rank of this run, pass mesh= to zoo.train." * alone
+            raise InputError(
+                f"{out} is in use by another run. Stop that one, or choose another folder.{hint}"
+            ) from None
         except NotImplementedError:
             warn(f"The file system of {out} has no locks, so nothing keeps a second run out.")
         except OSError as error:

@@ -2,32 +2,44 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel._internal import agree
 from zoo._data.pack.base import Batches
 from zoo._errors import InputError
-from zoo._training.checkpoint.identity import model_identity
+from zoo._training.checkpoint.best import describe
 from zoo._training.checkpoint.saving import channel_for
 from zoo._training.run.divergence import DivergenceCheck
-from zoo._training.run.metrics import BEFORE, check_tensorboard
 from zoo._training.run.metrics_queue import MetricsQueue
 from zoo._training.run.prefetch import Prefetcher, to_device
 from zoo._training.run.profile import Profile
 from zoo._training.run.report import Report
 from zoo._training.run.run import Options, Run
 from zoo._training.run.signals import signals_blocked
-from zoo._training.step.api import TrainStep
+from zoo._training.run.steps import Evaluate, Step, Stepper, as_tensor
+from zoo._training.run.trackers import chosen_trackers
+from zoo._training.step.api import Metrics
 from zoo._training.step.state import TrainState
 
 KEEP, MAX_SKIPS = 3, 5
 
+Callback = Callable[[TrainState, Metrics], Any]
+
+
+class _Watch(NamedTuple):
+    """What looks at the state between steps."""
+
+    held_out: Iterable[Any] | None
+    eval_every: int | None
+    divergence: DivergenceCheck
+    callbacks: Sequence[Callback]
+
 
 def train(
-    step: TrainStep,
+    step: Step,
     state: TrainState,
     batches: Iterable[Any],
     *,
@@ -42,6 +54,12 @@ def train(
     settings: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     profile: bool = False,
+    keep_best: bool = False,
+    wandb: bool = False,
+    mlflow: bool = False,
+    callbacks: Sequence[Callback] = (),
+    evaluate: Evaluate | None = None,
+    mesh: Any = None,
 ) -> TrainState:
     """Run `step` on the batches, with progress, until `state.step` is `steps` or the batches end.
 
@@ -51,6 +69,7 @@ def train(
     a new run skips all its steps.
 
     Args:
+        step: from `train_step`, or any function `(state, batch) -> (state, metrics)` whose metrics have a "loss".
         held_out: batches whose loss is measured before the first step, after the last, and every `eval_every`.
         max_skips: the run stops at this many steps in a row whose loss or gradient is not finite.
         out: a folder for the checkpoints and for `metrics.jsonl`, which gets one line a step.
@@ -60,6 +79,11 @@ def train(
         settings: values to record in `settings.toml`. A resume shows those that changed.
         tensorboard: also write the metrics to `tensorboard/`.
         profile: write a trace of three steps to `profile/`.
+        keep_best: also keep the state with the lowest held-out loss, in `checkpoints/best`.
+        wandb, mlflow: also send the metrics to Weights & Biases, or to MLflow.
+        callbacks: each is called as `f(state, metrics)` after each step, on every rank. The metrics are tensors.
+        evaluate: `(state, batches) -> loss` or `(loss, metrics)`, for `held_out`. By default `step.evaluate`.
+        mesh: the ranks that run a step of your own together, if the state is not sharded over them.
 
     >>> model, optimizer = Model(preset("tiny")), optim.adamw(1e-3)
     >>> data = batches(["some text"], Tokenizer.bytes(), parallel.Buckets([16]), epochs=None)
@@ -67,33 +91,43 @@ def train(
     >>> int(train(train_step(model, optimizer, compile=False), state, data, steps=2).step)
     2
     """
-    if eval_every is not None and held_out is None:
-        raise InputError("eval_every needs held_out batches.")
+    stepper = Stepper(step, evaluate, mesh)
+    if not isinstance(state, TrainState):
+        raise TypeError(f"state must be a zoo.TrainState, as from TrainState.create, got {type(state).__name__}.")
+    if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
+        raise TypeError("callbacks must be a list of functions, each f(state, metrics).")
+    for name, wanted in dict(eval_every=eval_every is not None, keep_best=keep_best, evaluate=evaluate).items():
+        if wanted and held_out is None:
+            raise InputError(f"{name} needs held_out batches.")
+    if held_out is not None and not stepper.evaluates:
+        raise InputError("held_out needs a way to measure the loss. Pass evaluate=, such as a train_step's `evaluate`.")
     _check_counts(1, eval_every=eval_every, save_every=save_every, max_skips=max_skips)
     _check_counts(0, steps=steps, keep=keep)
-    if out is None and any((save_every, keep not in (0, KEEP), identity, settings, tensorboard, profile)):
-        raise InputError("save_every, keep, identity, settings, tensorboard and profile need a folder. Pass out=.")
+    trackers = chosen_trackers(tensorboard=tensorboard, wandb=wandb, mlflow=mlflow)
+    of_folder = dict(save_every=save_every, keep=keep not in (0, KEEP), keep_best=keep_best, profile=profile)
+    of_folder |= dict(identity=bool(identity), settings=bool(settings)) | dict.fromkeys(trackers, True)
+    if out is None and (homeless := [name for name, x in of_folder.items() if x]):
+        raise InputError(f"{homeless[0]} needs a folder. Pass out=.")
     if save_every and not keep:
         raise InputError("save_every asks for checkpoints, and keep=0 for none. Leave one of them out.")
-    if tensorboard:
-        check_tensorboard()
     if held_out is not None and iter(held_out) is held_out:
         held_out = list(held_out)  # it is read more than once
     given = int(state.step)
     steps = _last_step(batches, given) if steps is None else steps
-    channel = channel_for(state, step._mesh)
+    channel = channel_for(state, stepper.mesh)
     of_data = batches._identity() if isinstance(batches, Batches) else {}
     if channel.mesh is not None and isinstance(batches, Batches):
         agree(channel.mesh, of_data | {"the hash of the streams' sizes": batches._versions})
-    report, divergence = Report(silent=channel.rank > 0), DivergenceCheck(state, channel, max_skips)
+    report, divergence = Report(channel.rank > 0, stepper.is_ours), DivergenceCheck(state, channel, max_skips)
     with ExitStack() as stack:
         run = trace = None
         position: dict[str, Any] = {}
         if out is not None:
-            identity = model_identity(step._model) | of_data | dict(identity or {})
-            options = Options(save_every, keep, identity, settings, tensorboard)
+            identity = stepper.identity() | of_data | dict(identity or {})
+            chosen_on = describe(held_out) if keep_best and held_out is not None else None
+            options = Options(save_every, keep, identity, settings, trackers, keep_best, chosen_on)
             run = Run(Path(out).expanduser(), channel, options, report.say, stack)
-            state, position = run.checkpoints.restore(state, overwrite=step._donate)
+            state, position = run.checkpoints.restore(state, overwrite=stepper.donates)
         done = int(state.step)
         if done > given and steps is not None and done > steps:
             raise InputError(f"The run in {out} is at step {done}, beyond the {steps} asked for. Ask for more steps.")
@@ -108,20 +142,26 @@ def train(
             run.begin(done, resumed=done > given)
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
-        first: dict[str, float] = {}  # for the first line of the metrics
+        first: dict[str, Any] = {}  # for the first line of the metrics
         if held_out is not None and done == given:
             with _compiling(run):
-                first[BEFORE] = step.evaluate(state, held_out)
-            report.held_out(done, first[BEFORE])
-        report.start(done, steps, step.compiles)
+                before = stepper.held_out(state, held_out)
+            first = {f"{name}_before": x for name, x in before.items()}
+            report.held_out(done, before)
+        report.start(done, steps, stepper.compiles)
         stack.callback(report.close)
-        state = _take_steps(step, state, data, report, run, trace, held_out, eval_every, divergence, first)
+        watch = _Watch(held_out, eval_every, divergence, callbacks)
+        state, raised = _take_steps(stepper, state, data, report, run, trace, watch, first)
         _stop_for(
             divergence.check_weights(state) or (divergence.check_progress() if data.ended and not data.error else None),
             run,
         )
         if run:
             run.finish(state, data)
+        if raised:
+            if run:
+                raised.add_note(run.checkpoints.resume_hint())
+            raise raised
         _check_data(data, run, done := int(state.step))
         if steps is not None and done < steps:
             report.say(f"warning: the batches ended after step {done} of {steps}. epochs=None repeats them.")
@@ -129,56 +169,84 @@ def train(
 
 
 def _take_steps(
-    step: TrainStep,
+    step: Stepper,
     state: TrainState,
     data: Prefetcher,
     report: Report,
     run: Run | None,
     trace: Profile | None,
-    held_out: Iterable[Any] | None,
-    eval_every: int | None,
-    divergence: DivergenceCheck,
-    first: dict[str, float],
-) -> TrainState:
-    """The host waits for the device only to evaluate, to save, to write a trace and at the end."""
+    watch: _Watch,
+    first: dict[str, Any],
+) -> tuple[TrainState, Exception | None]:
+    """The last state, and what a callback raised.
+
+    The host waits for the device only to evaluate, to save, to write a trace and at the end.
+    """
+    held_out, eval_every, divergence, callbacks = watch
     device, done = state.step.device, int(state.step)
     if run:
         run.before_steps(data)
     queue, last = MetricsQueue(device), data.ended or bool(run and run.must_stop)
+    raised, begun = None, done
     while not last:
         done += 1
         if trace:
             trace.before(done)
         batch, compiles, started = data.take(), step.compiles, time.perf_counter()
         with _compiling(run):
-            state, metrics = step(state, to_device(batch, device))
+            state, metrics = step.take(state, to_device(batch, device), done)
         queue.add(done, batch, metrics, step.compiles)
         if step.compiles > compiles:
-            report.compiled(batch, time.perf_counter() - started, getattr(step._step, "latest", None))
+            report.compiled(batch, time.perf_counter() - started, step.remat)
         if run:
             run.after_step(done, data)
         last = data.ended or bool(run and run.must_stop)
         # A run that is told to stop may have little time left, and saves without measuring.
         measure = (data.ended and not data.error) or bool(eval_every and done % eval_every == 0 and not last)
         pause = last or measure or bool(run and run.save_due) or bool(trace and trace.ends_with(done))
+        if pause or done == begun + 1:
+            step.check_count(state, done)
+        if trace and (last or trace.ends_with(done)) and trace.close():
+            report.say(f"wrote a trace of steps {trace.first} to {done} in {trace.path.parent}")
+        measured: dict[str, Any] = {}
+        if measure and held_out is not None:
+            with _compiling(run):
+                measured = step.held_out(state, held_out)
+        if callbacks:
+            raised = _call(callbacks, state, {name: as_tensor(x) for name, x in measured.items()} | metrics, run)
+            last, pause = last or bool(raised), pause or bool(raised)
         for line in queue.lines(catch_up=pause):
-            if line["step"] == done and trace and (last or trace.ends_with(done)) and trace.close():
-                report.say(f"wrote a trace of steps {trace.first} to {done} in {trace.path.parent}")
-            if line["step"] == done and measure and held_out is not None:
-                with _compiling(run):
-                    line["held_out_loss"] = step.evaluate(state, held_out)
+            line |= {name: x for name, x in measured.items() if line["step"] == done and name not in line}
             if run:
                 run.record(line | first)
                 first = {}
             report.step(line)
             _stop_for(divergence.check_step(line), run)
+        # The best comes first: a resume from the other checkpoint would not measure this step again.
+        if run and measured and (best := run.new_best(done, measured["held_out_loss"])):
+            _stop_for(divergence.check_weights(state), run)
+            run.save_best(state, data, best)
         # No save while steps are being skipped: it could evict the last checkpoint from before the divergence.
         if run and run.save_due and not last and not divergence.skips:
             _stop_for(divergence.check_weights(state), run)
             run.save(state, data)
-        if pause:
+        if pause or callbacks:
             queue.restart_clock()
-    return state
+    if raised:
+        step.check_count(state, done)
+    return state, raised
+
+
+def _call(callbacks: Sequence[Callback], state: TrainState, metrics: Metrics, run: Run | None) -> Exception | None:
+    """An error waits until the run is saved. Not on a mesh, where the other ranks may be in a callback's collective."""
+    try:
+        for callback in callbacks:
+            callback(state, dict(metrics))
+    except Exception as error:
+        if run is None or run.ranks > 1:
+            raise
+        return error
+    return None
 
 
 def _compiling(run: Run | None) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, which holds each step of a run once, and its copy for TensorBoard."""
+"""`metrics.jsonl`, which holds each step of a run once."""
 
 import json
 import math
@@ -30,18 +30,11 @@ def read_metrics(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 yield line, end
 
 
-def check_tensorboard() -> None:
-    try:
-        import tensorboard  # noqa: F401
-    except ImportError:
-        raise InputError("TensorBoard is not installed. Run: pip install tensorboard") from None
-
-
 class MetricsFile:
     """Opening it drops the lines after step `done`, since those steps are about to be taken again."""
 
-    def __init__(self, out: Path, done: int, tensorboard: bool) -> None:
-        self._path, self._board = out / METRICS, None
+    def __init__(self, out: Path, done: int) -> None:
+        self._path = out / METRICS
         self.last_found, size = 0, 0
         with self._naming_the_file():
             self._file = self._path.open("ab", buffering=0)
@@ -49,32 +42,20 @@ class MetricsFile:
                 self.last_found = line["step"]
                 size = end if line["step"] <= done else size
             self._file.truncate(size)
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(out / "tensorboard"), purge_step=done + 1, flush_secs=10)
 
     def write(self, line: dict[str, Any]) -> None:
         rest = json.dumps({name: _finite(x) for name, x in line.items()} | {"format": FORMAT}).encode() + b"\n"
         with self._naming_the_file():
             while rest:
                 rest = rest[self._file.write(rest) :]
-        if self._board:
-            for name, x in line.items():
-                if name != "step" and isinstance(x, int | float):
-                    self._board.add_scalar(name, x, line["step"])
 
     def sync(self) -> None:
         """Call it before a checkpoint, or a power cut could leave steps that are saved but have no line."""
         with self._naming_the_file():
             os.fsync(self._file.fileno())
-        if self._board:
-            self._board.flush()
 
     def close(self) -> None:
         self._file.close()
-        if self._board:
-            self._board.close()
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:

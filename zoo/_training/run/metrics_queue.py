@@ -48,7 +48,7 @@ class MetricsQueue:
 
     def add(self, step: int, batch: Any, metrics: Mapping[str, Tensor], compiles: int) -> None:
         if taken := [name for name in metrics if name in _RESERVED.split()]:
-            raise ValueError(f"A run records {taken[0]!r} itself. Give the loss's metric another name.")
+            raise ValueError(f"A run records {taken[0]!r} itself. Give that metric another name.")
         facts, tensors = {"step": step, "compiles": compiles}, dict(metrics)
         if isinstance(batch, Batch):
             facts["length"], tensors["tokens"] = batch.tokens.shape[-1], (batch.segments >= 0).sum()
@@ -65,6 +65,6 @@ class MetricsQueue:
             line = {"step": facts["step"]} | values | facts | {"seconds": seconds}
             if "tokens" in line:
                 line["tokens_per_second"] = line["tokens"] / seconds
-            if not (math.isfinite(line["loss"]) and math.isfinite(line["grad_norm"])):
+            if not all(math.isfinite(x) for x in (line["loss"], line.get("grad_norm")) if isinstance(x, float)):
                 line["skipped"] = True
             yield line

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,8 @@ _SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
 class Report:
     """Messages and progress on standard error. A `silent` rank shows neither."""
 
-    def __init__(self, silent: bool) -> None:
+    def __init__(self, silent: bool, skips: bool = True) -> None:
+        """`skips` is whether a step that is not finite is known to change nothing."""
         from rich import progress
         from rich.console import Console
 
@@ -25,7 +27,7 @@ class Report:
         self._live = (self._console.is_terminal or self._console.is_jupyter) and not silent
         columns = progress.BarColumn(20), progress.TextColumn("{task.description}")
         self._bar = progress.Progress(*columns, console=self._console, disable=not self._live)
-        self._shown = -math.inf
+        self._shown, self._skips = -math.inf, skips
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # tokens and seconds
 
     def say(self, text: str) -> None:
@@ -48,16 +50,20 @@ class Report:
         policy = "" if remat in (None, "none") else f", with remat {remat}"
         self.say(f"compiled the step for {shape} in {seconds:.1f} s{policy}")
 
-    def held_out(self, step: int, loss: float) -> None:
-        self.say(f"step {step}: held-out loss {loss:.4f}")
+    def held_out(self, step: int, line: Mapping[str, Any]) -> None:
+        found = {name.removeprefix("held_out_"): x for name, x in line.items() if name.startswith("held_out_")}
+        own = [name for name, x in found.items() if isinstance(x, float) and not name.endswith("_before")]
+        others = "".join(f", {name} {found[name]:.4g}" for name in own if name not in ("loss", "cross_entropy"))
+        self.say(f"step {step}: held-out loss {found['loss']:.4f}{others}")
 
     def step(self, line: dict[str, Any]) -> None:
         if line["compiles"] == self._compiles:
             self._recent.append((line.get("tokens", 0), line["seconds"]))
         self._compiles = line["compiles"]
         if line.get("skipped"):
-            found = f"loss {line['loss']:.4g}, gradient norm {line['grad_norm']:.4g}"
-            self.say(f"warning: step {line['step']} is not finite ({found}), so it changed nothing")
+            norm = f", gradient norm {line['grad_norm']:.4g}" if isinstance(line.get("grad_norm"), float) else ""
+            result = ", so it changed nothing" * self._skips
+            self.say(f"warning: step {line['step']} is not finite (loss {line['loss']:.4g}{norm}){result}")
         text = f"step {line['step']}{f'/{self._steps}' if self._steps else ''}  loss {line['loss']:.4f}"
         if self._recent:
             tokens, seconds = map(sum, zip(*self._recent, strict=True))
@@ -70,4 +76,4 @@ class Report:
             self._shown = time.monotonic()
             self.say(text)
         if "held_out_loss" in line:
-            self.held_out(line["step"], line["held_out_loss"])
+            self.held_out(line["step"], line)

@@ -1,7 +1,8 @@
 """The loop's work in a run's folder: resuming, recording metrics, saving, and stopping on a signal."""
 
+import math
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from parallel._internal import Channel
 from zoo._atomic import sweep
 from zoo._data.read.sources import Changed
 from zoo._errors import InputError, warn
+from zoo._training.checkpoint.best import Best, check_comparable, read_best
 from zoo._training.checkpoint.checkpoints import Checkpoints
 from zoo._training.checkpoint.identity import as_json, differences
-from zoo._training.checkpoint.manifest import CHECKPOINTS
+from zoo._training.checkpoint.manifest import CHECKPOINTS, best_in
 from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run import folder
 from zoo._training.run.metrics import METRICS, MetricsFile
@@ -20,6 +22,7 @@ from zoo._training.run.plot import plot
 from zoo._training.run.prefetch import Prefetcher
 from zoo._training.run.settings_file import SETTINGS, read_settings, write_settings
 from zoo._training.run.signals import Signals
+from zoo._training.run.trackers import Trackers
 from zoo._training.step.state import TrainState
 
 
@@ -28,7 +31,9 @@ class Options(NamedTuple):
     keep: int
     identity: Mapping[str, Any]
     settings: Mapping[str, Any] | None
-    tensorboard: bool
+    trackers: Sequence[str]
+    keep_best: bool
+    held_out: str | None  # what the best checkpoint is chosen on
 
 
 class Run:
@@ -43,6 +48,11 @@ class Run:
         self.checkpoints = stack.enter_context(Checkpoints(out, channel, options.identity, options.keep))
         self._signals = Signals(silent=channel.rank > 0 or not options.keep)
         self._metrics: MetricsFile | None = None
+        self._trackers: Trackers | None = None
+        stored = on_rank_zero(channel, lambda: read_best(out, options.identity)) if options.keep_best else None
+        self._best = Best(*stored) if stored else None
+        if self._best:
+            check_comparable(out, self._best, options.held_out)
         self._poll: Callable[[], list[int]] = lambda: [0, 0, 0, 0]
         self.stopping = 0  # the signal on which the ranks have agreed to stop
         self.save_due = False
@@ -72,13 +82,15 @@ class Run:
         self.checkpoints.begin(self._say)
         if resumed:
             self._say(f"resuming from the checkpoint of step {done} in {self.out}")
+        if self._best and self._best.step > done:
+            self._say(f"the best checkpoint, of step {self._best.step}, stays until a lower held-out loss replaces it")
         on_rank_zero(self._channel, lambda: self._prepare(done, resumed))
         self._stack.enter_context(self._signals)
 
     def _prepare(self, done: int, resumed: bool) -> None:
         out, options = self.out, self._options
-        sweep(out, out / CHECKPOINTS, out / "final", out / "adapter")
-        self._metrics = MetricsFile(out, done, options.tensorboard)
+        sweep(out, out / CHECKPOINTS, best_in(out), out / "final", out / "adapter", out / folder.MODEL_FILES)
+        self._metrics = MetricsFile(out, done)
         self._stack.callback(self._metrics.close)
         if self._metrics.last_found > done:
             self._say(f"steps {done + 1} to {self._metrics.last_found} are in no good checkpoint, and are taken again")
@@ -90,12 +102,20 @@ class Run:
             write_settings(out, options.settings)
             if resumed and not old:
                 self._say(f"warning: {out / SETTINGS} was missing or damaged, so a changed setting is not noticed")
-            if done and old and (found := differences(old, read_settings(out))):
+            # A setting that is off and was not recorded is most likely one that an upgrade has added.
+            new = {name: x for name, x in read_settings(out).items() if name in old or (x is not False and x != [])}
+            if done and old and (found := differences(old, new)):
                 self._say(f"changed since the last start: {found}")
+        self._trackers = Trackers(options.trackers, out, done, as_json(options.settings or {}), self._stack)
 
     def record(self, line: dict[str, Any]) -> None:
-        if self._metrics:
+        if self._metrics and self._trackers:
             self._metrics.write(line)
+            self._trackers.log(line)
+
+    @property
+    def ranks(self) -> int:
+        return self._channel.size
 
     @property
     def must_stop(self) -> bool:
@@ -121,10 +141,23 @@ class Run:
         self.save_due |= bool(self._options.keep and (done % every == 0 if every else late))
 
     def save(self, state: TrainState, data: Prefetcher) -> None:
-        if self._metrics:
+        if self._metrics and self._trackers:
             self._metrics.sync()
+            self._trackers.flush()
         self.checkpoints.save(state, data.position())
         self.save_due = False
+
+    def new_best(self, done: int, held_out_loss: float) -> Best | None:
+        """The record for `save_best`, if this is the lowest loss yet. Rank 0's decides, as ranks may round apart."""
+        if not self._options.keep_best:
+            return None
+        loss = self._channel.exchange(held_out_loss)[0]
+        lower = math.isfinite(loss) and (self._best is None or loss < self._best.held_out_loss)
+        return Best(done, loss, self._options.held_out) if lower else None
+
+    def save_best(self, state: TrainState, data: Prefetcher, best: Best) -> None:
+        self.checkpoints.save_best(state, data.position(), best)
+        self._best = best
 
     def finish(self, state: TrainState, data: Prefetcher) -> None:
         """Save, and pass on a signal that any rank has had."""
@@ -134,6 +167,8 @@ class Run:
         if self._options.keep and done and self.checkpoints.newest != done:
             self.save(state, data)
             self.checkpoints.wait()
+        if best := self._best:
+            self._say(f"the best held-out loss is {best.held_out_loss:.4f}, at step {best.step}: {best_in(self.out)}")
         if self._channel.rank == 0 and not self.stopping:
             try:
                 plot([self.out], self.out / "loss.png")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from layers._core import (
 )
 from parallel import Mesh
 from parallel._internal import as_mesh, is_dtensor, naming_lost_ranks, placed_like, refuse_idle_check, refuse_shared
+from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.model import Model, Precision, as_model
@@ -115,7 +116,7 @@ class TrainStep:
 
     def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | Literal["trace"], check: bool) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
-        self._step = step
+        self._step, self._optimizer = step, recipe.optimizer
         self._evaluate: Any = parallel.jit(
             lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed),
             compile=compile,
@@ -147,20 +148,34 @@ class TrainStep:
             state._give_up()
         return new, metrics
 
+    @overload
+    def evaluate(self, state: TrainState, batches: Iterable[Any]) -> float: ...
+
+    @overload
+    def evaluate(self, state: TrainState, batches: Iterable[Any], *, return_metrics: bool) -> Any: ...
+
     @torch.no_grad()
-    def evaluate(self, state: TrainState, batches: Iterable[Any]) -> float:
+    def evaluate(self, state: TrainState, batches: Iterable[Any], *, return_metrics: bool = False) -> Any:
         """The loss over all the batches together, without training on them.
 
-        Where the loss reports a "cross_entropy", as the default does for experts, it is that part alone.
+        Where the loss reports a "cross_entropy", as the default does for experts, it is that part alone. With
+        `return_metrics` the result is a pair, with a dict of the loss's own metrics, each divided by the whole count.
         """
         total = count = 0.0
+        own: dict[str, Tensor | None] = {}
         for batch in batches:
             with naming_lost_ranks(self._mesh):
                 sums = self._evaluate(state, _beside(state, batch))
             total, count = total + float(sums.get("cross_entropy", sums["loss"])), count + float(sums["count"])
+            for name, x in sums.items() if return_metrics else ():
+                before = own.get(name, x.new_zeros(x.shape, device="cpu"))
+                own[name] = before + x.cpu().double() if before is not None and before.shape == x.shape else None
         if not count:
             raise ValueError("There is nothing to evaluate: the batches hold no targets.")
-        return total / count
+        if uneven := [name for name, x in own.items() if x is None]:
+            warn(f"The shape of {uneven[0]!r} differs between batches, so it has no sum over the held-out data.")
+        metrics = {name: x / count for name, x in own.items() if x is not None and name not in _OWN_METRICS}
+        return (total / count, metrics) if return_metrics else total / count
 
 
 def _beside(state: TrainState, batch: Any) -> Any:
