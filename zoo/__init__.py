@@ -17,6 +17,7 @@ from zoo._models.presets import preset
 from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
+from zoo._pretrained.vocabulary import add_tokens
 from zoo._training.checkpoint.loading import load_state
 from zoo._training.checkpoint.saving import save_state
 from zoo._training.run.loop import train
@@ -33,6 +34,7 @@ __all__ = [
     "TrainState",
     "activations",
     "add_family",
+    "add_tokens",
     "balancing_loss",
     "batches",
     "generate",

@@ -18,6 +18,7 @@ GENERATION = "generation_config.json"
 FORMAT = 1
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_QUANTISED = ("quantization_config", "quantization", "compression_config")
 _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
@@ -46,8 +47,9 @@ _FIXED: dict[str, tuple] = {
 }
 
 
-def read_config(source: Source) -> Config:
-    config = _parse(source.read_json(CONFIG), f"{CONFIG} of {source.name}")
+def read_config(source: Source, file: str = CONFIG, for_new_weights: bool = False) -> Config:
+    keys = {key: x for key, x in source.read_json(file).items() if not (for_new_weights and key in _QUANTISED)}
+    config = _parse(keys, f"{file} of {source.name}")
     if dropout := [f"{key}={config.extras[key]}" for key in _DROPOUT if config.extras.get(key)]:
         warn(f"{source.name} sets {', '.join(dropout)}, but funczoo has no dropout.")
     if GENERATION in source.files:
@@ -93,7 +95,7 @@ def _parse(values: dict[str, Any], origin: str) -> Config:
     settings = Settings(values, origin)
     if (version := settings.positive("funczoo_format", int, FORMAT)) > FORMAT:
         raise InputError(f"{origin} has funczoo_format {version}, but this version reads {FORMAT}. Upgrade funczoo.")
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in _QUANTISED:
         if settings.take([key]).get(key):
             raise InputError(f'{origin} has a "{key}": the weights are quantised. Load the unquantised model.')
     name = settings.get("model_type", str)

@@ -19,6 +19,7 @@ from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Family, Link
+from zoo._pretrained.mistaken import other_head
 from zoo._pretrained.progress import progress
 from zoo._pretrained.source import find
 from zoo._pretrained.tensors import DTYPES, StoredTensor, find_tensors
@@ -54,8 +55,13 @@ def load(
 
     first_stop = first_stop if mesh is None else torch.device("cpu")
     source = find(name, revision, CONFIG)
-    model = Model(extended(read_config(source), max_length, rope_scaling))
-    plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
+    try:
+        model = Model(extended(read_config(source), max_length, rope_scaling))
+        plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
+    except InputError as error:
+        if found := other_head(source.name, source.read_json(CONFIG)):
+            raise InputError(f"{found} {error}") from None
+        raise
     params: dict[str, Tensor] = {}
     size = sum(each.nbytes for _, stored in plan for each in stored)
     with head_start(model.shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:

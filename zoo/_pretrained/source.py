@@ -8,6 +8,7 @@ from typing import Any
 
 from zoo._errors import InputError
 from zoo._parsing import load_json
+from zoo._pretrained.mistaken import from_scratch, what_it_holds
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_TIMEOUT = 10  # seconds
@@ -40,12 +41,15 @@ def find(name: str | os.PathLike[str], revision: str | None, needed: str) -> Sou
             raise InputError(f"{name} is a folder, which has no revisions. Leave out revision={revision!r}.")
         source = Source(str(name), _list(path), path)
         if needed not in source.files:
+            if found := what_it_holds(str(name), source.files, path, needed):
+                raise InputError(found)
             inside = sorted(str(file.parent) for file in path.glob(f"*/{needed}"))
             advice = f"Did you mean {inside[0]}?" if inside else f"Name a checkpoint's folder that holds {needed}."
             raise InputError(f"There is no {needed} in {name}. {advice}")
         return source
     if path.exists():
-        raise InputError(f"{name} is a file. Name the folder that holds the checkpoint.")
+        scratch = f" {from_scratch(str(name), ())}" * (path.name == needed == "config.json")
+        raise InputError(f"{name} is a file. Name the folder that holds the checkpoint.{scratch}")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise InputError(f'There is no folder {name}. Check the path, or give a Hub name such as "owner/model".')
     return _find_on_hub(name, revision, needed)
@@ -82,7 +86,8 @@ def _find_on_hub(name: str, revision: str | None, needed: str) -> Source:
         return Source(name, _list(folder), folder, advice=f"Only its cached files were searched. {_why(error)}")
     files = frozenset(file.rfilename for file in info.siblings or ())
     if needed not in files:
-        raise InputError(f"{name} on the Hub has no {needed}. Choose a repository that holds one.")
+        found = what_it_holds(name, files, None, needed)
+        raise InputError(found or f"{name} on the Hub has no {needed}. Choose a repository that holds one.")
     # A download by branch name tells the cache where the branch points, for use offline. All others go by commit, so
     # that they belong together even if the branch moves meanwhile.
     _download(name, needed, revision)

@@ -12,6 +12,7 @@ from torch import Tensor
 from layers._core import some
 from zoo._errors import InputError
 from zoo._parsing import JSON_BYTES, parse_json
+from zoo._pretrained.mistaken import from_scratch
 from zoo._pretrained.source import Source
 
 SINGLE = "model.safetensors"
@@ -98,7 +99,8 @@ def _no_weights(source: Source) -> str:
             f"{source.name} has no {SINGLE}, only pickle files ({some(pickles)}), which can run code when read. If you "
             "trust them, load the model in transformers and write safetensors with `save_pretrained`."
         )
-    return f"{source.name} has no weights: neither {SINGLE} nor {INDEX}. {source.advice}"
+    missing = f"{source.name} has a config.json but no weights: neither {SINGLE} nor {INDEX}. {source.advice}"
+    return f"{missing} {from_scratch(source.name, source.files)}"
 
 
 def _diagnose(path: Path) -> str | None:

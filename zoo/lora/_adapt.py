@@ -15,6 +15,7 @@ from zoo._models.decoder import Decoder
 from zoo._models.matrices import routing_layers
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
+from zoo.lora._changes import remember_base
 from zoo.lora._layer import Adapted, adapters, merged
 
 ALL_BUT_ADAPTERS = "*", "!*.lora_?"
@@ -43,6 +44,7 @@ def add(
     model = as_model(model)
     check_params(model._module, params)
     model = with_adapters(model, rank, alpha, targets)
+    remember_base(model, params)
     return model, with_first_values(model, params, seed)
 
 

@@ -44,5 +44,9 @@ def merged(weight: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     return (weight + alpha / len(a) * (b.to(wide) @ a.to(wide))).to(weight.dtype)
 
 
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
 def adapters(module: nn.Module) -> dict[str, Adapted]:
     return {name: each for name, each in module.named_modules() if isinstance(each, Adapted)}

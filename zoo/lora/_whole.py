@@ -1,0 +1,112 @@
+"""Weights that are stored whole beside the adapters, as peft stores its `modules_to_save`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layers._core import Params, some
+from zoo._errors import InputError
+from zoo._models.matrices import routing_layers
+from zoo._models.model import Model
+from zoo._pretrained.families import find_family
+from zoo._pretrained.family import Link
+from zoo._pretrained.tensors import DTYPES, StoredTensor
+from zoo._pretrained.vocabulary import TABLES
+from zoo.lora._layer import is_adapter
+
+PREFIX = "base_model.model."
+EMBED, HEAD = TABLES
+
+
+class Whole(NamedTuple):
+    links: list[Link]  # with peft's keys as their stored names
+    modules: list[str]  # `modules_to_save`
+    tied: bool  # whether the head is among them as a copy of the embedding
+
+    def tensors(self, params: Mapping[str, Tensor]) -> Params:
+        return {key: x for link in self.links for key, x in link.store(params).items()}
+
+
+def plan_whole(model: Model, names: Collection[str], adapted: Collection[str]) -> Whole:
+    """How to store the parameters `names`. `adapted` are transformers' names of the layers with adapters."""
+    routing = routing_layers(model._module)
+    owners = {name: model._module.get_submodule(name.rpartition(".")[0]) for name in names}
+    if experts := [name for name in names if ".experts." in name or owners[name] in routing]:
+        raise InputError(
+            f"{some(experts)} cannot be saved beside adapters: the names of experts and their routers differ between "
+            "versions of transformers, and peft would pass over them. Freeze them, or merge and save the whole model."
+        )
+    links = _links(model)
+    stored = [key for link in links for key in link.stored]
+    modules = set()
+    for key in (key for link in links if not set(link.params).isdisjoint(names) for key in link.stored):
+        # peft saves modules whole, and none that has an adapter in it. It loads such a one's weights by their keys.
+        module = key.rpartition(".")[0]
+        if not any(f"{layer}.".startswith(f"{module}.") for layer in adapted):
+            modules.add(module)
+    outermost = sorted(module for module in modules if not any(module.startswith(f"{x}.") for x in modules))
+    inside = {key for key in stored if key.startswith(tuple(f"{module}." for module in outermost))}
+
+    def renamed(key: str) -> str:
+        module, _, leaf = key.rpartition(".")
+        return PREFIX + (f"{module}.base_layer.{leaf}" if module in adapted else key)
+
+    chosen = [link for link in links if not set(link.params).isdisjoint(names) or inside & set(link.stored)]
+    chosen = [Link(x.params, tuple(map(renamed, x.stored)), x.read, x.write) for x in chosen]
+    return Whole(chosen, outermost, model.config.tie_embeddings and EMBED in names)
+
+
+def take_whole(
+    model: Model, stored: dict[str, StoredTensor], config: Mapping[str, Any], origin: str
+) -> tuple[dict[str, Any], Params]:
+    """The fields of the model's config that must change, and the weights. They are taken out of `stored`."""
+    keys = {key.removeprefix(PREFIX).replace(".base_layer.", "."): key for key in stored if key.startswith(PREFIX)}
+    found: Params = {}
+    saved_apart = False  # whether peft made a copy of the embedding or the head, which cuts a tie between them
+    for link, ours in _by_table(model):
+        if link.stacked or not all(name in keys and stored[keys[name]].dtype in DTYPES for name in link.stored):
+            continue
+        blanks = link.store({name: torch.empty(model.shapes[name], device="meta") for name in link.params})
+        tensors = [stored.pop(keys[name]).read() for name in link.stored]
+        for (name, blank), x in zip(blanks.items(), tensors, strict=True):
+            if x.shape != blank.shape and not (ours[0] in TABLES and x.shape[1:] == blank.shape[1:]):
+                raise InputError(
+                    f"{name} in {origin} is {list(x.shape)}, and this model has {list(blank.shape)}. It was made for "
+                    f"{config.get('base_model_name_or_path') or 'another'}."
+                )
+        found |= zip(ours, link.read(*tensors), strict=True)
+        saved_apart |= ours[0] in TABLES and _listed(link.stored[0], config.get("modules_to_save") or ())
+
+    changes: dict[str, Any] = {}
+    if model.config.tie_embeddings and (tables := [found[name] for name in TABLES if name in found]):
+        one = len(tables) == 1 and (config.get("ensure_weight_tying") or not saved_apart)
+        if one or (len(tables) == 2 and torch.equal(*tables)):
+            found = {name: x for name, x in found.items() if name != HEAD} | {EMBED: tables[0]}
+        else:
+            changes["tie_embeddings"] = False
+    tied = changes.get("tie_embeddings", model.config.tie_embeddings)
+    rows = {len(found[name]) if name in found else model.config.vocab_size for name in TABLES[: 2 - tied]}
+    if len(rows) > 1:
+        raise InputError(f"{origin} gives the embedding and the head {min(rows)} and {max(rows)} rows. Save both.")
+    return changes | ({} if model.config.vocab_size in rows else {"vocab_size": rows.pop()}), found
+
+
+def _listed(key: str, modules: Sequence[str]) -> bool:
+    return any(f".{module}." in f".{key}" for module in modules)
+
+
+def _by_table(model: Model) -> list[tuple[Link, tuple[str, ...]]]:
+    """Each link, and the names for what it reads. A tied head is read apart from the embedding."""
+    family = find_family(model.config.family, "The config")
+    shapes = {name: shape for name, shape in model.shapes.items() if not is_adapter(name)}
+    links = [(link, link.params) for link in family.links(model.config, shapes)]
+    if model.config.tie_embeddings:
+        (head,) = (link for link in family.weights(model.config) if link.params == (HEAD,))
+        links.append((Link((EMBED,), head.stored), (HEAD,)))
+    return links
+
+
+def _links(model: Model) -> list[Link]:
+    return [link for link, _ in _by_table(model)]
