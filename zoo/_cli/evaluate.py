@@ -1,5 +1,6 @@
 """`zoo eval`: a model's perplexity on some data, and its loss by position."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
@@ -22,8 +23,10 @@ from zoo._cli.model import ModelSettings, choose_model
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 from zoo._models.presets import PRESETS
+from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base
+from zoo._pretrained.source import find
 
-FORMAT = 1
+FORMAT, WITH_ADAPTER = 1, 2  # a reader of the first would take the results for the model's own
 _FIRST_RANGE = 16  # positions; each later range is as long as all those before it
 
 
@@ -31,6 +34,8 @@ _FIRST_RANGE = 16  # positions; each later range is as long as all those before 
 class Settings(MachineSettings, DataSettings, ModelSettings):
     """Measure a model's loss and perplexity over all of the data, and by the position in the document."""
 
+    adapter: str | None = None
+    """A LoRA adapter for --model: its folder, or its name on the Hub. If it has a tokenizer, that is used."""
     config: Path | None = None
     """A TOML file of settings. Flags override it."""
     out: Path | None = None
@@ -45,14 +50,17 @@ def run(settings: Settings) -> None:
     out = settings.out and settings.out.expanduser()
     if out and out.is_dir():
         raise InputError(f"--out names the JSON file to write, but {out} is a folder.")
-    chosen = choose_model(settings, 0, **settings.where(mesh))
+    chosen = choose_model(_for_adapter(settings), 0, **settings.where(mesh))
+    model, params = chosen.model, None
+    if settings.adapter is not None:
+        model, params = zoo.lora.load(model, chosen.params(), settings.adapter)
     if settings.model.lower() in PRESETS:
         say(mesh, f"warning: {settings.model} is a preset, with random weights. --model names a trained checkpoint.")
-    data = evaluation_data(settings, chosen.tokenizer, chosen.model.config.vocab_size)
+    data = evaluation_data(settings, chosen.tokenizer, model.config.vocab_size)
     agree(mesh, data.identity | chosen.identity)
     say(mesh, data.summary)
     precision = settings.precision or ("bfloat16" if mesh.device.type == "cuda" else None)
-    model = chosen.model.with_options(layout=settings.layout, strategy=settings.strategy, precision=precision)
+    model = model.with_options(layout=settings.layout, strategy=settings.strategy, precision=precision)
     over = mesh if mesh.size > 1 else None
 
     def losses(params: Params, batch: Batch) -> Tensor:
@@ -60,12 +68,24 @@ def run(settings: Settings) -> None:
 
     each = parallel.jit(losses, compile=settings.compile_mode(mesh))
     with torch.no_grad(), naming_lost_ranks(mesh):
-        result = _measure(each, chosen.params(), _with_progress(data.batches, mesh.rank > 0), mesh.device)
+        result = _measure(each, params or chosen.params(), _with_progress(data.batches, mesh.rank > 0), mesh.device)
     if mesh.rank == 0:
         print(_table(result))
         if out:
-            content = json.dumps({"format": FORMAT, "model": settings.model} | result, indent=2)
+            adapter = {} if settings.adapter is None else {"format": WITH_ADAPTER, "adapter": settings.adapter}
+            content = json.dumps({"format": FORMAT, "model": settings.model} | adapter | result, indent=2)
             write_file(out, content.encode() + b"\n")
+
+
+def _for_adapter(settings: Settings) -> Settings:
+    if settings.adapter is None:
+        return settings
+    source = find(settings.adapter, None, ADAPTER_CONFIG)
+    if settings.model.lower() in PRESETS:
+        base = adapter_base(source.folder) or "the checkpoint that it adapts"
+        raise InputError(f"--adapter needs a trained --model, not the preset {settings.model}. Name {base}.")
+    own = settings.adapter if "tokenizer.json" in source.files else None
+    return dataclasses.replace(settings, tokenizer=settings.tokenizer or own)
 
 
 def _with_progress(batches: Iterable[Batch], silent: bool) -> Iterable[Batch]:

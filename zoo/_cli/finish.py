@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import parallel
 import zoo
-from layers._core import Params, tree_map
+from layers._core import tree_map
 from parallel._internal import Channel, naming_lost_ranks
 from zoo._atomic import temporary_name
 from zoo._cli.data import Data
 from zoo._cli.machine import say
-from zoo._cli.model import ModelChoice
+from zoo._cli.trained import Trained
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET
 from zoo._training.checkpoint.ranks import on_rank_zero
@@ -26,6 +26,7 @@ from zoo._training.run.divergence import ADVICE
 from zoo._training.run.folder import write_record
 from zoo._training.run.metrics import METRICS, read_metrics
 from zoo._training.step.api import TrainStep
+from zoo.lora._layer import is_adapter
 
 
 def why_unusable(
@@ -55,18 +56,23 @@ def why_unusable(
     return None
 
 
-def export_model(params: Params, done: int, chosen: ModelChoice, mesh: parallel.Mesh, out: Path) -> None:
+def export_model(state: zoo.TrainState, trained: Trained, mesh: parallel.Mesh, out: Path) -> None:
     """Sharded weights are gathered one at a time and spilled to memory-mapped files, so they need not fit in memory."""
     whole, spill = {}, temporary_name(out)
     try:
-        for number, (name, weight) in enumerate(params.items()):
+        for number, (name, weight) in enumerate(state.params.items()):
             with naming_lost_ranks(mesh):
                 gathered = parallel.gather(weight)
             if mesh.rank == 0:
                 whole[name] = weight if gathered is weight else _mapped(gathered, spill / str(number))
         if mesh.rank == 0:
-            where = chosen.export(whole, out)
-            write_record(out, exported=done)
+            where = f"the model in {out / 'final'}"
+            if any(map(is_adapter, whole)):
+                trained.save_adapter(whole, state.frozen, out / "adapter")
+                where += f", its adapters in {out / 'adapter'}"
+                where += " (for --model with the config.json of final/)" * (trained.base is None)
+            trained.save_model(whole, out / "final")
+            write_record(out, exported=int(state.step))
             say(mesh, f"saved {where}, and each step's metrics in {out / METRICS}")
     finally:
         shutil.rmtree(spill, ignore_errors=True)

@@ -9,14 +9,21 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from parallel._internal import Disagreement, Miscompiled, NoCompiler
-from zoo._cli import evaluate, generate, plan, plot, train
+from zoo._cli import evaluate, export, generate, plan, plot, train
 from zoo._cli.parse import parse
 from zoo._errors import InputError, printable
 from zoo._training.run.signals import Interrupted
 from zoo._training.step.memory import ADVICE, is_out_of_memory
 
 # Each has `Settings` and `run`.
-_COMMANDS: dict[str, Any] = {"train": train, "plan": plan, "eval": evaluate, "generate": generate, "plot": plot}
+_COMMANDS: dict[str, Any] = {
+    "train": train,
+    "plan": plan,
+    "eval": evaluate,
+    "export": export,
+    "generate": generate,
+    "plot": plot,
+}
 
 
 def main() -> None:

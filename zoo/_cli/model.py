@@ -2,21 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import zoo
 from layers._core import Params
 from zoo._cli.flags import flag
+from zoo._cli.trained import Trained
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
 from zoo._pretrained.source import find
+from zoo._pretrained.vocabulary import TABLES, rebuilt, with_rows, with_tokens
+from zoo._training.checkpoint.identity import as_json
 from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
 from zoo.lora._peft import adapted_peft_layers
+from zoo.lora._whole import plan_whole
+
+_NAMED_TOKENS = {"bos_token", "eos_token", "pad_token"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +36,19 @@ class ModelSettings:
     context_length: int | None = None
     """The context that the model is for, in tokens. With --rope-scaling, by default --max-length."""
     tokenizer: str | None = None
-    """A checkpoint whose tokenizer to use. By default the model's own, or bytes for a preset."""
+    """A checkpoint whose tokenizer to use, or bytes. By default the model's own, or bytes for a preset."""
+
+    @property
+    def has_new_weights(self) -> bool:
+        return self.model.lower() in PRESETS or getattr(self, "from_scratch", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingModelSettings(ModelSettings):
+    from_scratch: bool = False
+    """Start from random weights, with only the config of --model, which may then be a config.json."""
+    add_tokens: tuple[str, ...] = ()
+    """New special tokens. The embedding and the head get rows for them, and are trained even with --lora-rank."""
     freeze: tuple[str, ...] = ()
     """Parameters that stay as they are, by patterns such as 'embed.*'. One that starts with ! takes names out again."""
     balancing: float | None = None
@@ -45,6 +59,8 @@ class TrainingModelSettings(ModelSettings):
     """An adapter counts alpha / rank times. By default twice the rank."""
     lora_targets: tuple[str, ...] = ()
     """The linear layers to adapt, by patterns such as '*.attention.[qv]'. By default all those in the blocks."""
+    unfreeze: tuple[str, ...] = ()
+    """Parameters to train in full beside the adapters, by patterns such as '*norm.*': peft's modules_to_save."""
 
 
 @dataclass(frozen=True)
@@ -53,59 +69,85 @@ class ModelChoice:
     tokenizer: zoo.Tokenizer
     params: Callable[[], Params]  # the first weights, made when they are needed
     default_lr: float
-    identity: dict[str, Any]  # JSON values, named as in messages, that must not change on a resume
+    flags: dict[str, Any] = field(default_factory=dict)  # those that must not change on a resume, as JSON values
     freeze: tuple[str, ...] = ()  # for `TrainState.create`
-    base: str | None = None  # the checkpoint that the model's adapters were added to, if it has any
-    rescaled: bool = False  # whether the RoPE may differ from that checkpoint's
+    unfrozen: tuple[str, ...] = ()  # the parameters that are trained beside adapters
+    base: str | None = None  # as in `Trained`
+    alpha: float | None = None
 
-    def export(self, params: Params, out: Path) -> str:
-        """Write the trained model, from whole tensors, and say where."""
-        model, also = self.model, ""
-        if self.base is not None:
-            # Given the base's name, peft would silently load it with the unscaled RoPE.
-            zoo.lora.save(model, params, out / "adapter", base=None if self.rescaled else self.base)
-            (model, params), also = zoo.lora.merge(model, params), f", its adapters in {out / 'adapter'}"
-            also += f" (for {self.base} with the config.json of final/)" * self.rescaled
-        zoo.save(model, params, out / "final", tokenizer=self.tokenizer)
-        return f"the model in {out / 'final'}{also}"
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"the model": repr(self.model.config)} | self.flags
+
+    @property
+    def trained(self) -> Trained:
+        return Trained(self.model.config, self.tokenizer, self.base, self.alpha)
 
 
 def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoice:
-    """`where` is `mesh=` or `device=`."""
+    """`where` is `mesh=` or `device=`. For the device "meta", no weights are read."""
     if isinstance(settings, TrainingModelSettings):
         _check_adapter_flags(settings)
     if settings.rope_scaling and settings.context_length is None:
         settings = dataclasses.replace(settings, context_length=getattr(settings, "max_length", None))
         if settings.context_length is None:
             raise InputError("--rope-scaling needs the length to extend to: --max-length, or --context-length.")
-    chosen = (_preset if settings.model.lower() in PRESETS else _checkpoint)(settings, seed, where)
+    tokens = settings.add_tokens if isinstance(settings, TrainingModelSettings) else ()
+    chosen = _new(settings, tokens, seed, where) if settings.has_new_weights else _checkpoint(settings, tokens, where)
     if not isinstance(settings, TrainingModelSettings):
         return chosen
     chosen = dataclasses.replace(chosen, freeze=settings.freeze)
     if settings.balancing is not None:
         if not chosen.model.config.experts:
             raise InputError(f"{settings.model} has no experts to balance. Leave out --balancing.")
-        model = zoo.Model(dataclasses.replace(chosen.model.config, balancing=settings.balancing))
-        chosen = dataclasses.replace(chosen, model=model, identity={"the model": repr(model.config)})
+        chosen = dataclasses.replace(chosen, model=rebuilt(chosen.model, balancing=settings.balancing))
     if settings.lora_rank is not None:
         chosen = _with_adapters(chosen, settings, seed)
-    matching(chosen.freeze, chosen.model.shapes, "parameter")
-    trained = {flag(name): getattr(settings, name) for name in ("freeze", "lora_rank", "lora_alpha", "lora_targets")}
-    identity = chosen.identity | {name: list(x) if isinstance(x, tuple) else x for name, x in trained.items()}
-    return dataclasses.replace(chosen, identity=identity)
+    frozen = matching(chosen.freeze, chosen.model.shapes, "parameter")
+    if tokens and (fixed := [name for name in TABLES if name in frozen]):
+        raise InputError(f"--add-tokens needs {fixed[0]} to be trained, or they mean nothing. Take it out of --freeze.")
+    flags = {name: getattr(settings, name) for name in ("freeze", "lora_rank", "lora_alpha", "lora_targets")}
+    # Earlier runs did not record these, so they count only where they are given.
+    flags |= {name: x for name in ("from_scratch", "add_tokens", "unfreeze") if (x := getattr(settings, name))}
+    return dataclasses.replace(chosen, flags=as_json({flag(name): x for name, x in flags.items()}))
 
 
-def _preset(settings: ModelSettings, seed: int, where: dict[str, Any]) -> ModelChoice:
-    if settings.revision is not None:
+def _new(settings: ModelSettings, tokens: tuple[str, ...], seed: int, where: dict[str, Any]) -> ModelChoice:
+    if settings.model.lower() not in PRESETS:
+        config, tokenizer = _shape_of(settings)
+    elif settings.revision is not None:
         raise InputError(f"{settings.model} is a preset, which has no revisions. Leave out --revision.")
-    tokenizer = zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else zoo.Tokenizer.bytes()
-    config = extended(zoo.preset(settings.model), settings.context_length, settings.rope_scaling)
+    else:
+        config, tokenizer = zoo.preset(settings.model), _named_tokenizer(settings) or zoo.Tokenizer.bytes()
+    tokenizer = with_tokens(tokenizer, tokens) if tokens else tokenizer
+    config = extended(config, settings.context_length, settings.rope_scaling)
     model = zoo.Model(dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
-    identity = {"the model": repr(model.config)}
-    return ModelChoice(model, tokenizer, lambda: model.init(seed, **where), 0.4 / config.dim, identity)
+    return ModelChoice(model, tokenizer, lambda: model.init(seed, **where), 0.4 / config.dim)
 
 
-def _checkpoint(settings: ModelSettings, _seed: int, where: dict[str, Any]) -> ModelChoice:
+def _shape_of(settings: ModelSettings) -> tuple[zoo.Config, zoo.Tokenizer]:
+    """For --from-scratch. --model may be the JSON file itself."""
+    path = Path(settings.model).expanduser()
+    name, file = (str(path.parent), path.name) if path.is_file() else (settings.model, CONFIG)
+    source = find(name, settings.revision, file)
+    config = read_config(source, file, for_new_weights=True)
+    if tokenizer := _named_tokenizer(settings):  # the config's ids are those of another vocabulary
+        named = tokenizer._named_tokens()
+        ids = {f"{key}_id": tokenizer._backend.token_to_id(named[key]) for key in named.keys() & _NAMED_TOKENS}
+        kept = {key: x for key, x in config.extras.items() if not key.endswith(("_token_id", "generation_config"))}
+        return dataclasses.replace(config, extras=kept | ids), tokenizer
+    if "tokenizer.json" not in source.files:
+        raise InputError(f"There is no tokenizer.json in {name}. Give --tokenizer a checkpoint that has one, or bytes.")
+    return config, zoo.load_tokenizer(name, revision=settings.revision)
+
+
+def _named_tokenizer(settings: ModelSettings) -> zoo.Tokenizer | None:
+    if settings.tokenizer == "bytes" and not Path("bytes").is_dir():
+        return zoo.Tokenizer.bytes()
+    return zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+
+
+def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[str, Any]) -> ModelChoice:
     name, longer = settings.model, (settings.context_length, settings.rope_scaling)
     try:
         if where.get("device") == "meta":  # to plan, the config is enough
@@ -118,32 +160,46 @@ def _checkpoint(settings: ModelSettings, _seed: int, where: dict[str, Any]) -> M
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None
-    revision = None if settings.tokenizer else settings.revision
-    tokenizer = zoo.load_tokenizer(settings.tokenizer or name, revision=revision)
-    return ModelChoice(model, tokenizer, lambda: params, 5e-5, {"the model": repr(model.config)})
+    tokenizer = _named_tokenizer(settings) or zoo.load_tokenizer(name, revision=settings.revision)
+    if tokens:
+        old, tokenizer = tokenizer, with_tokens(tokenizer, tokens)
+        model = rebuilt(model, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))
+        params = with_rows(params, old, tokens)
+    return ModelChoice(model, tokenizer, lambda: params, 5e-5)
 
 
 def _check_adapter_flags(settings: TrainingModelSettings) -> None:
     if settings.lora_rank is None:
         if settings.lora_alpha is not None or settings.lora_targets:
             raise InputError("--lora-alpha and --lora-targets need --lora-rank, such as 8.")
+        if settings.unfreeze:
+            raise InputError("--unfreeze trains weights beside adapters. Add --lora-rank, or choose with --freeze.")
     elif settings.model.lower() in PRESETS:
         raise InputError("--lora-rank adapts a trained checkpoint, but a preset's weights are random. Name a --model.")
+    elif settings.from_scratch:
+        raise InputError("--lora-rank adapts trained weights, and --from-scratch has none. Leave one of them out.")
     elif settings.freeze:
-        raise InputError("--lora-rank freezes all but the adapters. Leave out --freeze; --lora-targets chooses layers.")
+        raise InputError(
+            "--lora-rank freezes all but the adapters. Leave out --freeze; --lora-targets chooses layers, and "
+            "--unfreeze further weights."
+        )
 
 
 def _with_adapters(chosen: ModelChoice, settings: TrainingModelSettings, seed: int) -> ModelChoice:
     assert settings.lora_rank is not None
     model = with_adapters(chosen.model, settings.lora_rank, settings.lora_alpha, settings.lora_targets or None)
-    adapted_peft_layers(model)  # refuses what peft cannot store now, not after the training
+    unfrozen = matching(settings.unfreeze, chosen.model.shapes, "parameter")
+    unfrozen += [name for name in TABLES if settings.add_tokens and name in model.shapes and name not in unfrozen]
+    plan_whole(model, unfrozen, adapted_peft_layers(model))  # both refuse what peft cannot store, before the training
     folder = Path(settings.model).expanduser()
+    base = str(folder.resolve()) if folder.is_dir() else settings.model
     return dataclasses.replace(
         chosen,
         model=model,
         params=lambda: with_first_values(model, chosen.params(), seed),
         default_lr=2e-4,
-        freeze=ALL_BUT_ADAPTERS,
-        base=str(folder.resolve()) if folder.is_dir() else settings.model,
-        rescaled=settings.rope_scaling is not None,
+        freeze=(*ALL_BUT_ADAPTERS, *(f"!{name}" for name in unfrozen)),
+        unfrozen=tuple(unfrozen),
+        base=None if settings.rope_scaling else base,  # given its name, peft would silently load the unscaled RoPE
+        alpha=settings.lora_alpha,
     )

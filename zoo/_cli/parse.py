@@ -24,7 +24,14 @@ _OTHER_NAMES = {
     "output_dir": "out",
     "save_steps": "save_every",
     "resume": "out",
+    "num_train_epochs": "epochs",
+    "num_epochs": "epochs",
+    "lr_scheduler_type": "lr_schedule",
+    "modules_to_save": "unfreeze",
+    "special_tokens": "add_tokens",
 }
+_LENGTHS = {"steps", "epochs"}  # two ways to say one thing
+_ONE_LENGTH = "both say how long to train. Leave one of them out."
 
 
 def parse(settings: type, flags: Sequence[str], program: str) -> Any:
@@ -42,10 +49,16 @@ def parse(settings: type, flags: Sequence[str], program: str) -> Any:
             parsed: Any = tyro.cli(settings, args=flags, prog=program)
     finally:
         sys.stderr.write(printable(complaint.getvalue()))
+    if {*map(flag, _LENGTHS)} <= {*given}:
+        raise InputError(f"--steps and --epochs {_ONE_LENGTH}")
     if getattr(parsed, "config", None) is None:
         return parsed
     values = _from_file(parsed.config.expanduser(), {name: hints[name] for name in hints if name != "config"})
     overridden = [name for name in values if flag(name) in given or flag(f"no_{name}") in given]
+    if {*map(flag, _LENGTHS)} & {*given}:
+        overridden += _LENGTHS
+    elif values.keys() >= _LENGTHS:
+        raise InputError(f"steps and epochs in {parsed.config} {_ONE_LENGTH}")
     return dataclasses.replace(parsed, **{name: x for name, x in values.items() if name not in overridden})
 
 

@@ -33,11 +33,13 @@ def run(settings: training.Settings) -> None:
     # The model and the step are traced on tensors that have shapes and no memory.
     chosen = choose_model(settings, 0, device="meta")
     precision = settings.precision or ("bfloat16" if gpu else None)
-    settings = dataclasses.replace(settings, lr=chosen.default_lr, warmup_steps=0, precision=precision)
+    settings = dataclasses.replace(
+        settings, lr=chosen.default_lr, warmup_steps=0, cooldown_steps=None, precision=precision
+    )
     batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
     count = sum(shape.numel() for shape in chosen.model.shapes.values())
     with abstract_mesh(**axes) as mesh:
-        optimizer = make_optimizer(settings)
+        optimizer = make_optimizer(settings, chosen)
         params = {name: torch.empty(shape, device="meta") for name, shape in chosen.model.shapes.items()}
         over = mesh if settings.shard_params else None
         state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=chosen.freeze)

@@ -19,25 +19,34 @@ from zoo._training.run.settings_file import SETTINGS, read_settings
 from zoo.optim._schedules import Schedule
 
 # The hyperparameters. With the run's identity they decide what it learns; other settings only change how it runs.
-_HYPERPARAMETERS = "steps", "lr", "warmup_steps", "decay_steps", "weight_decay", "clip"
+_HYPERPARAMETERS = "steps", "lr", "warmup_steps", "decay_steps", "weight_decay", "clip", "lr_schedule", "cooldown_steps"
 
 
 def resolved(settings: Settings, default_lr: float, identity: Mapping[str, Any], old: Mapping[str, Any]) -> Settings:
     """With the defaults filled in, apart from those that depend on the machine or follow --steps."""
     end = settings.decay_steps or settings.steps
-    defaults = {"lr": default_lr, "warmup_steps": min(old.get("warmup_steps", end // 10), end)}
+    defaults = {
+        "lr": default_lr,
+        "warmup_steps": min(old.get("warmup_steps", end // 10), end - (settings.cooldown_steps or 0)),
+    }
     defaults["tokens_per_step"] = identity["the number of tokens a step"]
     defaults["max_length"] = max(identity["the list of row lengths"])
     return dataclasses.replace(settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
 
 
 def recorded(settings: Settings) -> dict[str, Any]:
-    return as_json(dataclasses.asdict(settings) | {"config": None, "check": None})
+    """The cosine goes unsaid, as in the runs from before there was a choice."""
+    unsaid = ["config", "check", *["lr_schedule"] * (settings.lr_schedule == "cosine")]
+    return as_json(dataclasses.asdict(settings) | dict.fromkeys(unsaid))
 
 
 def schedule(settings: Mapping[str, Any]) -> Schedule:
     peak, end = settings["lr"], settings.get("decay_steps") or settings["steps"]
-    return zoo.optim.warmup_cosine(peak, settings["warmup_steps"], end, end=peak / 10)
+    warmup = settings["warmup_steps"]
+    if settings.get("lr_schedule") != "wsd":
+        return zoo.optim.warmup_cosine(peak, warmup, end, end=peak / 10)
+    cooldown = settings.get("cooldown_steps") or min(-(-end // 5), end - warmup)
+    return zoo.optim.warmup_stable_decay(peak, warmup, end, cooldown_steps=cooldown)
 
 
 def default_folder(settings: Settings, identity: Mapping[str, Any]) -> Path:
@@ -71,7 +80,9 @@ def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
 def is_finished(out: Path, settings: Settings) -> bool:
     if read_record(out).get("exported") == settings.steps and (out / "final" / "config.json").exists():
         if found := _changes(out, settings):
-            raise InputError(f"{out} holds a finished run: {found}. Choose another --out, or extend it with --steps.")
+            raise InputError(
+                f"{out} holds a finished run: {found}. Choose another --out, or extend it with --steps or --epochs."
+            )
         return True
     if (out / "final").exists() and not saved_steps(out):
         raise InputError(f"{out} already holds a run's model, and no checkpoint to go on from. Choose another --out.")
@@ -85,9 +96,12 @@ def schedule_notice(out: Path, old: Mapping[str, Any], settings: Settings) -> st
     if was == now or saved[0] >= settings.steps:
         return None
     before, after = (float(schedule(each)(saved[0])) for each in (old, recorded(settings)))  # type: ignore[arg-type]
+    cosine = settings.lr_schedule == old.get("lr_schedule", "cosine") == "cosine"
+    change = f"has the learning rate {after:.3g}" + f" in place of {before:.3g}" * (cosine or before != after)
     return (
-        f"the cosine now ends at step {now} in place of {was}, so step {saved[0] + 1} has the learning rate "
-        f"{after:.3g} in place of {before:.3g}; --decay-steps {was} keeps the old schedule"
+        f"the {'cosine' if cosine else 'schedule'} now ends at step {now} in place of {was}, so step {saved[0] + 1} "
+        + change
+        + f"; --decay-steps {was} keeps the old schedule" * cosine
     )
 
 
@@ -99,7 +113,7 @@ def _stored(out: Path) -> dict[str, Any]:
         Settings(**values).validate()
     except InputError as error:
         raise InputError(f"In {out / SETTINGS}: {error} Mend the file, or delete it.") from None
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value not in (None, "cosine")}
 
 
 def _changes(out: Path, settings: Settings) -> str:

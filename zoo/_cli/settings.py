@@ -6,12 +6,18 @@ from typing import Literal
 
 from layers._core import Remat
 from zoo._cli.data import TrainingDataSettings
-from zoo._cli.flags import check_numbers
+from zoo._cli.flags import check_numbers, flag
 from zoo._cli.machine import MachineSettings
 from zoo._cli.model import TrainingModelSettings
 from zoo._errors import InputError
 from zoo._training.run.loop import KEEP, MAX_SKIPS
-from zoo._training.run.metrics import check_tensorboard
+from zoo._training.run.trackers import chosen_trackers
+
+_WITHOUT_EPOCHS = {
+    "streaming": "the length of a stream is not known before its end",
+    "data_weights": "each source of a mixture repeats at its own pace",
+    "context_schedule": "its rows are packed across the ends of epochs, so no step ends one",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +30,20 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """The run's folder; a run in it is resumed. By default under runs/: this command's unfinished run, or a new one."""
     steps: int = 300
     """The step to end at. The data repeats if it runs out. A larger number extends a finished run."""
+    epochs: float | None = None
+    """In place of --steps: how often to go through the data, such as 3 or 0.5. A larger number extends a run."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """With muon, the matrices of the blocks get Muon, at AdamW's scale, and all else gets AdamW."""
     lr: float | None = None
-    """The peak learning rate. By default 5e-5 for a checkpoint, and 0.4 / width for a preset."""
+    """The peak learning rate. By default 5e-5 for a checkpoint, 2e-4 with LoRA, and 0.4 / width for new weights."""
+    lr_schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up: a cosine to a tenth; or wsd, which stays at the peak and then falls in a line to 0."""
     warmup_steps: int | None = None
     """Steps until the peak. By default a tenth of the schedule, as it was at the run's first start."""
     decay_steps: int | None = None
-    """The step at which the rate has fallen along a cosine to a tenth, where it stays. By default --steps."""
+    """The step at which the schedule ends. A cosine stays at its tenth after that. By default --steps."""
+    cooldown_steps: int | None = None
+    """For wsd: the last steps of the schedule, in which the rate falls. By default a fifth of it."""
     weight_decay: float = 0.1
     """For matrices only."""
     clip: float = 1.0
@@ -50,10 +62,16 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """Steps between checkpoints. By default, ten minutes. The last step is saved too."""
     keep: int = KEEP
     """How many checkpoints stay. With 0 none is written, and the run cannot be resumed."""
+    keep_best: bool = False
+    """Also keep the checkpoint with the lowest held-out loss, for zoo export --step best."""
     max_skips: int = MAX_SKIPS
     """Stop at this many steps in a row whose loss or gradient is not finite."""
     tensorboard: bool = False
     """Also write the metrics to tensorboard/ in the run's folder."""
+    wandb: bool = False
+    """Also send the metrics to Weights & Biases. Its own variables apply, such as WANDB_PROJECT and WANDB_MODE."""
+    mlflow: bool = False
+    """Also send the metrics to MLflow. MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME say where."""
     profile: bool = False
     """Write a torch profiler trace of three steps to profile/ in the run's folder."""
     check: bool = False
@@ -67,7 +85,31 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
         if self.save_every and not self.keep:
             raise InputError("--save-every asks for checkpoints, and --keep 0 for none. Leave one of them out.")
-        if (self.warmup_steps or 0) > (end := self.decay_steps or self.steps):
-            raise InputError(f"--warmup-steps ({self.warmup_steps}) must not exceed the schedule's {end} steps.")
-        if self.tensorboard:
-            check_tensorboard()
+        if self.keep_best and self.held_out_tokens == 0 and not self.eval_data:
+            raise InputError(
+                "--keep-best goes by the held-out loss. Leave out --held-out-tokens 0, or add --eval-data."
+            )
+        if self.cooldown_steps is not None and self.lr_schedule != "wsd":
+            raise InputError("--cooldown-steps is for --lr-schedule wsd. Add that, or leave it out.")
+        if self.epochs is None:
+            self._check_schedule()
+        elif unknown := [name for name in _WITHOUT_EPOCHS if getattr(self, name)]:
+            raise InputError(
+                f"--epochs does not go with {flag(unknown[0])}: {_WITHOUT_EPOCHS[unknown[0]]}. Use --steps."
+            )
+        chosen_trackers(tensorboard=self.tensorboard, wandb=self.wandb, mlflow=self.mlflow)
+
+    def _check_schedule(self) -> None:
+        warmup, end = self.warmup_steps or 0, self.decay_steps or self.steps
+        if warmup > end:
+            raise InputError(f"--warmup-steps ({warmup}) must not exceed the schedule's {end} steps.")
+        if warmup + (self.cooldown_steps or 0) > end:
+            raise InputError(
+                f"--cooldown-steps ({self.cooldown_steps}) must not exceed the {end - warmup} steps that the schedule "
+                "has after its warm-up."
+            )
+        if self.lr_schedule == "wsd" and end < self.steps:
+            raise InputError(
+                f"With wsd the rate is 0 after --decay-steps ({end}), so the rest of the {self.steps} steps would "
+                "learn nothing. Raise --decay-steps, or leave it out."
+            )

@@ -1,23 +1,31 @@
 """The optimizer and the step that the flags of `zoo train` ask for."""
 
+from torch import Tensor
+
 import parallel
 import zoo
 from layers._core import OFFLOADING
 from zoo._cli import resume
+from zoo._cli.model import ModelChoice
 from zoo._cli.settings import Settings
 from zoo._models.matrices import is_hidden_matrix, is_matrix
 from zoo._training.step.api import TrainStep
+from zoo.lora._layer import is_adapter
 
 
-def make_optimizer(settings: Settings) -> zoo.optim.Optimizer:
+def make_optimizer(settings: Settings, chosen: ModelChoice) -> zoo.optim.Optimizer:
     """`settings` come from `resume.resolved`, so the learning rate and the warm-up are set."""
     lr, decay = resume.schedule(resume.recorded(settings)), settings.weight_decay
     update = zoo.optim.adamw(lr, betas=(0.9, 0.95), weight_decay=decay, decay=is_matrix)
     if settings.optimizer == "muon":
         muon = zoo.optim.muon(lr, weight_decay=decay, match_adamw=True)
-        # With adapters, nothing else is trained.
-        update = muon if settings.lora_rank else zoo.optim.partition(is_hidden_matrix, muon, update)
+        others = [name for name in chosen.unfrozen if not _for_muon(name, chosen.model._module.get_parameter(name))]
+        update = muon if settings.lora_rank and not others else zoo.optim.partition(_for_muon, muon, update)
     return zoo.optim.chain(zoo.optim.clip_by_global_norm(settings.clip), update)
+
+
+def _for_muon(name: str, weight: Tensor) -> bool:
+    return is_adapter(name) or is_hidden_matrix(name, weight)
 
 
 def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:

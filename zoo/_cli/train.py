@@ -1,6 +1,7 @@
 """`zoo train`: from settings to a trained model."""
 
 import dataclasses
+import shlex
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,19 +13,20 @@ from layers._core import Params, some
 from parallel._internal import Channel, agree, share
 from zoo._cli import resume
 from zoo._cli.data import check_data, training_data
-from zoo._cli.export import export_model, why_unusable
+from zoo._cli.epochs import in_steps
+from zoo._cli.finish import export_model, why_unusable
 from zoo._cli.machine import say
-from zoo._cli.model import ModelChoice, choose_model
+from zoo._cli.model import choose_model
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import InputError
-from zoo._models.presets import PRESETS
-from zoo._patterns import matching
 from zoo._pretrained.save import check_savable
 from zoo._training.checkpoint.identity import model_identity
+from zoo._training.checkpoint.manifest import saved_steps
 from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run.divergence import not_finite
-from zoo._training.run.folder import locked
+from zoo._training.run.folder import locked, read_record
+from zoo.lora._layer import is_adapter
 
 
 def run(settings: Settings) -> None:
@@ -42,16 +44,21 @@ def run(settings: Settings) -> None:
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
         data = training_data(settings, chosen.tokenizer, model.config.vocab_size, settings.seed, settings.accumulate)
+        if settings.keep_best and not data.held_out:
+            raise InputError(
+                "--keep-best goes by the held-out loss, and --data is too small to spare any. Add --eval-data."
+            )
+        epochs, settings = settings.epochs, in_steps(settings, data)
         identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
         agree(mesh, identity)
         identity = model_identity(model) | {name: x for name, x in identity.items() if name != "the model"}
         params = chosen.params()
-        if settings.model.lower() not in PRESETS:
+        if not settings.has_new_weights:
             if broken := not_finite(params, channel):
                 raise InputError(
                     f"{settings.model} has weights whose norm is not finite: {some(broken)}. Choose another."
                 )
-            identity["the checksum of --model's weights"] = _checksum(params, chosen, channel)
+            identity["the checksum of --model's weights"] = _checksum(params, channel)
 
         fresh = resume.resolved(settings, chosen.default_lr, identity, {})
         out = Path(on_rank_zero(channel, lambda: str(given or resume.default_folder(fresh, identity))))
@@ -59,17 +66,33 @@ def run(settings: Settings) -> None:
         old = on_rank_zero(channel, lambda: resume.earlier_settings(out, identity))
         settings = dataclasses.replace(resume.resolved(settings, chosen.default_lr, identity, old), out=out)
         if on_rank_zero(channel, lambda: resume.is_finished(out, settings)):
-            return say(mesh, f"{out} has finished its {settings.steps} steps. A larger --steps extends the run.")
+            length = "--epochs" if epochs else "--steps"
+            return say(mesh, f"{out} has finished its {settings.steps} steps. A larger {length} extends the run.")
 
         size = sum(shape.numel() for shape in model.shapes.values())
         where = f"{mesh.device.type}, {mesh}" if mesh.size > 1 else mesh.device.type
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
         say(mesh, f"{data.summary}\nfolder: {out}")
+        if epochs:
+            say(mesh, f"--epochs {epochs:g} is {settings.steps:,} step{'s' * (settings.steps > 1)}")
         if notice := on_rank_zero(channel, lambda: resume.schedule_notice(out, old, settings)):
             say(mesh, notice)
-        optimizer = make_optimizer(settings)
+        trained = chosen.trained.stopping(after_turns=data.batches._has_answers)
+        # Without run.json, only the loop finds out whether the checkpoints are this model's.
+        on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
+        optimizer = make_optimizer(settings, chosen)
         step = make_step(settings, model, optimizer, mesh)
-        same_names = "steps", "max_skips", "save_every", "keep", "tensorboard", "profile"
+        same_names = (
+            "steps",
+            "max_skips",
+            "save_every",
+            "keep",
+            "keep_best",
+            "tensorboard",
+            "wandb",
+            "mlflow",
+            "profile",
+        )
         state = zoo.train(
             step,
             zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze),
@@ -83,12 +106,14 @@ def run(settings: Settings) -> None:
         )
         if fault := why_unusable(step, state, data, settings.accumulate, out, channel):
             raise InputError(f"{fault} No model is exported. Start again with another --out.")
-        export_model(state.params, int(state.step), chosen, mesh, out)
+        export_model(state, trained, mesh, out)
+        if settings.keep_best:
+            say(mesh, f"for the best checkpoint's model: zoo export {shlex.quote(str(out))} --step best --out DIR")
 
 
-def _checksum(params: Params, chosen: ModelChoice, channel: Channel) -> str:
+def _checksum(params: Params, channel: Channel) -> str:
     """Identifies the first weights. It sums their bits as integers, which gives the same on any mesh."""
-    names = sorted(params if chosen.base is None else matching(chosen.freeze, params, "parameter"))  # not the adapters
+    names = sorted(name for name in params if not is_adapter(name))
     shares = (share(params[name], channel.rank, channel.size)[1].reshape(-1) for name in names)
     sums = [sum(int(part.view(torch.int16).sum()) for part in x.split(2**24)) if len(x) else 0 for x in shares]
     return f"{zlib.crc32(repr([sum(each) for each in zip(*channel.exchange(sums), strict=True)]).encode()):08x}"

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from parallel import Buckets
+from zoo._data.tokenize.corpus import Corpus
+from zoo._data.tokenize.streams import Stream, sample_of
 from zoo._models.batch import Batch
 
 
 class Batches:
     """A sequence of `Batch`, each [rows, length]. `batches[n]` depends on the data, options, seed and n alone."""
 
+    _sources: Sequence[Corpus | Stream] = ()
     _versions: Sequence[str] = ()  # for each stream, a hash of its files' sizes or of its commit
 
     def __len__(self) -> int:
@@ -24,6 +27,11 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         return self._from(0)
+
+    @property
+    def _has_answers(self) -> bool:
+        """Whether any source holds chats or pairs."""
+        return any(sample_of(source).has_answers for source in self._sources)
 
     def _identity(self) -> dict[str, Any]:
         """All that decides which tokens form step n, as JSON values named as in messages. A run stores them."""

@@ -23,6 +23,7 @@ class Epochs(Batches):
         """With `whole`, as always for chats and pairs, no document that fits a row is cut to save padding."""
         self._corpus, self._buckets, self._seed, self._epochs, self._packed = corpus, buckets, seed, epochs, packed
         self._layout = layout = StepPlan(corpus._starts, corpus._lengths, buckets, packed, whole or corpus.has_answers)
+        self._sources = [corpus]
         self._latest: tuple[int, Order] | None = None
         self.steps_by_length, self.steps_per_epoch, self.padding = layout.steps_by_length, layout.steps, layout.padding
 
