@@ -101,7 +101,7 @@ def _check_out(out: Path, run: Path) -> None:
     if out.is_file():
         raise InputError(f"--out names the folder to write, but {out} is a file.")
     if held := [name for name in (CONFIG, ADAPTER_CONFIG) if (out / name).exists()]:
-        raise InputError(f"{out} already has a {held[0]}. Delete that folder, or choose another --out.")
+        raise InputError(f"{out} already holds {held[0]}. Delete that folder, or choose another --out.")
 
 
 def _trained(run: Path, model: str | None, identity: dict[str, Any]) -> Trained:

@@ -48,7 +48,7 @@ def find(name: str | os.PathLike[str], revision: str | None, needed: str) -> Sou
             raise InputError(f"There is no {needed} in {name}. {advice}")
         return source
     if path.exists():
-        scratch = f" {from_scratch(str(name), ())}" * (path.name == needed == "config.json")
+        scratch = f" {from_scratch(str(name), ())}" * (path.name == "config.json")
         raise InputError(f"{name} is a file. Name the folder that holds the checkpoint.{scratch}")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise InputError(f'There is no folder {name}. Check the path, or give a Hub name such as "owner/model".')

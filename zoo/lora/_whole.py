@@ -105,7 +105,10 @@ def _by_table(model: Model) -> list[tuple[Link, tuple[str, ...]]]:
     if model.config.tie_embeddings:
         (head,) = (link for link in family.weights(model.config) if link.params == (HEAD,))
         links.append((Link((EMBED,), head.stored), (HEAD,)))
-    return links
+    # peft goes by the module's name. GPT-NeoX's head is embed_out in files, but lm_head in newer transformers.
+    return links + [
+        (Link(x.params, ("lm_head.weight",)), ours) for x, ours in links if x.stored == ("embed_out.weight",)
+    ]
 
 
 def _links(model: Model) -> list[Link]:
