@@ -1,5 +1,7 @@
 """What our kernels in Gluon share. Gluon is Triton with its layouts and waits written out, and has no interpreter."""
 
+import functools
+
 from torch import Tensor
 from triton._C.libtriton import ir
 from triton.experimental import gluon
@@ -24,8 +26,18 @@ load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
+class _Descriptor(TensorDescriptor):
+    """Without the checks, which cost as much as a short launch. The driver refuses a misaligned tensor too."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+_shared_layout = functools.cache(gl.NVMMASharedLayout)
+
+
 def described(x: Tensor, block: list[int], swizzle: int = 128) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, block, gl.NVMMASharedLayout(swizzle, 8 * x.itemsize, len(block)))
+    return _Descriptor(x, x.shape, x.stride(), block, _shared_layout(swizzle, 8 * x.itemsize, len(block)))
 
 
 @gluon.jit
