@@ -11,7 +11,7 @@ careful.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma_wait
 
 from layers._attention.hopper.over_keys import (
     allocate,
@@ -30,6 +30,7 @@ from layers._attention.hopper.parts import (
     ROWS,
     chunks_of,
     hidden_zero,
+    in_registers,
     scored,
     start_adding,
     start_products,
@@ -37,7 +38,7 @@ from layers._attention.hopper.parts import (
     zeros,
 )
 from layers._attention.triton_kernels.scoring import LOG2_E
-from layers._kernels.gluon import barriers, buffers_for
+from layers._kernels.gluon import barrier, barriers, buffers_for
 
 _INF = gl.constexpr(float("inf"))
 _SLACK = gl.constexpr(8.0)  # a careful step lets a weight reach 2⁸ before it rescales the row, as FlashAttention-4 does
@@ -156,6 +157,11 @@ def _compute(results, jobs, own, keys, values, mask, H, scale, softcap, PART: gl
         heads, queries, lo, count = own_rows(mask, b, h, first_query, C)
         q, rule = chunks_of(qs, PART + hidden_zero(number), C.chunks), (lo, count, scale, softcap)
         mbarrier.wait(loaded.index(PART), number & 1)
+        if C.held:
+            q = in_registers(q, C.keys)
+            fence_async_shared()  # the next job's q may now be loaded
+            barrier()
+            mbarrier.arrive(read.index(PART))
         products = warpgroup_mma_wait(0, [start_products(q, arrived(keys, step))])
         release(keys, step)
         lowest = gl.full([ROWS], -3e38, gl.float32, lo.type.layout)  # finite, or a row with no key would give inf - inf
@@ -168,7 +174,8 @@ def _compute(results, jobs, own, keys, values, mask, H, scale, softcap, PART: gl
         for _n in range(careful, steps_in(walk)):
             state = _step(state, fixed, 0, False, PART, C)
         step, out, pairs, top, total = state
-        mbarrier.arrive(read.index(PART))
+        if not C.held:
+            mbarrier.arrive(read.index(PART))
 
         started = _start_values(out, pairs, values, step)
         sums = gl.convert_layout(gl.sum(total, 1), top.type.layout, assert_trivial=True)

@@ -68,6 +68,15 @@ def chunks_of(buffers, slot, CHUNKS: gl.constexpr):
 
 
 @gluon.jit
+def in_registers(chunks, COLUMNS: gl.constexpr):
+    """As the first operand of products with so many columns, which then read less from shared memory."""
+    loaded = ()  # type: tuple
+    for n in gl.static_range(len(chunks)):
+        loaded += (chunks[n].load(operand_layout(COLUMNS)),)
+    return loaded
+
+
+@gluon.jit
 def hidden_zero(step):
     """Were the index of a buffer known to be constant, every address in it would be held in a register."""
     return step >> 31

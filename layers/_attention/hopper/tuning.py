@@ -18,6 +18,7 @@ class OverKeys(NamedTuple):
     keys: int  # in a step
     key_stages: int  # buffers
     value_stages: int
+    held: bool = False  # whether a job's q, or in the backward pass its dout, stays in registers
 
 
 class OverQueries(NamedTuple):
@@ -28,6 +29,7 @@ class OverQueries(NamedTuple):
     queries: int  # in a step
     stages: int
     handed: int = 0  # buffers for the weights that one group hands to the other
+    held: bool = False  # whether k and v stay in registers
 
 
 def width(size: int) -> int:
@@ -48,7 +50,7 @@ def attend(size: int, value_size: int, group: int, dense: bool) -> OverKeys:
         keys, stages = (128, 2) if dense else (64, 4)
         return OverKeys(size, value_size, chunks, pack, 3, keys, stages, stages)
     keys = 128 if math.prod(chunking(size)) + width(value_size) <= 320 and value_size <= 128 else 64
-    return OverKeys(size, value_size, chunks, pack, 2, keys, 2, 2)
+    return OverKeys(size, value_size, chunks, pack, 2, keys, 2, 2, held=width(size) == width(value_size) == 128)
 
 
 def splits(group: int, programs: int, multiprocessors: int) -> int:
@@ -68,11 +70,13 @@ def one_pass(size: int, value_size: int) -> OverQueries:
 @functools.cache
 def key_gradients(size: int, value_size: int) -> OverQueries:
     columns = math.prod(chunking(size)) + width(value_size)
-    return OverQueries(size, value_size, chunking(size)[0], 64, 64, 2 + (columns <= 320), 1 + (columns < 512))
+    roomy = columns <= 320
+    return OverQueries(size, value_size, chunking(size)[0], 64, 64, 2 + roomy, 1 + (columns < 512), held=roomy)
 
 
 @functools.cache
 def query_gradient(size: int, value_size: int, group: int) -> OverKeys:
     k, v = (64 * 2 * columns for columns in (math.prod(chunking(size)), width(value_size)))  # bytes of 64 rows
     stages = next((m, n) for m, n in [(3, 3), (2, 2), (2, 1)] if (2 + m) * k + (2 + n) * v <= _ROOM)
-    return OverKeys(size, value_size, chunking(size)[0], math.gcd(group, _MOST_PACKED), 2, 64, *stages)
+    held = size <= 192 and value_size <= 128
+    return OverKeys(size, value_size, chunking(size)[0], math.gcd(group, _MOST_PACKED), 2, 64, *stages, held)

@@ -16,6 +16,7 @@ from layers._attention.hopper.parts import (
     chunks_of,
     hidden_zero,
     in_register_order,
+    in_registers,
     load_in_register_order,
     scored,
     start_products,
@@ -31,13 +32,14 @@ def _value_step(state, fixed, at, MASKED: gl.constexpr, PART: gl.constexpr, C: g
     ks, stream, handed, first_key, scale, softcap = fixed
     buffers, written, used = handed
     tiles = over_queries.arrived(stream, step, C)
-    x = over_queries.start_scores(chunks_of(ks, hidden_zero(step), C.chunks), tiles, softcap)
+    k = ks if C.held else chunks_of(ks, hidden_zero(step), C.chunks)
+    x = over_queries.start_scores(k, tiles, softcap)
     p, slope = over_queries.weights(warpgroup_mma_wait(0, [x]), tiles, first_key, scale, softcap, MASKED)
     wait(used, step - C.handed)
     of_step(buffers, step).store(in_register_order(slope))
     barrier()
     mbarrier.arrive(of_step(written, step))
-    dv = add_products(dv, p.to(ks.dtype), tiles[1])
+    dv = add_products(dv, p.to(k[0].dtype), tiles[1])
     over_queries.release(stream, step)
     return step + 1, dv
 
@@ -48,12 +50,13 @@ def _key_step(state, fixed, at, MASKED: gl.constexpr, PART: gl.constexpr, C: gl.
     vs, stream, handed = fixed
     buffers, written, used = handed
     tiles = over_queries.arrived(stream, step, C)
-    dp = over_queries.start_cotangents(chunks_of(vs, hidden_zero(step), 1), tiles)
+    v = vs if C.held else chunks_of(vs, hidden_zero(step), 1)
+    dp = over_queries.start_cotangents(v, tiles)
     wait(written, step)
     ds = load_in_register_order(of_step(buffers, step)) * warpgroup_mma_wait(0, [dp])
     barrier()
     mbarrier.arrive(of_step(used, step))
-    dk = add_products(dk, ds.to(vs.dtype), tiles[0])
+    dk = add_products(dk, ds.to(v[0].dtype), tiles[0])
     over_queries.release(stream, step)
     return step + 1, dk
 
@@ -63,7 +66,8 @@ def _values(DV, place, own, stream, handed, route, scale, softcap, C: gl.constex
     ks, vs, started = own
     mbarrier.wait(started, 0)
     state = gl.to_tensor(0), zero_chunks(vs.shape[4], 1)
-    _, dv = over_queries.walk(_value_step, state, (ks, stream, handed, place[2], scale, softcap), route, 0, C)
+    k = in_registers(chunks_of(ks, 0, C.chunks), C.queries) if C.held else ks
+    _, dv = over_queries.walk(_value_step, state, (k, stream, handed, place[2], scale, softcap), route, 0, C)
     store_chunks(DV, dv, 1.0, place, C.value_size, 1)
 
 
@@ -72,7 +76,8 @@ def _keys(DK, place, own, stream, handed, route, scale, C: gl.constexpr):
     ks, vs, started = own
     mbarrier.wait(started, 0)
     state = gl.to_tensor(0), zero_chunks(ks.shape[4], C.chunks)
-    _, dk = over_queries.walk(_key_step, state, (vs, stream, handed), route, 1, C)
+    v = in_registers(chunks_of(vs, 0, 1), C.queries) if C.held else vs
+    _, dk = over_queries.walk(_key_step, state, (v, stream, handed), route, 1, C)
     store_chunks(DK, dk, scale, place, C.size, 1)
 
 
@@ -98,11 +103,11 @@ def key_gradients(
 
 @gluon.jit
 def _query_step(step, dq, fixed, rule, key, MASKED: gl.constexpr, PART: gl.constexpr, C: gl.constexpr):
-    own, keys, values, lse, delta = fixed
+    qs, dout, keys, values, lse, delta = fixed
     lo, count, scale, softcap = rule
     part, k = PART + hidden_zero(step), over_keys.arrived(keys, step)
-    products = start_products(chunks_of(own[0], part, C.chunks), k)
-    dp = start_products(chunks_of(own[1], part, 1), over_keys.arrived(values, step))
+    products = start_products(chunks_of(qs, part, C.chunks), k)
+    dp = start_products(dout if C.held else chunks_of(dout, part, 1), over_keys.arrived(values, step))
     x, unit = scored(warpgroup_mma_wait(1, [products]), scale, softcap)
     exponent = x * unit - lse[:, None]
     if MASKED:
@@ -118,16 +123,18 @@ def _query_step(step, dq, fixed, rule, key, MASKED: gl.constexpr, PART: gl.const
 
 @gluon.jit
 def _queries(DQ, Notes, jobs, own, keys, values, mask, H, scale, softcap, PART: gl.constexpr, C: gl.constexpr):
-    qs, _, loaded, read = own
+    qs, douts, loaded, read = own
     T, number, step = mask[3], gl.to_tensor(0), gl.to_tensor(0)
     b, h, i, walk = over_keys.take(jobs, number)
     while over_keys.steps_in(walk) > 0:
         first_query = i + PART * ROWS // C.pack
         heads, queries, lo, count = over_keys.own_rows(mask, b, h, first_query, C)
         At = Notes + ((b.to(gl.int64) * H + heads) * gl.cdiv(T, ROWS) + queries // ROWS) * 2 * ROWS + queries % ROWS
-        fixed = own, keys, values, gl.load(At, queries < T, float("inf")), gl.load(At + ROWS, queries < T, 0.0)
+        lse, delta = gl.load(At, queries < T, float("inf")), gl.load(At + ROWS, queries < T, 0.0)
         dq = zero_chunks(qs.shape[4], C.chunks)
         mbarrier.wait(loaded.index(PART), number & 1)
+        dout = in_registers(chunks_of(douts, PART, 1), C.keys) if C.held else douts
+        fixed = qs, dout, keys, values, lse, delta
         for n in range(walk[3]):
             key = over_keys.key_of(walk, n, C)
             step, dq = _query_step(step, dq, fixed, (lo, count, scale, softcap), key, True, PART, C)
