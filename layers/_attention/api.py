@@ -14,7 +14,7 @@ from layers._core.dtypes import at_least_float32
 from layers._core.regions import keep
 from layers._core.softcap import check_softcap
 from layers._core.torch.dynamo import in_graph
-from layers._kernels.hopper import runs_gluon, takes_gluon_attention
+from layers._kernels.hopper import fits_gluon, runs_gluon
 from layers._masks.mask import Mask, Node, node_of
 from layers._masks.resolve import Grid
 
@@ -72,21 +72,21 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
         dense = None
         if queries.form == "full" or (queries.form == "causal" and grid.queries in (1, grid.keys)):
             dense = Dense(0, grid.keys, queries.form == "causal" and grid.queries > 1)
-        dense = dense if worth_asking(queries, q, grid.keys) else None
+        dense = dense if worth_asking(queries, q) else None
         block = queries.against(queries.lo, queries.hi, torch.arange(grid.keys, device=q.device), dense)
         return rules.forward(q, k, v, slopes, block)
 
     return with_options(core, q, k, v, Options(*options))
 
 
-def worth_asking(queries: Queries, q: Tensor, keys: int) -> bool:
+def worth_asking(queries: Queries, q: Tensor) -> bool:
     """Whether to find out if a block is dense. Flags make the host wait, and serve only cuDNN.
 
-    On Hopper our kernels keep up with it in long calls, and with heads of 64 in all; and it takes none above 128.
+    On Hopper our kernels keep up with it for the heads that Gluon takes, and it takes none above 128.
     """
     if not (queries.flags and runs_gluon(q)):
         return True
-    return not (q.shape[3] == 64 or q.shape[3] > 128 or takes_gluon_attention(q, keys, q.shape[3]))
+    return q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3])
 
 
 def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:

@@ -24,12 +24,16 @@ def takes_fused_products(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and len(x) >= FEWEST_ROWS and _is_hopper(x.device)
 
 
+def fits_gluon(size: int, value_size: int) -> bool:
+    """For the sizes of a head of keys and of values."""
+    return 32 < max(size, value_size) <= 256 and size % 16 == value_size % 16 == 0
+
+
 def takes_gluon_attention(q: Tensor, keys: int, value_size: int) -> bool:
     """For q [B, T, H, D], going by the sizes alone."""
     batch, length, heads, size = q.shape
-    if not runs_gluon(q) or not 32 < (widest := max(size, value_size)) <= 256 or size % 16 or value_size % 16:
-        return False
-    return batch * length * heads * keys >= (_FEWEST_SCORES if widest <= 128 else _FEWEST_WIDE_SCORES)
+    fewest = _FEWEST_SCORES if max(size, value_size) <= 128 else _FEWEST_WIDE_SCORES
+    return runs_gluon(q) and fits_gluon(size, value_size) and batch * length * heads * keys >= fewest
 
 
 def runs_gluon(x: Tensor) -> bool:

@@ -98,7 +98,7 @@ class Placement(NamedTuple):
             k, v = (permuted(x, inverse, order) for x in (k, v))
             q = permuted(q, inverse, order) if everything else q
         dense = Dense(0, len(keys), queries.form == "causal") if everything and queries.form and not padded else None
-        dense = dense if worth_asking(queries, q, len(keys)) else None
+        dense = dense if worth_asking(queries, q) else None
         out, lse = rules.forward(q, k, v, slopes, queries.against(queries.lo, queries.hi, keys, dense))
         if everything and shuffled:
             return permuted(out, order, inverse), permuted(lse.mT, order, inverse).mT

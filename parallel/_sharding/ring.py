@@ -66,7 +66,7 @@ class Ring(NamedTuple):
         found = torch.searchsorted(keys, bounds.flatten().repeat(hops, 1), out_int32=True).unflatten(1, bounds.shape)
         message = stacked(own) if hops > 1 else own[0]
         halved = self.layout.name == "zigzag" and self.reach[1] == 0 and not under_torch_compile(message)
-        asking = worth_asking(queries, own[0], table.shape[1])  # the keys have no more heads than the queries
+        asking = worth_asking(queries, own[0])
         for hop in range(hops):
             arrival = start_shift(message, self.axis) if hop + 1 < hops else None
             arrived = unstacked(message, own) if hop else own

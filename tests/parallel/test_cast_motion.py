@@ -84,7 +84,7 @@ def test_what_no_block_reads_is_not_made_and_scaling_waits_for_its_reader(monkey
     assert "cumsum" not in names and names[-3:] == ["mul", "permute", "add"]
 
 
-@pytest.mark.parametrize(("head_dim", "waits"), [(64, False), (32, True)])
+@pytest.mark.parametrize(("head_dim", "waits"), [(128, False), (32, True)])
 @pytest.mark.parametrize("remat", ["none", "full"])
 def test_a_step_on_hopper_asks_whether_rows_are_dense_only_if_that_helps(head_dim, waits, remat, monkeypatch):
     def flagged(segments):

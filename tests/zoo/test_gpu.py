@@ -115,3 +115,16 @@ def test_a_simulated_mesh_in_bfloat16(strategy, packed):
 
     tensors = [torch.randn(1, 4096, heads, 64).bfloat16().double() for heads in (4, 2, 2, 4)]
     assert worst(run(sharded, *on_gpu(tensors, torch.bfloat16)), run(layers.attention, *tensors)) < 0.01
+
+
+@pytest.mark.skipif(not HOPPER, reason="on other GPUs it asks whether the rows are dense, for cuDNN")
+def test_a_step_does_not_wait_for_the_device():
+    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, head_dim=128)), zoo.optim.adamw(1e-3)
+    step, batch = zoo.train_step(model, optimizer, compile="trace"), packed_batch([170, 86], [256]).to("cuda")
+    state, first = step(zoo.TrainState.create(model.init(device="cuda"), optimizer), batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = step(state, batch)[1]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second["loss"] < first["loss"]
