@@ -13,6 +13,7 @@ import zoo
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAN, INF = float("nan"), float("inf")
+NEAR_A_TIE = 1 + 2**-8 + 2**-13  # bfloat16 rounds it up, but down if float16 has rounded it first
 
 
 def tangent(f, x):
@@ -61,7 +62,8 @@ CASES = {
     "infinity times zero": lambda x, w: (x * INF) * 0 + w,
     "rounding to bfloat16": lambda x, w: (x - x.bfloat16().float()) * 1000,
     "rounding to float16, through a view": lambda x, w: (x.T - x.half().T) * 1000,
-    "rounding from float16 to bfloat16": lambda x, w: x.half().clone().bfloat16().half().float(),
+    "rounding from float16 to bfloat16": lambda x, w: (x.sign() * NEAR_A_TIE).half().clone().bfloat16().half().float(),
+    "rounding to bfloat16, through a clone": lambda x, w: (x - x.bfloat16().clone().float()) * 1000,
     "rounding by a copy": lambda x, w: (x - torch.empty_like(x, dtype=torch.bfloat16).copy_(x)) * 1000,
     "an overflow in float16": lambda x, w: (x * 1e5).half().isinf(),
     "a scalar's dimension": lambda x, w: x.sum().flip(0) * w + x.new_full((), 2).cumsum(0),

@@ -82,10 +82,10 @@ def keep_scales_positive(graph: fx.Graph) -> None:
 
 
 def keep_casts_apart(graph: fx.Graph) -> None:
-    """torch 2.11 merges two casts in a row, even where the first one rounds."""
+    """torch 2.11 merges two casts in a row, even where the first one rounds. It first drops any no-op between them."""
     for node in _find(graph, _CAST):
         first = node.all_input_nodes[0]
-        if first.target is _CAST and first.meta["val"].dtype in HALVES:
+        if first.meta["val"].dtype in HALVES:
             with graph.inserting_before(node):
                 node.update_arg(0, _call(graph, aten.mul.Tensor, first, 1.0))
 
