@@ -47,6 +47,8 @@ def pytest_collection_finish():
 def _fresh():
     torch.manual_seed(0)
     ADDED.clear()
+    yield
+    torch.cuda.empty_cache()  # the workers share one GPU
 
 
 @pytest.fixture(autouse=True, scope="session")

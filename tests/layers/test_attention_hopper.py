@@ -225,8 +225,6 @@ def test_offsets_beyond_32_bits():
     exact, pull_back = torch.func.vjp(lambda *qkv: reference(*qkv, causal(tail, scale=0.1))[0], *last)
     for got, want in zip(results, (exact, *pull_back(last[0])), strict=True):
         assert_close(got[:, -tail:], want, torch.bfloat16, "last document")
-    del q, k, v, out, results, got
-    torch.cuda.empty_cache()
 
 
 @needs_hopper

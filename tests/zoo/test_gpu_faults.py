@@ -47,12 +47,12 @@ def signal_every_process_while_compiling(out):
     torch._inductor.config.compile_threads = 2
     compiled, calls = executable._compiled, itertools.count(1)
 
-    def disturbed(*args):
+    def disturbed(*args, **options):
         if next(calls) >= 3:
             for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.terminate()
-        return compiled(*args)
+        return compiled(*args, **options)
 
     executable._compiled = disturbed
 
