@@ -98,7 +98,9 @@ SHAREGPT = [
 OLDER = answer(None, function_call={"name": "tide", "arguments": '{"port":"Whitby"}'})
 SAME_CHATS = {
     "arguments as an object": {"messages": [TIDE[0], calls("Whitby", encode=dict), *TIDE[2:]]},
-    "arguments encoded twice": {"messages": [TIDE[0], calls("Whitby", encode=lambda x: json.dumps(json.dumps(x))), *TIDE[2:]]},
+    "arguments encoded twice": {
+        "messages": [TIDE[0], calls("Whitby", encode=lambda x: json.dumps(json.dumps(x))), *TIDE[2:]]
+    },
     "calls in a string": {"messages": [TIDE[0], answer("", tool_calls=json.dumps(TIDE[1]["tool_calls"])), *TIDE[2:]]},
     "OpenAI's older form": {"messages": [TIDE[0], OLDER, {"role": "function", "content": "06:10"}, TIDE[3]]},
     "empty fields": {"messages": [*TIDE[:3], answer("Early.", tool_calls=[], reasoning=None, refusal=None, weight=1)]},

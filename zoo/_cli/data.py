@@ -65,7 +65,7 @@ class Data(NamedTuple):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return self.batches._identity()
+        return self.batches._run_identity()
 
 
 def check_data(settings: DataSettings, accumulate: int = 1) -> None:
@@ -106,7 +106,7 @@ def training_data(
             source, part = tokenize(documents, tokenizer, vocab_size).split(tokens)
         sources.append(source)
         held += [part] if part else []
-    batches = arrange(sources, shares, phases, seed, None, settings.pack)
+    batches = arrange(sources, shares, phases, seed, None, settings.pack, tokenizer, released)
 
     mixed = len(sources) > 1
     names = list(map(str, settings.data)) if mixed else [_name(settings.data)]

@@ -18,8 +18,11 @@ from zoo._data.read.records import check_text
 from zoo._errors import InputError, printable, reason
 from zoo._generation.generate import check_positions, check_seed, stream
 from zoo._generation.sampling import Sampling
-from zoo._generation.stops import as_text, checkpoint_stops
+from zoo._generation.stops import as_text
 from zoo._parsing import load_json
+from zoo._pretrained.mistaken import ADAPTER_CONFIG
+from zoo._pretrained.source import find
+from zoo._pretrained.stops import generation_stops
 
 _RESULT = "/tool "  # starts a line that gives a tool's result
 
@@ -110,7 +113,8 @@ class _Writer:
         self._model, self._params = zoo.load(settings.model, device=device, dtype=dtype, revision=settings.revision)
         if settings.adapter is not None:
             self._model, self._params = zoo.lora.load(self._model, self._params, settings.adapter)
-        self._stops = checkpoint_stops(self._model, tokenizer) + (tokenizer._turn_end_ids() if settings.chat else [])
+        self._stops = [tokenizer.eos_id, *generation_stops(self._model.config)]
+        self._stops += tokenizer._turn_end_ids() if settings.chat else []
         self._seeds = itertools.count(settings.seed)  # so that a question asked twice can get another answer
 
     def write(self, ids: list[int], echo: str = "") -> str:
@@ -164,7 +168,7 @@ def _converse(writer: _Writer, history: list[dict[str, str]], tools: Any) -> Non
         except (InputError, KeyboardInterrupt) as error:
             if not at_terminal:
                 raise
-            print(f"\n{error or 'Interrupted.'} That turn is left out.", file=sys.stderr)
+            print(f"\n{str(error) or 'Interrupted.'} That turn is left out.", file=sys.stderr)
         else:
             history = [*asked, {"role": "assistant", "content": writer.tokenizer._chat_format.content_of(reply)}]
 
@@ -194,7 +198,7 @@ def _tools(path: Path | None) -> Any:
 
 def _tokenizer(settings: Settings) -> zoo.Tokenizer:
     """The adapter's, if it has one: it may have been trained with other tokens or another template."""
-    if settings.adapter is not None and has_tokenizer(settings.adapter):
+    if settings.adapter is not None and "tokenizer.json" in find(settings.adapter, None, ADAPTER_CONFIG).files:
         return zoo.load_tokenizer(settings.adapter, chat_template=settings.chat_template)
     return zoo.load_tokenizer(settings.model, revision=settings.revision, chat_template=settings.chat_template)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from parallel._internal import Disagreement, Miscompiled, NoCompiler
-from zoo._cli import evaluate, export, generate, plan, plot, train
+from zoo._cli import evaluate, export, generate, plan, plot, preview, train
 from zoo._cli.parse import parse
 from zoo._errors import InputError, printable
 from zoo._training.run.signals import Interrupted
@@ -18,6 +18,7 @@ from zoo._training.step.memory import ADVICE, is_out_of_memory
 # Each has `Settings` and `run`.
 _COMMANDS: dict[str, Any] = {
     "train": train,
+    "data": preview,
     "plan": plan,
     "eval": evaluate,
     "export": export,

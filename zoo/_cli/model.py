@@ -37,6 +37,8 @@ class ModelSettings:
     """The context that the model is for, in tokens. With --rope-scaling, by default --max-length."""
     tokenizer: str | None = None
     """A checkpoint whose tokenizer to use, or bytes. By default the model's own, or bytes for a preset."""
+    chat_template: str | None = None
+    """In place of the tokenizer's own: chatml, which has tools and reasoning, or a Jinja file. It is saved too."""
 
     @property
     def has_new_weights(self) -> bool:
@@ -94,6 +96,8 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
             raise InputError("--rope-scaling needs the length to extend to: --max-length, or --context-length.")
     tokens = settings.add_tokens if isinstance(settings, TrainingModelSettings) else ()
     chosen = _new(settings, tokens, seed, where) if settings.has_new_weights else _checkpoint(settings, tokens, where)
+    if settings.chat_template is not None:
+        chosen = dataclasses.replace(chosen, tokenizer=chosen.tokenizer._with_template(settings.chat_template))
     if not isinstance(settings, TrainingModelSettings):
         return chosen
     chosen = dataclasses.replace(chosen, freeze=settings.freeze)

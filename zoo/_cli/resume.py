@@ -16,6 +16,7 @@ from zoo._training.checkpoint.identity import as_json, differences
 from zoo._training.checkpoint.manifest import saved_steps
 from zoo._training.run.folder import RECORD, check_same_run, read_record
 from zoo._training.run.settings_file import SETTINGS, read_settings
+from zoo._training.run.upgrade import has_old_reading
 from zoo.optim._schedules import Schedule
 
 # The hyperparameters. With the run's identity they decide what it learns; other settings only change how it runs.
@@ -49,22 +50,40 @@ def schedule(settings: Mapping[str, Any]) -> Schedule:
     return zoo.optim.warmup_stable_decay(peak, warmup, end, cooldown_steps=cooldown)
 
 
-def default_folder(settings: Settings, identity: Mapping[str, Any]) -> Path:
-    """The newest unfinished run of this command under runs/, or else a new folder, which no other run can take."""
+def _numbered(settings: Settings) -> dict[int, Path]:
+    """This model's folders under runs/, newest first."""
     name = Path(settings.model).name
     numbers = [re.fullmatch(rf"{re.escape(name)}-([1-9]\d*)", path.name) for path in Path("runs").glob("*")]
-    taken = sorted((int(number[1]) for number in numbers if number), reverse=True)
-    for out in (Path("runs", f"{name}-{n}") for n in taken):
+    return {n: Path("runs", f"{name}-{n}") for n in sorted((int(each[1]) for each in numbers if each), reverse=True)}
+
+
+def unfinished(settings: Settings, identity: Mapping[str, Any]) -> Path | None:
+    """The newest unfinished run of this command under runs/."""
+    for out in _numbered(settings).values():
         record = read_record(out)
         same = record and not differences(record["identity"], as_json(identity)) and not _changes(out, settings)
         if same and not record.get("exported"):
             return out
-    n = max(taken, default=0)
+    return None
+
+
+def new_folder(settings: Settings) -> Path:
+    """A folder under runs/, which no other run can take."""
+    n = max(_numbered(settings), default=0)
     while True:
         n += 1
         with suppress(FileExistsError):
-            (out := Path("runs", f"{name}-{n}")).mkdir(parents=True)
+            (out := Path("runs", f"{Path(settings.model).name}-{n}")).mkdir(parents=True)
             return out
+
+
+def may_have_old_reading(settings: Settings) -> bool:
+    """Whether the run to resume was begun by version 0.1. Without --out, whether one under runs/ could be this one."""
+    if settings.out:
+        return has_old_reading(settings.out.expanduser())
+    waiting = (out for out in _numbered(settings).values() if not read_record(out).get("exported"))
+    data = list(map(str, settings.data))
+    return any(has_old_reading(out) and read_settings(out).get("data", data) == data for out in waiting)
 
 
 def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:

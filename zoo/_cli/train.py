@@ -3,20 +3,22 @@
 import dataclasses
 import shlex
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
+import parallel
 import zoo
 from layers._core import Params, some
 from parallel._internal import Channel, agree, share
 from zoo._cli import resume
-from zoo._cli.data import check_data, training_data
+from zoo._cli.data import Data, check_data, training_data
 from zoo._cli.epochs import in_steps
 from zoo._cli.finish import export_model, why_unusable
 from zoo._cli.machine import say
-from zoo._cli.model import choose_model
+from zoo._cli.model import ModelChoice, choose_model
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import InputError
@@ -26,6 +28,7 @@ from zoo._training.checkpoint.manifest import saved_steps
 from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run.divergence import not_finite
 from zoo._training.run.folder import locked, read_record
+from zoo._training.run.upgrade import reading_notice
 from zoo.lora._layer import is_adapter
 
 
@@ -43,25 +46,7 @@ def run(settings: Settings) -> None:
         chosen = choose_model(settings, settings.seed, **settings.where(mesh))
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
-        data = training_data(settings, chosen.tokenizer, model.config.vocab_size, settings.seed, settings.accumulate)
-        if settings.keep_best and not data.held_out:
-            raise InputError(
-                "--keep-best goes by the held-out loss, and --data is too small to spare any. Add --eval-data."
-            )
-        epochs, settings = settings.epochs, in_steps(settings, data)
-        identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
-        agree(mesh, identity)
-        identity = model_identity(model) | {name: x for name, x in identity.items() if name != "the model"}
-        params = chosen.params()
-        if not settings.has_new_weights:
-            if broken := not_finite(params, channel):
-                raise InputError(
-                    f"{settings.model} has weights whose norm is not finite: {some(broken)}. Choose another."
-                )
-            identity["the checksum of --model's weights"] = _checksum(params, channel)
-
-        fresh = resume.resolved(settings, chosen.default_lr, identity, {})
-        out = Path(on_rank_zero(channel, lambda: str(given or resume.default_folder(fresh, identity))))
+        epochs, (out, data, settings, identity) = settings.epochs, _find_run(settings, chosen, mesh, channel)
         stack.enter_context(locked(out, channel))
         old = on_rank_zero(channel, lambda: resume.earlier_settings(out, identity))
         settings = dataclasses.replace(resume.resolved(settings, chosen.default_lr, identity, old), out=out)
@@ -76,6 +61,8 @@ def run(settings: Settings) -> None:
         if epochs:
             say(mesh, f"--epochs {epochs:g} is {settings.steps:,} step{'s' * (settings.steps > 1)}")
         if notice := on_rank_zero(channel, lambda: resume.schedule_notice(out, old, settings)):
+            say(mesh, notice)
+        if data.batches._is_released and (notice := _reading_notice(out, data, settings, chosen)):
             say(mesh, notice)
         trained = chosen.trained.stopping(after_turns=data.batches._has_answers)
         # Without run.json, only the loop finds out whether the checkpoints are this model's.
@@ -95,7 +82,7 @@ def run(settings: Settings) -> None:
         )
         state = zoo.train(
             step,
-            zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze),
+            zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze),
             data.batches,
             held_out=data.held_out,
             eval_every=settings.eval_every if data.held_out else None,
@@ -109,6 +96,56 @@ def run(settings: Settings) -> None:
         export_model(state, trained, mesh, out)
         if settings.keep_best:
             say(mesh, f"for the best checkpoint's model: zoo export {shlex.quote(str(out))} --step best --out DIR")
+
+
+def _find_run(
+    settings: Settings, chosen: ModelChoice, mesh: parallel.Mesh, channel: Channel
+) -> tuple[Path, Data, Settings, dict[str, Any]]:
+    """The run's folder, its data, the settings with --epochs as --steps, and its identity."""
+    given = settings.out and settings.out.expanduser()
+
+    def find(released: bool) -> tuple[Path | None, Data, Settings, dict[str, Any]]:
+        data = _data(settings, chosen, released)
+        counted, identity = in_steps(settings, data), _identity(settings, chosen, data, mesh, channel)
+        fresh = resume.resolved(counted, chosen.default_lr, identity, {})
+        out = given or on_rank_zero(channel, lambda: str(resume.unfinished(fresh, identity) or ""))
+        return Path(out) if out else None, data, counted, identity
+
+    out = None
+    if on_rank_zero(channel, lambda: resume.may_have_old_reading(settings)):
+        with nullcontext() if given else suppress(InputError):  # then that run under runs/ is another command's
+            out, *found = find(released=True)
+    if out is None:
+        out, *found = find(released=False)
+    return out or Path(on_rank_zero(channel, lambda: str(resume.new_folder(settings)))), *found
+
+
+def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Data:
+    vocab_size = chosen.model.config.vocab_size
+    data = training_data(settings, chosen.tokenizer, vocab_size, settings.seed, settings.accumulate, released)
+    if settings.keep_best and not data.held_out:
+        raise InputError(
+            "--keep-best goes by the held-out loss, and --data is too small to spare any. Add --eval-data."
+        )
+    return data
+
+
+def _reading_notice(out: Path, data: Data, settings: Settings, chosen: ModelChoice) -> str | None:
+    return reading_notice(out, data.batches, lambda: _data(settings, chosen).batches)
+
+
+def _identity(
+    settings: Settings, chosen: ModelChoice, data: Data, mesh: parallel.Mesh, channel: Channel
+) -> dict[str, Any]:
+    """What must not change on a resume."""
+    identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
+    agree(mesh, identity)
+    identity = model_identity(chosen.model) | {name: x for name, x in identity.items() if name != "the model"}
+    if settings.has_new_weights:
+        return identity
+    if broken := not_finite(params := chosen.params(), channel):
+        raise InputError(f"{settings.model} has weights whose norm is not finite: {some(broken)}. Choose another.")
+    return identity | {"the checksum of --model's weights": _checksum(params, channel)}
 
 
 def _checksum(params: Params, channel: Channel) -> str:

@@ -1,17 +1,8 @@
-"""Where generated text ends: at a checkpoint's stop tokens, or at a string."""
+"""Generated tokens as text, which ends at a stop string."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from zoo._data.tokenize.tokenizer import Tokenizer
-from zoo._models.model import Model
-
-
-def checkpoint_stops(model: Model, tokenizer: Tokenizer) -> list[int]:
-    """The end-of-text id, and the `eos_token_id` of generation_config.json or else of config.json, as in transformers."""
-    extras = model.config.extras
-    given = extras.get("generation_config", {}).get("eos_token_id")
-    given = extras.get("eos_token_id") if given is None else given
-    return [tokenizer.eos_id, *(each for each in (given if isinstance(given, list) else [given]) if type(each) is int)]
 
 
 def as_text(tokens: Iterable[int], prompt: Sequence[int], tokenizer: Tokenizer, stops: Sequence[str]) -> Iterator[str]:

@@ -73,8 +73,12 @@ def load(
     return model, {key: params[key] for key in model.shapes}
 
 
-def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str | os.PathLike[str], *, revision: str | None = None, chat_template: str | os.PathLike[str] | None = None
+) -> Tokenizer:
     """The tokenizer of a checkpoint in a folder or on the Hugging Face Hub. No weights are downloaded.
+
+    `chat_template` takes the place of its own: "chatml", which has tools and reasoning, or the path of a Jinja file.
 
     >>> load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode("Hello world")
     [19556, 905]
@@ -83,7 +87,8 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     for file in sorted(source.files):
         if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
             source.fetch(file)
-    return Tokenizer._from_folder(source.folder)
+    tokenizer = Tokenizer._from_folder(source.folder)
+    return tokenizer if chat_template is None else tokenizer._with_template(chat_template)
 
 
 def _read(link: Link, stored: list[StoredTensor], dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:

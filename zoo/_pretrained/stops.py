@@ -13,6 +13,12 @@ def stops_of(config: Config) -> list[int]:
     return list(dict.fromkeys(x for each in both for x in as_ids(each.get("eos_token_id"))))
 
 
+def generation_stops(config: Config) -> list[int]:
+    """Those that transformers follows: generation_config.json's, or else config.json's."""
+    own = as_ids((config.extras.get("generation_config") or {}).get("eos_token_id"))
+    return own or as_ids(config.extras.get("eos_token_id"))
+
+
 def with_stops(config: Config, ids: Iterable[int]) -> Config:
     """Both files list these too, after their own: transformers reads only one of them, and other programs the other."""
     ids, extras = list(ids), dict(config.extras)

@@ -24,6 +24,7 @@ from zoo._generation.sampling import Sampling
 from zoo._models.decoder import Decoder
 from zoo._models.model import Model, as_model
 from zoo._pretrained.load import load, load_tokenizer
+from zoo._pretrained.stops import generation_stops
 from zoo.harness._scores import score
 
 
@@ -190,9 +191,8 @@ class LM(TemplateLM):
         return [postprocess_generated_text(text, until, None) for text in texts]
 
     def _stop_ids(self) -> set[int]:
-        extras = self._model.config.extras if isinstance(self._model._module, Decoder) else {}
-        more = extras.get("generation_config", {}).get("eos_token_id")
-        return {self.eot_token_id, *([more] if isinstance(more, int) else more or ())}
+        own = generation_stops(self._model.config) if isinstance(self._model._module, Decoder) else []
+        return {self.eot_token_id, *own}
 
     def _batches(self, requests: Sequence[Any], doing: str, silent: bool) -> Iterator[Sequence[Any]]:
         with tqdm(total=len(requests), desc=doing, disable=silent) as progress:

@@ -1,6 +1,6 @@
 """What the training loop needs of all kinds of batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from parallel import Buckets
@@ -8,12 +8,20 @@ from zoo._data.tokenize.corpus import Corpus
 from zoo._data.tokenize.streams import Stream, sample_of
 from zoo._models.batch import Batch
 
+READING = "the version of the reading of records"
+
 
 class Batches:
     """A sequence of `Batch`, each [rows, length]. `batches[n]` depends on the data, options, seed and n alone."""
 
     _sources: Sequence[Corpus | Stream] = ()
     _versions: Sequence[str] = ()  # for each stream, a hash of its files' sizes or of its commit
+    _example: str | None = None  # a chat or a pair, with its targets marked
+    _is_released = False  # whether the records were read as version 0.1 did
+    _as_released: Callable[[], "Batches"] | None = None  # reads them so, for a run that it began
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_as_released"}  # a copy needs only the tokens
 
     def __len__(self) -> int:
         """TypeError if the batches never end, or come from a stream."""
@@ -34,8 +42,12 @@ class Batches:
         return any(sample_of(source).has_answers for source in self._sources)
 
     def _identity(self) -> dict[str, Any]:
-        """All that decides which tokens form step n, as JSON values named as in messages. A run stores them."""
+        """All that decides which tokens form step n, as JSON values named as in messages."""
         raise NotImplementedError
+
+    def _run_identity(self) -> dict[str, Any]:
+        """What a run stores. A stream's hash covers only its start, so the reading is named too."""
+        return self._identity() | ({} if self._is_released else {READING: 2})
 
     def _place(self, step: int) -> Any:
         """The JSON value that a checkpoint stores after `step` steps, for `_from`. None if `step` alone is enough.

@@ -6,6 +6,7 @@ import operator
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from parallel import Buckets
@@ -14,8 +15,10 @@ from zoo._data.pack.epochs import Epochs
 from zoo._data.pack.windows import Windows
 from zoo._data.read import limits
 from zoo._data.read.columns import Columns
+from zoo._data.read.records import Reading
 from zoo._data.read.sources import open_sources
 from zoo._data.tokenize.corpus import Corpus, tokenize
+from zoo._data.tokenize.examples import first_example
 from zoo._data.tokenize.streams import Stream, sample_of
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
@@ -40,6 +43,7 @@ def batches(
     streaming: bool = False,
     pack: bool = True,
     schedule: Mapping[int, int] | None = None,
+    allow_dropped: bool = False,
 ) -> Batches:
     """The documents of `dataset`, tokenized and packed into steps of `buckets.tokens_per_step` tokens.
 
@@ -58,6 +62,7 @@ def batches(
         streaming: tokenize while the batches are read, and store nothing. An `IterableDataset` always streams.
         pack: False gives each document a row of its own.
         schedule: step -> the longest bucket that is used from then on, such as {0: 512, 1000: 2048}.
+        allow_dropped: go on, with a warning, where the chat template drops or changes a part of a chat.
 
     >>> batches([[1, 2, 3], [4]], Tokenizer.bytes(), Buckets([8]))[0].targets
     tensor([[   2,    3,  256, -100,  256, -100, -100, -100]])
@@ -77,11 +82,17 @@ def batches(
         given = list(dataset)
     shares, phases = shares_of(weights, len(given)), phases_of(schedule, buckets)
     columns = Columns(text_column, prompt_column, completion_column)
-    sources: list[Corpus | Stream] = [
-        (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
-        for each in open_sources(given, columns)
-    ]
-    return arrange(sources, shares, phases, operator.index(seed), epochs, pack)
+
+    def read(reading: Reading) -> Batches:
+        sources: list[Corpus | Stream] = [
+            (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
+            for each in open_sources(given, columns, reading)
+        ]
+        return arrange(sources, shares, phases, operator.index(seed), epochs, pack, tokenizer, reading == "released")
+
+    found = read("lenient" if allow_dropped else "strict")
+    found._as_released = partial(read, "released")
+    return found
 
 
 def arrange(
@@ -91,18 +102,24 @@ def arrange(
     seed: int,
     epochs: int | None,
     packed: bool,
-) -> Epochs | Windows:
+    tokenizer: Tokenizer,
+    released: bool = False,
+) -> Batches:
     longest = min(buckets.lengths[-1] for buckets in phases.values())
     for corpus in map(sample_of, sources):
         if corpus.has_answers and (count := int((corpus._lengths > longest).sum())):
             warnings.warn(
                 f"{count:,} of {corpus.documents:,} chats or pairs are longer than a row of {longest:,} tokens. Their "
                 f"answers go on in further rows, without the prompt. The longest has {corpus._lengths.max():,}.",
-                stacklevel=3,
+                stacklevel=4,
             )
+    found: Batches
     if len(sources) == len(phases) == 1 and isinstance(sources[0], Corpus):
-        return Epochs(sources[0], phases[0], seed, epochs, packed)
-    return Windows(sources, shares, phases, seed, epochs, packed)
+        found = Epochs(sources[0], phases[0], seed, epochs, packed)
+    else:
+        found = Windows(sources, shares, phases, seed, epochs, packed)
+    found._example, found._is_released = first_example(list(map(sample_of, sources)), tokenizer), released
+    return found
 
 
 def shares_of(weights: Sequence[float] | None, sources: int) -> list[float]:

@@ -11,6 +11,7 @@ from parallel._internal import agree
 from zoo._data.pack.base import Batches
 from zoo._errors import InputError
 from zoo._training.checkpoint.best import describe
+from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.checkpoint.saving import channel_for
 from zoo._training.run.divergence import DivergenceCheck
 from zoo._training.run.metrics_queue import MetricsQueue
@@ -21,6 +22,7 @@ from zoo._training.run.run import Options, Run
 from zoo._training.run.signals import signals_blocked
 from zoo._training.run.steps import Evaluate, Step, Stepper, as_tensor
 from zoo._training.run.trackers import chosen_trackers
+from zoo._training.run.upgrade import has_old_reading, reading_notice
 from zoo._training.step.api import Metrics
 from zoo._training.step.state import TrainState
 
@@ -112,10 +114,14 @@ def train(
         raise InputError("save_every asks for checkpoints, and keep=0 for none. Leave one of them out.")
     if held_out is not None and iter(held_out) is held_out:
         held_out = list(held_out)  # it is read more than once
-    given = int(state.step)
+    given, channel, notice = int(state.step), channel_for(state, stepper.mesh), None
+    if out is not None and isinstance(today := batches, Batches) and today._as_released:
+        folder = Path(out).expanduser()
+        if on_rank_zero(channel, lambda: has_old_reading(folder)):
+            batches = today._as_released()
+            notice = reading_notice(folder, batches, lambda: today)
     steps = _last_step(batches, given) if steps is None else steps
-    channel = channel_for(state, stepper.mesh)
-    of_data = batches._identity() if isinstance(batches, Batches) else {}
+    of_data = batches._run_identity() if isinstance(batches, Batches) else {}
     if channel.mesh is not None and isinstance(batches, Batches):
         agree(channel.mesh, of_data | {"the hash of the streams' sizes": batches._versions})
     report, divergence = Report(channel.rank > 0, stepper.is_ours), DivergenceCheck(state, channel, max_skips)
@@ -140,6 +146,8 @@ def train(
             _check_next_batch(position.get("next_batch"), data, done, out)
         if run:
             run.begin(done, resumed=done > given)
+        for text in filter(None, [notice, isinstance(batches, Batches) and batches._example]):
+            report.say(text)
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
         first: dict[str, Any] = {}  # for the first line of the metrics
