@@ -128,6 +128,8 @@ class _Writer:
             self._model, self._params, [torch.tensor(ids)], self._stops, self._sampling, seed, settings.compile
         )
 
+        cut = False
+
         def tokens() -> Iterator[int]:
             nonlocal cut
             for token in map(int, itertools.islice(steps, most)):
@@ -136,7 +138,7 @@ class _Writer:
                 yield token
             cut = True
 
-        parts, cut = [], False
+        parts = []
         _show(echo)
         for part in as_text(tokens(), ids, self.tokenizer, settings.stop):
             _show(part)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from zoo._cli import settings as training
 from zoo._cli.data import check_data, training_data
 from zoo._cli.model import choose_model
@@ -29,7 +27,7 @@ def run(settings: Settings) -> None:
     longest_row = max(data.identity["the list of row lengths"])
     for name, corpus in data.corpora:
         count = min(settings.examples, corpus.documents)
-        for index in np.arange(count) * corpus.documents // max(count, 1):
+        for index in (n * corpus.documents // count for n in range(count)):
             title = f"{printable(name)}, document {index + 1:,} of {corpus.documents:,}"
             print(example(corpus, index, chosen.tokenizer, _SHOWN, title), end="\n\n")
         print(histogram(corpus._lengths, longest_row), end="\n\n")

@@ -111,13 +111,12 @@ def _find_run(
         out = given or on_rank_zero(channel, lambda: str(resume.unfinished(fresh, identity) or ""))
         return Path(out) if out else None, data, counted, identity
 
-    out = None
+    found = None
     if on_rank_zero(channel, lambda: resume.may_have_old_reading(settings)):
         with nullcontext() if given else suppress(InputError):  # then that run under runs/ is another command's
-            out, *found = find(released=True)
-    if out is None:
-        out, *found = find(released=False)
-    return out or Path(on_rank_zero(channel, lambda: str(resume.new_folder(settings)))), *found
+            found = find(released=True)
+    out, data, counted, identity = found if found and found[0] else find(released=False)
+    return out or Path(on_rank_zero(channel, lambda: str(resume.new_folder(settings)))), data, counted, identity
 
 
 def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Data:

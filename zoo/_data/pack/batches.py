@@ -104,7 +104,7 @@ def arrange(
     packed: bool,
     tokenizer: Tokenizer,
     released: bool = False,
-) -> Batches:
+) -> Epochs | Windows:
     longest = min(buckets.lengths[-1] for buckets in phases.values())
     for corpus in map(sample_of, sources):
         if corpus.has_answers and (count := int((corpus._lengths > longest).sum())):
@@ -113,7 +113,7 @@ def arrange(
                 f"answers go on in further rows, without the prompt. The longest has {corpus._lengths.max():,}.",
                 stacklevel=4,
             )
-    found: Batches
+    found: Epochs | Windows
     if len(sources) == len(phases) == 1 and isinstance(sources[0], Corpus):
         found = Epochs(sources[0], phases[0], seed, epochs, packed)
     else:

@@ -66,7 +66,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
     synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
-    for row, where, size in itertools.chain(sample, rows):
+    for record in itertools.chain(sample, rows):
+        row, where, size = record
         value = row[column] if column in row else _missing(row, column, where)
         if not columns.released:
             value = value if typed else _messages_in(value, column, where)

@@ -146,7 +146,7 @@ def train(
             _check_next_batch(position.get("next_batch"), data, done, out)
         if run:
             run.begin(done, resumed=done > given)
-        for text in filter(None, [notice, isinstance(batches, Batches) and batches._example]):
+        for text in filter(None, [notice, batches._example if isinstance(batches, Batches) else None]):
             report.say(text)
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
