@@ -87,7 +87,7 @@ def load_tokenizer(
     for file in sorted(source.files):
         if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
             source.fetch(file)
-    tokenizer = Tokenizer._from_folder(source.folder)
+    tokenizer = Tokenizer._from_folder(source.folder, source.name)
     return tokenizer if chat_template is None else tokenizer._with_template(chat_template)
 
 

@@ -56,9 +56,9 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     Unless `typed`, numbers are strings too.
     """
     rows, sample, size = iter(rows), [], 0
-    for row in rows:
-        sample.append(row)
-        if len(sample) == _SAMPLE_ROWS or (size := size + row.size) > _SAMPLE_SIZE:
+    for record in rows:
+        sample.append(record)
+        if len(sample) == _SAMPLE_ROWS or (size := size + record.size) > _SAMPLE_SIZE:
             break
     if not sample:
         return
@@ -66,8 +66,7 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
     synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
-    for record in itertools.chain(sample, rows):
-        row, where, size = record
+    for row, where, size in itertools.chain(sample, rows):
         value = row[column] if column in row else _missing(row, column, where)
         if not columns.released:
             value = value if typed else _messages_in(value, column, where)

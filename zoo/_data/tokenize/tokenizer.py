@@ -80,8 +80,8 @@ class Tokenizer:
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
 
     @staticmethod
-    def _from_folder(folder: str | os.PathLike[str]) -> "Tokenizer":
-        """The tokenizer of the checkpoint in `folder`."""
+    def _from_folder(folder: str | os.PathLike[str], name: str | None = None) -> "Tokenizer":
+        """The tokenizer of the checkpoint in `folder`. Messages call it `name`."""
         folder = Path(folder)
         if not (folder / "tokenizer.json").is_file():
             raise InputError(
@@ -89,7 +89,7 @@ class Tokenizer:
                 "transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
             )
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in tokenizer_files(folder)}
-        return _Bytes() if files == _byte_files() else Tokenizer(files, str(folder))
+        return _Bytes() if files == _byte_files() else Tokenizer(files, name or str(folder))
 
     @staticmethod
     def bytes() -> "Tokenizer":

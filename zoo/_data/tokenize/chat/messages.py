@@ -118,7 +118,7 @@ def _text(content: Any, where: str) -> tuple[str, str]:
         return str(content), ""
     if not isinstance(content, list | dict):
         raise InputError(f"{where} has the content {content!r:.40}, which is not text. Put it in quotes.")
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in content if isinstance(content, list) else [content]:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type") or "text"
