@@ -21,6 +21,7 @@ from zoo._cli.machine import say
 from zoo._cli.model import ModelChoice, choose_model
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
+from zoo._cli.untrained import untrained_end_notice
 from zoo._errors import InputError
 from zoo._pretrained.save import check_savable
 from zoo._training.checkpoint.identity import model_identity
@@ -82,7 +83,7 @@ def run(settings: Settings) -> None:
         )
         state = zoo.train(
             step,
-            zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze),
+            _first_state(settings, chosen, optimizer, data, mesh),
             data.batches,
             held_out=data.held_out,
             eval_every=settings.eval_every if data.held_out else None,
@@ -127,6 +128,15 @@ def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Da
             "--keep-best goes by the held-out loss, and --data is too small to spare any. Add --eval-data."
         )
     return data
+
+
+def _first_state(
+    settings: Settings, chosen: ModelChoice, optimizer: zoo.optim.Optimizer, data: Data, mesh: parallel.Mesh
+) -> zoo.TrainState:
+    state = zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze)
+    if data.batches._has_answers and (notice := untrained_end_notice(state, chosen.tokenizer)):
+        say(mesh, notice)
+    return state
 
 
 def _reading_notice(out: Path, data: Data, settings: Settings, chosen: ModelChoice) -> str | None:
