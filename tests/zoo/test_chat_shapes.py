@@ -176,7 +176,7 @@ def test_an_answer_that_speaks_of_the_closing_tag_stays_whole():
 
 
 @pytest.mark.parametrize("tagged", [False, True])
-@pytest.mark.parametrize("off", [{"weight": 0}, {"weight": 0.0}, {"train": False}])
+@pytest.mark.parametrize("off", [{"weight": 0}, {"weight": 0.0}, {"weight": "0"}, {"train": False}])
 def test_an_answer_of_no_weight_is_context(off, tagged):
     tags = "{% if m.role == 'user' %}\\g<0>{% else %}{% generation %}\\g<0>{% endgeneration %}{% endif %}"
     body = "{{ m.content }}<|end|>"
@@ -311,3 +311,10 @@ def test_encode_chat_takes_the_templates_variables_and_no_others():
     for messages in ("A", [], ["A"]):
         with pytest.raises(InputError, match="A chat is a list like"):
             tokenizer.encode_chat(messages)
+
+
+def test_a_text_among_chats_is_refused_but_a_column_of_texts_is_not():
+    tokenizer = zoo.load_tokenizer(INSTRUCT)
+    with pytest.raises(InputError, match=r"Item 1 .* is the text 'Oak\.', but other records have chats"):
+        only_document([{"messages": [user("Tree?"), answer("Ash.")]}, {"messages": "Oak."}], tokenizer)
+    assert trained_on({"conversation": "A: Tree? B: Ash."}, tokenizer)[0] == "A: Tree? B: Ash.<|im_end|>"

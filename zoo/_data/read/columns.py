@@ -65,6 +65,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
+    cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
+    only_chats = any(is_chat(value) or (isinstance(value, str) and _MESSAGES.match(value)) for value in cells)
     synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
     for row, where, size in itertools.chain(sample, rows):
         value = row[column] if column in row else _missing(row, column, where)
@@ -80,6 +82,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
             value = token_ids(row, value, where, ignore_labels=columns.text is not None)
         elif is_chat(value) or (holds_chats and isinstance(value, str) and value.lstrip().startswith("[")):
             value = chat_of(row, value, where)
+        elif only_chats and isinstance(value, str) and value.strip():
+            raise InputError(f"{place} is the text {value!r:.60}, but other records have chats there. Make it a chat.")
         if isinstance(value, Chat | Pair) and not columns.released:
             check(row, where)
         yield Record(value, place, size)

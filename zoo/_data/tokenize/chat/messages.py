@@ -101,7 +101,7 @@ def _message(given: Any, number: int, where: str) -> Message:
         thoughts.append(thought)
     if len(thoughts := list(dict.fromkeys(_text(each, where)[0] for each in thoughts if each))) > 1:
         raise InputError(f"{where} has two different texts as its reasoning. Keep one.")
-    weights = [fields.pop(name) for name in _WEIGHTS if name in fields]
+    weights = [_decoded(fields.pop(name)) for name in _WEIGHTS if name in fields]  # "0" and "false" too
     if role == "assistant" and (odd := [weight for weight in weights if weight not in (0, 1)]):
         raise InputError(f"{where} has the weight {odd[0]!r:.40}. Give 1 for a loss on it, or 0 for none.")
     return Message(number, role, content, "".join(thoughts), calls, role == "assistant" and all(weights), fields)
