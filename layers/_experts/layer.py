@@ -69,21 +69,28 @@ class Experts(nn.Module):
                 f"counted must be a boolean for each token, {tuple(x.shape[:-1])}, such as context.segments >= 0; "
                 f"got {counted.dtype} {tuple(counted.shape)}."
             )
+        weights, chosen, probabilities = self._route(x)
+        y, load = self._mix(x, weights, chosen, probabilities, counted)
+        return y if self.shared is None else y + self.shared(x) * self.shared_gate(x).sigmoid(), load
+
+    def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For all N tokens: the weights and the numbers [N, active] of their experts, and probabilities [N, experts]."""
         # In bfloat16, scores would often tie.
         probabilities = self.router(x.to(at_least_float32(x.dtype))).softmax(-1).reshape(x.shape[:-1].numel(), -1)
         weights, chosen = probabilities.topk(self.active)
-        weights = weights / weights.sum(-1, keepdim=True) if self.normalize else weights
-        picked = torch.zeros_like(probabilities, dtype=torch.int64).scatter(1, chosen, 1)
+        return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, chosen, probabilities
 
+    def _mix(
+        self, x: Tensor, weights: Tensor, chosen: Tensor, probabilities: Tensor, counted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of what the chosen experts make of x [..., dim], and the load."""
+        picked = torch.zeros_like(probabilities, dtype=torch.int64).scatter(1, chosen, 1)
         groups, order = chosen.flatten().sort(stable=True)
         inverse = order.argsort()
         copies = x.reshape(-1, 1, x.shape[-1]).expand(-1, self.active, -1).flatten(0, 1)
         results = self.experts(permuted(copies[None], order, inverse)[0], groups, picked.sum(0).cumsum(0))
         results = permuted(results[None], inverse, order)[0].unflatten(0, (-1, self.active))
         y = (results * weights[..., None]).sum(1).to(x.dtype).reshape(x.shape)
-        if self.shared is not None:
-            y = y + self.shared(x) * self.shared_gate(x).sigmoid()
-
         each = torch.stack([picked.to(probabilities.dtype), probabilities])
         return y, (each if counted is None else torch.where(counted.reshape(-1, 1), each, 0)).sum(1)
 

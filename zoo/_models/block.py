@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from layers import Context
-from zoo._models.config import Spec
-from zoo._models.specs import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec
+from zoo._models.config import Part, Spec
+from zoo._models.specs import LayerSpec
 
 _TILE = 1 << 27  # of the MLP's hidden values at once: 16,384 tokens of the 1b preset
 
@@ -17,9 +17,8 @@ class Block(nn.Module):
 
     def __init__(self, spec: LayerSpec, dim: int) -> None:
         super().__init__()
-        attends = isinstance(spec.mixer, AttentionSpec)  # which decides what its parameters are called
-        self.attention_norm, self.attention, self.attention_out_norm = _parts(spec, spec.mixer, dim, attends)
-        self.mixer_norm, self.mixer, self.mixer_out_norm = _parts(spec, spec.mixer, dim, not attends)
+        self.attention_norm, self.attention, self.attention_out_norm = _parts(spec, spec.mixer, dim, spec.attends)
+        self.mixer_norm, self.mixer, self.mixer_out_norm = _parts(spec, spec.mixer, dim, not spec.attends)
         self.mlp_norm, self.mlp, self.mlp_out_norm = _parts(spec, spec.mlp, dim)
         self.parallel_residual = spec.parallel_residual
         self.tile = _tokens_in_tile(spec.mlp)
@@ -27,8 +26,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
         if self.attention is not None:
             h = _Residual(self.attention_norm, self.attention, self.attention_out_norm)(x, None, context, angles)
-        else:
+        elif self.mixer is not None:
             h = _Residual(self.mixer_norm, self.mixer, self.mixer_out_norm)(x, None, context)
+        else:
+            h = x
         if self.mlp is None:
             return h
         mlp = _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm)
@@ -59,7 +60,8 @@ def _parts(layer: LayerSpec, part: Spec | None, dim: int, present: bool = True) 
 
 def _tokens_in_tile(mlp: Spec | None) -> int | None:
     """A power of two. None for a user's own module, which may need its whole context."""
-    return 1 << max(_TILE // mlp.width, 1).bit_length() - 1 if isinstance(mlp, MLPSpec | ExpertsSpec) else None
+    width = getattr(mlp, "width", None) if isinstance(mlp, Part) else None
+    return width and 1 << max(_TILE // width, 1).bit_length() - 1
 
 
 def _in_tiles(mlp: _Residual, tile: int | None, x: Tensor, source: Tensor | None, context: Context) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 import numpy as np
 from torch import nn
@@ -46,9 +46,29 @@ class Spec(Protocol):
         """A module whose `forward(x, context)` is [..., T, dim] -> [..., T, dim]."""
 
 
+class Part:
+    """The base of the zoo's own specs. One may hold only what is special to it, and take the rest from the `Config`."""
+
+    attends: ClassVar[bool] = False  # a mixer that is called with RoPE's angles, and is named `attention`
+
+    def resolved(self, config: "Config", layer: int) -> Spec:
+        return self  # type: ignore[return-value]
+
+    def rope_dim(self, config: "Config") -> int:
+        """The width of a head, as RoPE sees it."""
+        return config.head_dim
+
+
+class Wiring:
+    """The base of frozen dataclasses that describe a decoder whose blocks are joined in another way."""
+
+    def decoder(self, config: "Config") -> nn.Module:
+        raise NotImplementedError
+
+
 def _is_spec(x: Any) -> bool:
     frozen = is_dataclass(x) and not isinstance(x, type) and x.__dataclass_params__.frozen  # type: ignore[attr-defined]
-    return frozen and callable(getattr(x, "build", None))
+    return frozen and (isinstance(x, Part) or callable(getattr(x, "build", None)))
 
 
 def check_limit(name: str, value: Any, called: str = "") -> None:
@@ -98,8 +118,9 @@ class Config:
         balancing: the weight of the experts' balancing loss in training.
         parallel_residual: the MLP reads the block's input, not what the mixer made of it.
         windows: a pattern of sliding windows, with None for full attention.
-        mixers: a pattern of what mixes the tokens: "attention", "mamba2", "delta_net" or a spec.
-        mlps: a pattern of specs that take the place of the MLP or the experts, with None for those.
+        mixers: a pattern of what mixes the tokens: "attention", "mamba2", "delta_net", a spec, or None for nothing.
+        mlps: a pattern of specs that take the place of the MLP or the experts, with None for those and False for none.
+        wiring: what some families add around the blocks, such as Granite's multipliers. `zoo.load` sets it.
         mixer_heads: the heads of recurrent layers; None is `heads`.
         mixer_groups: the groups of those heads, which share keys; None is `kv_heads`.
         mixer_head_dim: their width; None is `head_dim`.
@@ -151,8 +172,9 @@ class Config:
     balancing: float = 0.001
     parallel_residual: bool = False
     windows: tuple[int | None, ...] = (None,)
-    mixers: tuple[Mixer | Spec, ...] = ("attention",)
-    mlps: tuple[Spec | None, ...] = (None,)
+    mixers: tuple[Mixer | Spec | Part | None, ...] = ("attention",)
+    mlps: tuple[Spec | Part | Literal[False] | None, ...] = (None,)
+    wiring: Wiring | None = None
     mixer_heads: int | None = None
     mixer_groups: int | None = None
     mixer_head_dim: int | None = None
@@ -197,9 +219,9 @@ class Config:
         sizes["learned positions"] = self.max_length * self.learned_positions
         for name, size in sizes.items():
             check_limit(name, size)
-        self._check_rope()
         self._check_experts()
         self._check_mixers()
+        self._check_rope()
 
     def _refuse_unused(self, names: str, needed: str) -> None:
         for option in fields(self):
@@ -207,11 +229,14 @@ class Config:
                 raise InputError(f"{option.name} must be left out of a model without {needed}.")
 
     def _check_mixers(self) -> None:
-        if not self.mixers or not all(_is_spec(mixer) or mixer in get_args(Mixer) for mixer in self.mixers):
+        if not self.mixers or not all(_is_spec(mixer) or mixer in (*get_args(Mixer), None) for mixer in self.mixers):
             kinds = " or ".join(map(repr, get_args(Mixer)))
             raise InputError(f"mixers must be a tuple of {kinds}, or of {_SPECS}, got {self.mixers!r}.")
-        if not (isinstance(self.mlps, tuple | list) and self.mlps and all(x is None or _is_spec(x) for x in self.mlps)):
-            raise InputError(f"mlps must be a tuple of None or of {_SPECS}, got {self.mlps!r}.")
+        mlps = self.mlps if isinstance(self.mlps, tuple | list) else ()
+        if not mlps or not all(x is None or x is False or _is_spec(x) for x in mlps):
+            raise InputError(f"mlps must be a tuple of None, of False or of {_SPECS}, got {self.mlps!r}.")
+        if not isinstance(self.wiring, Wiring | None):
+            raise InputError(f"wiring must be None, or that of a loaded config, got {self.wiring!r}.")
         for name in ("mixers", "mlps", "dt_limit"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if "mamba2" not in self.mixers:
@@ -246,8 +271,9 @@ class Config:
             raise InputError(f"rope must be a layers.Rope, None, or a tuple of one or more of them, got {self.rope!r}.")
         object.__setattr__(self, "rope", ropes if len(ropes) > 1 else ropes[0])
         try:
+            for rope, width in {(rope, self._rope_dim(n)) for n, rope in enumerate(self._ropes()) if rope}:
+                rope._width(width)
             for rope in filter(None, ropes):
-                rope._width(self.head_dim)
                 if not math.isfinite(rope.theta * rope.factor) or (rope.scaling == "yarn" and rope.theta == 1):
                     raise ValueError(
                         f"RoPE needs a finite theta and factor, and YaRN a theta other than 1, got {rope}."
@@ -258,8 +284,14 @@ class Config:
     def _window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]
 
-    def _mixer(self, layer: int) -> Mixer | Spec:
+    def _mixer(self, layer: int) -> Mixer | Spec | Part | None:
         return self.mixers[layer % len(self.mixers)]
+
+    def _attends(self, layer: int) -> bool:
+        return mixer.attends if isinstance(mixer := self._mixer(layer), Part) else mixer == "attention"
+
+    def _rope_dim(self, layer: int) -> int:
+        return mixer.rope_dim(self) if isinstance(mixer := self._mixer(layer), Part) else self.head_dim
 
     def _mixer_sizes(self) -> tuple[int, int, int, int]:
         """The heads, groups, head_dim and state_dim of recurrent layers."""
@@ -272,4 +304,4 @@ class Config:
     def _ropes(self) -> list[Rope | None]:
         """One for each layer. A recurrent layer has none."""
         pattern = self.rope if isinstance(self.rope, tuple) else (self.rope,)
-        return [pattern[n % len(pattern)] if self._mixer(n) == "attention" else None for n in range(self.layers)]
+        return [pattern[n % len(pattern)] if self._attends(n) else None for n in range(self.layers)]

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from layers import Context, Embedding, Experts, Linear, Logits
 from zoo._models.block import Block
-from zoo._models.config import Config
-from zoo._models.specs import EXPERT_LOAD, layer_specs, norm_spec
+from zoo._models.config import Config, Part
+from zoo._models.experts import EXPERT_LOAD
+from zoo._models.specs import layer_spec, norm_spec
+
+Angles = tuple[Tensor, Tensor] | None
 
 
 class Decoder(nn.Module):
@@ -18,31 +21,38 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, dim, std = config, config.dim, config.init_std
         # A `Model` never hands it out, so `jit` need not watch its modules, unless some are the user's.
-        self._is_constant = all(isinstance(part, str | None) for part in (*config.mixers, *config.mlps))
+        self._is_constant = all(isinstance(x, str | bool | Part | None) for x in (*config.mixers, *config.mlps))
         self.embed = Embedding(config.vocab_size, dim, std=std)
         self.position_embed = Embedding(config.max_length, dim, std=std) if config.learned_positions else None
-        specs = layer_specs(config)
-        self.blocks = nn.ModuleList(Block(spec, dim) for spec in specs)
+        self.blocks = nn.ModuleList(self._block(n) for n in range(config.layers))
         self.norm = norm_spec(config).build(dim)
         self.head = None if config.tie_embeddings else Linear(dim, config.vocab_size, std=std)
         # Blocks are handed their angles, so those that differ only in their RoPE are of one kind.
-        self.ropes = tuple(dict.fromkeys(spec.rope for spec in specs))
-        self.rope_of_block = tuple(self.ropes.index(spec.rope) for spec in specs)
+        ropes = [(rope, config._rope_dim(n)) for n, rope in enumerate(config._ropes())]
+        self.ropes = tuple(dict.fromkeys(ropes))
+        self.rope_of_block = tuple(map(self.ropes.index, ropes))
 
     def forward(self, tokens: Tensor, context: Context) -> Logits:
         config, x = self.config, self._embed(tokens, context)
         angles = [
-            None if rope is None else rope.angles(context.positions, config.head_dim, x.dtype, lengths=context.lengths)
-            for rope in self.ropes
+            None if rope is None else rope.angles(context.positions, width, x.dtype, lengths=context.lengths)
+            for rope, width in self.ropes
         ]
         if self._is_constant:  # None of our blocks reads the lengths, so `jit` can drop the work of finding them.
             context = dataclasses.replace(context, lengths=None)  # type: ignore[arg-type]
-        for block, which in zip(self.blocks, self.rope_of_block, strict=True):
-            x = context.block(block, x, context, angles[which])
-        head = self.embed if self.head is None else self.head
-        logits = Logits(self.norm(x, context.dtype), head.weight, config.logit_softcap)
+        hidden = self._hidden(x, tokens, context, [angles[which] for which in self.rope_of_block])
+        logits = Logits(hidden, (self.embed if self.head is None else self.head).weight, config.logit_softcap)
         load = context.aux.pop(EXPERT_LOAD, None)
         return logits if load is None else Experts.balanced(logits, load, config.balancing)
+
+    def _block(self, layer: int) -> Block:
+        return Block(layer_spec(self.config, layer), self.config.dim)
+
+    def _hidden(self, x: Tensor, tokens: Tensor, context: Context, angles: list[Angles]) -> Tensor:
+        """The embeddings [..., T, dim] -> what goes into the head."""
+        for block, own in zip(self.blocks, angles, strict=True):
+            x = context.block(block, x, context, own)
+        return self.norm(x, context.dtype)
 
     def _embed(self, tokens: Tensor, context: Context) -> Tensor:
         x = self.embed(tokens)
@@ -58,3 +68,7 @@ class Decoder(nn.Module):
                 f"This model has learned positions 0 to {self.config.max_length - 1} and no others. "
                 f"Cut documents to {self.config.max_length} tokens."
             ) from None
+
+
+def build_decoder(config: Config) -> nn.Module:
+    return Decoder(config) if config.wiring is None else config.wiring.decoder(config)

@@ -14,7 +14,7 @@ from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, chec
 from zoo._head_start import head_start
 from zoo._models.batch import NO_TARGET
 from zoo._models.config import Config
-from zoo._models.decoder import Decoder
+from zoo._models.decoder import Decoder, build_decoder
 from zoo._models.matrices import with_float8
 from zoo._models.table import describe, table
 
@@ -65,7 +65,8 @@ class Model:
         check_remat(remat)
         check_layout(layout or "zigzag")
         check_strategy(strategy)
-        self._module = with_float8(Decoder(config) if isinstance(config, Config) else config, precision == "float8")
+        module = build_decoder(config) if isinstance(config, Config) else config
+        self._module = with_float8(module, precision == "float8")
         # float8 works on a copy, which would miss what the user does to their module later, such as `eval()`.
         self._original = config if precision == "float8" and not isinstance(config, Config | Decoder) else None
         self._options: dict[str, Any] = {"precision": precision, "remat": remat, "layout": layout, "strategy": strategy}

@@ -3,17 +3,17 @@
 A spec is a frozen dataclass whose `build(dim)` gives a module. A new kind of mixer or MLP is a new spec.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 import layers
-from layers import Context, Rope
+from layers import Context
 from layers._core import Activation, LayerNorm
-from zoo._models.config import Config, Norm, NormPlacement, Spec
-
-EXPERT_LOAD = "expert load"  # in `Context.aux`
+from zoo._models.config import Config, Norm, NormPlacement, Part, Spec
+from zoo._models.experts import experts_spec
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class NormSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
+class AttentionSpec(Part):
     heads: int
     kv_heads: int
     head_dim: int
@@ -41,14 +41,17 @@ class AttentionSpec:
     sinks: bool
     gated: bool
     std: float
+    module: Callable[..., nn.Module] = layers.SelfAttention  # or one that takes the same options
+
+    attends = True
 
     def build(self, dim: int) -> nn.Module:
         options: dict[str, Any] = vars(self) | {"norm": self.norm.build}
-        return layers.SelfAttention(dim, **options)
+        return options.pop("module")(dim, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec:
+class DeltaNetSpec(Part):
     heads: int
     key_heads: int
     head_dim: int
@@ -64,7 +67,7 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2Spec:
+class Mamba2Spec(Part):
     heads: int
     groups: int
     head_dim: int
@@ -82,7 +85,7 @@ class Mamba2Spec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MLPSpec:
+class MLPSpec(Part):
     hidden: int
     gated: bool
     activation: Activation
@@ -98,26 +101,6 @@ class MLPSpec:
         return MLP(dim, **vars(self))
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExpertsSpec:
-    hidden: int
-    experts: int
-    active: int
-    normalize: bool
-    limit: float | None
-    shared: int | None
-    activation: Activation
-    bias: bool
-    std: float
-
-    @property
-    def width(self) -> int:
-        return self.hidden * self.active
-
-    def build(self, dim: int) -> nn.Module:
-        return Experts(dim, **vars(self))
-
-
 class MLP(layers.MLP):
     """Called as all of a block's parts are."""
 
@@ -125,52 +108,51 @@ class MLP(layers.MLP):
         return super().forward(x)
 
 
-class Experts(layers.Experts):
-    def forward(self, x: Tensor, context: Context) -> Tensor:  # type: ignore[override]
-        y, load = super().forward(x, context.segments >= 0)
-        context._add_aux(EXPERT_LOAD, load)
-        return y
-
-
 class LayerSpec(NamedTuple):
-    mixer: Spec
-    rope: Rope | None
+    mixer: Spec | None
+    attends: bool
     mlp: Spec | None
     norm: NormSpec
     norm_placement: NormPlacement
     parallel_residual: bool
 
 
-def layer_specs(config: Config) -> list[LayerSpec]:
-    norm = norm_spec(config)
-    return [
-        LayerSpec(_mixer(config, n), rope, _mlp(config, n), norm, config.norm_placement, config.parallel_residual)
-        for n, rope in enumerate(config._ropes())
-    ]
+def layer_spec(config: Config, layer: int) -> LayerSpec:
+    parts = _mixer(config, layer), config._attends(layer), _mlp(config, layer)
+    return LayerSpec(*parts, norm_spec(config), config.norm_placement, config.parallel_residual)
 
 
 def norm_spec(config: Config) -> NormSpec:
     return NormSpec(config.norm, config.norm_eps)
 
 
-def _mixer(config: Config, layer: int) -> Spec:
+def attention_spec(config: Config, layer: int) -> AttentionSpec:
+    return AttentionSpec(
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        window=config._window(layer),
+        bias=config.attention_bias,
+        qk_norm=config.qk_norm,
+        norm=norm_spec(config),
+        scale=config.attention_scale,
+        softcap=config.attention_softcap,
+        sinks=config.attention_sinks,
+        gated=config.attention_gate,
+        std=config.init_std,
+    )
+
+
+def mlp_spec(config: Config) -> MLPSpec:
+    options: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias, "std": config.init_std}
+    return MLPSpec(hidden=config.mlp_dim, gated=config.mlp_gated, **options)
+
+
+def _mixer(config: Config, layer: int) -> Spec | None:
     if not isinstance(kind := config._mixer(layer), str):
-        return kind
+        return kind.resolved(config, layer) if isinstance(kind, Part) else kind
     if kind == "attention":
-        return AttentionSpec(
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            window=config._window(layer),
-            bias=config.attention_bias,
-            qk_norm=config.qk_norm,
-            norm=norm_spec(config),
-            scale=config.attention_scale,
-            softcap=config.attention_softcap,
-            sinks=config.attention_sinks,
-            gated=config.attention_gate,
-            std=config.init_std,
-        )
+        return attention_spec(config, layer)
     heads, groups, head_dim, state_dim = config._mixer_sizes()
     shared: dict[str, Any] = {"heads": heads, "head_dim": head_dim, "conv_width": config.conv_width}
     shared |= {"activation": config.activation, "eps": config.norm_eps, "std": config.init_std}
@@ -182,16 +164,7 @@ def _mixer(config: Config, layer: int) -> Spec:
 
 def _mlp(config: Config, layer: int) -> Spec | None:
     if (own := config.mlps[layer % len(config.mlps)]) is not None:
-        return own
-    shared: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias, "std": config.init_std}
-    if not config._has_experts(layer):
-        return MLPSpec(hidden=config.mlp_dim, gated=config.mlp_gated, **shared) if config.mlp_dim else None
-    return ExpertsSpec(
-        hidden=config.expert_dim or config.mlp_dim,
-        experts=config.experts,
-        active=config.active_experts,
-        normalize=config.normalize_routing,
-        limit=config.swiglu_limit,
-        shared=config.shared_expert_dim,
-        **shared,
-    )
+        return own.resolved(config, layer) if isinstance(own, Part) else own or None
+    if config._has_experts(layer):
+        return experts_spec(config)
+    return mlp_spec(config) if config.mlp_dim else None

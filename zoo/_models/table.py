@@ -14,7 +14,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 def describe(config: Config) -> str:
     parts = [f"{config.family}: {config.layers} layers of width {config.dim:,}"]
-    if "attention" in config.mixers:
+    if any(map(config._attends, range(config.layers))):
         parts.append(f"{config.heads} query and {config.kv_heads} key heads of {config.head_dim}")
     if config.mixers != ("attention",):
         parts.append(f"mixing by {' / '.join(map(str, config.mixers))}")

@@ -52,7 +52,7 @@ def _scaled(rope: Rope, scaling: str | Rope, config: Config, max_length: int) ->
             f'This model was trained with the RoPE scaling "{rope.scaling}", which "{scaling}" would undo. '
             f'Use "{rope.scaling}" to stretch it further, or replace it with a layers.Rope.'
         )
-    ratio, pairs = max_length / config.max_length, rope._width(config.head_dim) // 2
+    ratio, pairs = max_length / config.max_length, rope._width(config._rope_dim(config._ropes().index(rope))) // 2
     if ratio <= 1:
         if rope.scaling:
             return rope
