@@ -79,9 +79,10 @@ from layers._masks.mask import Node, node_of
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents
 from layers._masks.structure import dense_form, reach
-from layers._nn.basic import Activation, LayerNorm
+from layers._nn.basic import Activation, LayerNorm, activate, unit_rms
 from layers._nn.float8 import MULTIPLE, Float8Linear
 from layers._nn.replace import replace_in
 from layers._nn.weights import Params, check_dtype, check_params, initial_weights, some
+from layers._recurrent.conv import ShortConv
 from layers._recurrent.recurrence import Recurrence
 from layers._recurrent.state import as_one_step, pass_state

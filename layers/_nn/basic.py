@@ -73,9 +73,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """[..., dim] -> [..., dim], in `dtype` or else that of `x`."""
-        wide = x.to(at_least_float32(x.dtype))
         gain = 1 + self.weight.to(at_least_float32(self.weight.dtype)) if self.offset else self.weight
-        return (_unit(wide, self.eps) * gain).to(dtype or x.dtype)
+        return (unit_rms(x, self.eps) * gain).to(dtype or x.dtype)
 
     def extra_repr(self) -> str:
         return str(self.weight.shape[0]) + (", offset=True" if self.offset else "")
@@ -91,13 +90,15 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         wide = x.to(at_least_float32(x.dtype))
-        return (_unit(wide - wide.mean(-1, keepdim=True), self.eps) * self.weight + self.bias).to(dtype or x.dtype)
+        return (unit_rms(wide - wide.mean(-1, keepdim=True), self.eps) * self.weight + self.bias).to(dtype or x.dtype)
 
     def extra_repr(self) -> str:
         return str(self.weight.shape[0])
 
 
-def _unit(x: Tensor, eps: float) -> Tensor:
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """[..., dim] -> the same with a root mean square of 1, in at least float32."""
+    x = x.to(at_least_float32(x.dtype))
     return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layers._core.dtypes import at_least_float32
 
-# What each scaling reads besides `theta` and `fraction`.
+# What each scaling reads besides `theta`, `fraction` and `turning`.
 _OPTIONS = {
     None: "",
     "linear": "factor",
@@ -42,6 +42,8 @@ class Rope:
         attention_factor: "yarn" and "longrope" multiply cosines and sines by it.
             By default 1 + 0.1 ln(factor) for "yarn", and √(1 + ln(factor) / ln(original_length)) for "longrope".
         fraction: the leading part of each head that rotates. The rest passes unchanged.
+        turning: the share of those pairs, the fastest, that turn at all (p-RoPE: Barbero et al., arXiv:2410.06205).
+            Unlike `fraction`, it leaves them their frequencies.
 
     >>> cos, sin = Rope(theta=500_000.0).angles(torch.arange(8), head_dim=64)
     >>> Rope.rotate(torch.randn(8, 4, 64), cos, sin).shape
@@ -62,6 +64,7 @@ class Rope:
     long_factor: tuple[float, ...] = ()
     attention_factor: float | None = None
     fraction: float = 1.0
+    turning: float = 1.0
 
     def __post_init__(self) -> None:
         if self.scaling not in _OPTIONS:
@@ -78,6 +81,8 @@ class Rope:
             raise ValueError(
                 f"RoPE needs 0 < fraction <= 1, 0 < beta_slow <= beta_fast and original_length > 1, got {self}."
             )
+        if not 0 < self.turning <= 1:
+            raise ValueError(f"RoPE needs 0 < turning <= 1, got {self.turning}.")
         if min((self._amplitude(), *self.short_factor, *self.long_factor)) <= 0:
             raise ValueError(f"RoPE needs attention_factor, short_factor and long_factor above 0, got {self}.")
 
@@ -100,6 +105,8 @@ class Rope:
             if lengths is None:
                 raise ValueError(f'"{self.scaling}" RoPE depends on the documents. Pass lengths=context.lengths.')
             frequency = frequency / self._stretch(lengths[..., None], index, width)
+        if self.turning < 1:
+            frequency = frequency * (index < 2 * int(self.turning * width // 2))
         angle, amplitude = positions[..., None].to(dtype) * frequency, self._amplitude()
         return (angle.cos(), angle.sin()) if amplitude == 1 else (angle.cos() * amplitude, angle.sin() * amplitude)
 

@@ -68,6 +68,10 @@ class SelfAttention(nn.Module):
             q, k = self.q_norm(q.flatten(-2)).reshape(q.shape), self.k_norm(k.flatten(-2)).reshape(k.shape)
         if angles is not None:
             q, k = Rope.rotate(q, *angles), Rope.rotate(k, *angles)
+        return self._attend(q, k, v, x, context)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
+        """The finished heads [..., T, heads, head_dim] of the layer's input x -> [..., T, dim]."""
         mask = None if self.window is None else sliding_window(self.window)
         out = context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap, sinks=self.sinks)
         out = rearrange(out, "... h d -> ... (h d)")

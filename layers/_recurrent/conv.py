@@ -2,11 +2,10 @@
 
 from typing import get_args
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._core.dtypes import at_least_float32
-from layers._nn.basic import Activation
+from layers._nn.basic import Activation, activate
 from layers._nn.context import Context
 from layers._nn.weights import weight
 
@@ -17,9 +16,9 @@ class ShortConv(nn.Module):
     `weight` is [channels, 1, width], as in torch's depthwise Conv1d, and its last tap reads the token itself.
     """
 
-    def __init__(self, channels: int, width: int, *, bias: bool, activation: Activation) -> None:
+    def __init__(self, channels: int, width: int, *, bias: bool, activation: Activation | None) -> None:
         super().__init__()
-        if activation not in get_args(Activation):
+        if activation not in (None, *get_args(Activation)):
             raise ValueError(f"activation must be {' or '.join(map(repr, get_args(Activation)))}, got {activation!r}.")
         self.weight = weight(channels, 1, width, std=(3 * width) ** -0.5)
         self.bias = weight(channels) if bias else None
@@ -31,9 +30,7 @@ class ShortConv(nn.Module):
         if taps:
             for tap, earlier in zip(taps, context._shifts(x, tuple(range(len(taps), 0, -1))), strict=True):
                 y = y.addcmul(earlier, tap)
-        if self.activation == "silu":
-            return F.silu(y).to(x.dtype)
-        return F.gelu(y, approximate="tanh" if self.activation == "gelu_tanh" else "none").to(x.dtype)
+        return (y if self.activation is None else activate(y, self.activation)).to(x.dtype)
 
 
 def check_sizes(**sizes: int) -> None:

@@ -66,13 +66,22 @@ class GatedDeltaNet(nn.Module):
         self.heads, self.key_heads, self.chunk_size = heads, key_heads, chunk_size
         self.dt_range = dt_range[0], dt_range[1]
         self.key_width, self.value_width = keys, values = key_heads * key_dim, heads * head_dim
-        # The rows of these two are ordered by key head first.
-        self.in_proj_qkvz = Linear(dim, 2 * keys + 2 * values, std=std)
-        self.in_proj_ba = Linear(dim, 2 * heads, std=std)
+        self._add_projections(dim, std)
         self.conv1d = ShortConv(2 * keys + values, conv_width, bias=False, activation=activation)
         self.A_log, self.dt_bias = (nn.Parameter(torch.empty(heads, device="meta")) for _ in range(2))
         self.norm = RMSNorm(head_dim, eps=eps)
         self.out_proj = Linear(values, dim, std=std)
+
+    def _add_projections(self, dim: int, std: float) -> None:
+        """The rows of both are ordered by key head first."""
+        self.in_proj_qkvz = Linear(dim, 2 * self.key_width + 2 * self.value_width, std=std)
+        self.in_proj_ba = Linear(dim, 2 * self.heads, std=std)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """x [..., dim] -> q, k and v side by side; the gate; and β and dt [..., heads], before their activations."""
+        *qkv, gate = self._parts(self.in_proj_qkvz(x), *[self.key_width] * 2, *[self.value_width] * 2)
+        beta, dt = (y.flatten(-2) for y in self._parts(self.in_proj_ba(x), self.heads, self.heads))
+        return torch.cat([y.flatten(-2) for y in qkv], -1), gate, beta, dt
 
     def reset_parameters(self) -> None:
         draw_rates(self.A_log, self.dt_bias, self.dt_range)
@@ -81,15 +90,13 @@ class GatedDeltaNet(nn.Module):
         """[..., T, dim] -> [..., T, dim]."""
         context._check_per_token(x, "x")
         dtype, wide, padding = x.dtype, at_least_float32(x.dtype), context.segments < 0
-        x, keys, values = zero_where(padding, x), self.key_width, self.value_width
-        *qkv, gate = self._parts(self.in_proj_qkvz(x), keys, keys, values, values)
-        beta, dt = (y.flatten(-2) for y in self._parts(self.in_proj_ba(x).to(wide), self.heads, self.heads))
-        q, k, v = self.conv1d(torch.cat([y.flatten(-2) for y in qkv], -1), context).split([keys, keys, values], -1)
+        qkv, gate, beta, dt = self._project(zero_where(padding, x))
+        q, k, v = self.conv1d(qkv, context).split([self.key_width, self.key_width, self.value_width], -1)
         q, k = (_unit_length(y.unflatten(-1, (self.key_heads, -1)).to(wide)) for y in (q, k))
         q, k, v = (q * q.shape[-1] ** -0.5).to(v.dtype), k.to(v.dtype), v.unflatten(-1, (self.heads, -1))
-        log_decay = -F.softplus(dt + self.dt_bias.to(wide)) * self.A_log.to(wide).exp()
+        log_decay = -F.softplus(dt.to(wide) + self.dt_bias.to(wide)) * self.A_log.to(wide).exp()
         y = context.recur(
-            q, k, v, beta.sigmoid(), log_decay,
+            q, k, v, beta.to(wide).sigmoid(), log_decay,
             summarize=_summarize, chunk_size=self.chunk_size, matrix=True, step=_step,
         )  # fmt: skip
         y = self.norm(y, wide) * F.silu(gate.to(wide)).reshape(y.shape)

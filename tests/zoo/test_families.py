@@ -44,6 +44,13 @@ NEXT |= dict(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_d
 WINDOW = dict(use_sliding_window=True, sliding_window=4)
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64}
 LONG = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 2.5, 4.0, 8.0]}
+QWEN3_5_MOE = dict(NEXT, rope_parameters={"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0]})
+QWEN3_5 = {key: x for key, x in QWEN3_5_MOE.items() if key not in ("num_experts_per_tok", "router_aux_loss_coef")}
+BETA, ALTERNATING = "llama_4_scaling_beta", ["sliding_attention", "full_attention"]
+# Its scores are not scaled down, so it needs a larger eps still.
+GEMMA4 = dict(GROUPED, head_dim=8, global_head_dim=16, sliding_window=4, final_logit_softcapping=3.0, rms_norm_eps=0.5)
+SHARING = dict(num_hidden_layers=4, layer_types=ALTERNATING * 2, num_kv_shared_layers=2, use_double_wide_mlp=True)
+VALUES_ARE_KEYS = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
 # The family, then its config.json as transformers 4 writes it. Dynamic scaling and LongRoPE start above 8 tokens.
 CASES = {
     "llama-yarn": dict(GROUPED, rope_theta=50.0, rope_scaling=YARN, hidden_act="gelu"),
@@ -70,6 +77,25 @@ CASES = {
     "gpt_oss": dict(ROUTED, num_local_experts=4, head_dim=12, sliding_window=4, swiglu_limit=1.5),
     "mamba2": MAMBA2,
     "qwen3_next": dict(NEXT, num_experts=4, moe_intermediate_size=12, shared_expert_intermediate_size=8),
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": dict(QWEN3_5_MOE, num_experts=4, moe_intermediate_size=12, shared_expert_intermediate_size=8),
+    "granite": dict(
+        GROUPED, embedding_multiplier=3, residual_multiplier=0.4, attention_multiplier=0.2, logits_scaling=1.5
+    ),
+    "olmo3": dict(GROUPED, sliding_window=4, layer_types=ALTERNATING, rope_theta=500000, rope_scaling=YARN),
+    "ministral3": dict(GROUPED, head_dim=12, rope_parameters=dict(YARN, rope_theta=50.0, **{ORIGINAL: 7, BETA: 0.5})),
+    "lfm2": dict(GROUPED, full_attn_idxs=[1], block_multiple_of=8, block_ffn_dim_multiplier=1.3, conv_bias=True),
+    "gemma4_text": dict(GEMMA4, **SHARING, hidden_size_per_layer_input=6, vocab_size_per_layer_input=50),
+    "gemma4_text-experts": dict(
+        GEMMA4,
+        **VALUES_ARE_KEYS,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=12,
+    ),
+    "gemma4_unified_text": dict(GEMMA4, **VALUES_ARE_KEYS, attention_bias=True),
 }
 # These change only the translation or the angles, so transformers alone judges them.
 VARIANTS = {
@@ -98,6 +124,26 @@ VARIANTS = {
     ),
     "qwen3_next-dense": dict(
         NEXT, num_experts=0, attention_bias=True, layer_types=["full_attention", "linear_attention"], rope_scaling=YARN
+    ),
+    "gpt2-by-layer": dict(GPT2, scale_attn_by_inverse_layer_idx=True),
+    "olmo3-thetas": dict(
+        GROUPED,
+        sliding_window=4,
+        layer_types=ALTERNATING,
+        rope_parameters={
+            "full_attention": dict(YARN, rope_theta=70.0),
+            "sliding_attention": dict(YARN, rope_theta=9.0),
+        },
+    ),
+    "ministral3-plain": dict(GROUPED, sliding_window=4, rope_parameters={"rope_type": "default", ORIGINAL: 8, BETA: 0}),
+    "lfm2-old-keys": dict(GROUPED, block_ff_dim=24, block_auto_adjust_ff_dim=False, tie_embedding=False, conv_L_cache=4)
+    | {"layer_types": ["full_attention", "conv"]},
+    "gemma4_unified_text-sharing": dict(
+        GEMMA4 | SHARING | VALUES_ARE_KEYS,
+        rope_parameters={
+            "full_attention": dict(rope_type="proportional", rope_theta=30.0, partial_rotary_factor=0.7, factor=2.0),
+            "sliding_attention": dict(YARN, rope_theta=20.0),
+        },
     ),
     "gpt2-unscaled": dict(GPT2, n_inner=40, scale_attn_weights=False, tie_word_embeddings=False),
     "gpt_neox-serial": dict(
@@ -147,6 +193,8 @@ def gradient_of(oracle, loss, folder):
     loss(oracle).backward()
     for p in oracle.parameters():
         p.data = p.grad
+    for name, buffer in oracle.named_buffers():  # what transformers does not train, we give no gradient
+        buffer.mul_(0 if name in oracle.state_dict() else 1)
     oracle.save_pretrained(folder)
     return zoo.load(folder)[1]
 
@@ -166,7 +214,7 @@ def test_logits_and_gradients_equal_transformers(case, tmp_path):
     assert_close(grads, expected, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5_moe_text"])
 def test_the_training_loss_is_that_of_transformers_with_its_balancing_loss(case, tmp_path):
     real = torch.arange(24) < torch.tensor([[24], [15]])
     batch = zoo.Batch.from_tokens(TOKENS, real.long() - 1)
@@ -363,7 +411,14 @@ def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention
         ("mamba2", {"expand": 3}, "expand"),
         ("mamba2", {"time_step_limit": ["0", 1]}, "time_step_limit"),
         ("qwen3_next", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "no earlier layer is of their kind"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 2}}}, "sliding_window.*not implemented"),
+        ("gemma4_text", {"vocab_size": 60}, "for 50 tokens, fewer than its vocabulary"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "enable_moe_block"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "multiple of its 4 key heads"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention"]}, "layer_types"),
         ("gpt2", {"activation_function": "mish"}, "activation_function.*mish"),
         ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "fraction.*must be even"),
     ],
@@ -396,6 +451,10 @@ def test_refused_settings(case, keys, message, tmp_path):
         ("mamba2", {"mlp_dim": 8}, "cannot express mlp_dim"),
         ("mamba2", {"dim": 12}, "multiple of dim"),
         ("qwen3_next", {"shared_expert_dim": None}, "cannot express shared_expert_dim"),
+        ("granite", {"family": "llama", "attention_scale": None}, "cannot express wiring"),
+        ("ministral3", {"attention_scale": 0.5}, "cannot express attention_scale"),
+        ("gemma4_text", {"rope": Rope(scaling="yarn", factor=2.0, turning=0.5)}, "cannot express rope"),
+        ("gemma4_text", {"family": "gemma4_unified_text"}, "cannot express wiring"),
         ("gpt2", {"kv_heads": 2}, "cannot express kv_heads"),
     ],
 )

@@ -49,9 +49,12 @@ def write(folder, config=None, shard="1GB", **options):
     config = config or transformers.LlamaConfig(**SIZES, **options)
     oracle = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, p in oracle.named_parameters():
-        adds_one = re.match("gemma|qwen3_next", config.model_type) and "linear_attn" not in name
-        is_gain = re.search(r"(norm|norm_f|ln_.)\.weight", name) and not adds_one
+        adds_one = re.match("gemma[23]|qwen3_next|qwen3_5", config.model_type) and "linear_attn" not in name
+        is_gain = re.search(r"(norm|norm_.|ln_.)\.weight|scale$", name) and not adds_one
         torch.nn.init.normal_(p, 1.0 if is_gain else 0.0, 0.2)
+    for name, buffer in oracle.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     oracle.save_pretrained(folder, max_shard_size=shard)
     return oracle
 

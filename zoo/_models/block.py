@@ -15,39 +15,44 @@ _TILE = 1 << 27  # of the MLP's hidden values at once: 16,384 tokens of the 1b p
 class Block(nn.Module):
     """[..., T, dim] -> [..., T, dim]. The residual stream keeps its dtype; products run in the context's."""
 
-    def __init__(self, spec: LayerSpec, dim: int) -> None:
+    def __init__(self, spec: LayerSpec, dim: int, scale: float = 1.0) -> None:
+        """`scale` multiplies what the mixer and the MLP add."""
         super().__init__()
         self.attention_norm, self.attention, self.attention_out_norm = _parts(spec, spec.mixer, dim, spec.attends)
         self.mixer_norm, self.mixer, self.mixer_out_norm = _parts(spec, spec.mixer, dim, not spec.attends)
         self.mlp_norm, self.mlp, self.mlp_out_norm = _parts(spec, spec.mlp, dim)
-        self.parallel_residual = spec.parallel_residual
+        self.parallel_residual, self.scale = spec.parallel_residual, scale
         self.tile = _tokens_in_tile(spec.mlp)
 
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
         if self.attention is not None:
-            h = _Residual(self.attention_norm, self.attention, self.attention_out_norm)(x, None, context, angles)
-        elif self.mixer is not None:
-            h = _Residual(self.mixer_norm, self.mixer, self.mixer_out_norm)(x, None, context)
+            attention = _Residual(self.attention_norm, self.attention, self.attention_out_norm, self.scale)
+            h = attention(x, None, context, angles)
         else:
-            h = x
-        if self.mlp is None:
-            return h
-        mlp = _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm)
-        return _in_tiles(mlp, self.tile, h, x if self.parallel_residual else None, context)
+            h = _Residual(self.mixer_norm, self.mixer, self.mixer_out_norm, self.scale)(x, None, context)
+        return self._with_mlp(h, x if self.parallel_residual else None, context)
+
+    def _with_mlp(self, x: Tensor, source: Tensor | None, context: Context) -> Tensor:
+        mlp = _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale)
+        return _in_tiles(mlp, self.tile, x, source, context)
 
 
 class _Residual(NamedTuple):
-    """x + after(module(before(source))), where the source is x itself by default, and either norm may be missing."""
+    """x + scale × after(module(before(source))). The source is x itself by default, and any part may be missing."""
 
     before: Any
     module: Any
     after: Any
+    scale: float
 
     def __call__(self, x: Tensor, source: Tensor | None, context: Context, *args: Any) -> Tensor:
+        if self.module is None:
+            return x
         h = x if source is None else source
         h = h.to(context.dtype) if self.before is None else self.before(h, context.dtype)
         h = self.module(h, context, *args)
-        return x + (h if self.after is None else self.after(h, x.dtype))
+        h = h if self.after is None else self.after(h, x.dtype)
+        return x + (h if self.scale == 1 else h.to(x.dtype) * self.scale)
 
 
 def _parts(layer: LayerSpec, part: Spec | None, dim: int, present: bool = True) -> tuple[Any, Any, Any]:

@@ -40,18 +40,22 @@ class Decoder(nn.Module):
         ]
         if self._is_constant:  # None of our blocks reads the lengths, so `jit` can drop the work of finding them.
             context = dataclasses.replace(context, lengths=None)  # type: ignore[arg-type]
-        hidden = self._hidden(x, tokens, context, [angles[which] for which in self.rope_of_block])
-        logits = Logits(hidden, (self.embed if self.head is None else self.head).weight, config.logit_softcap)
+        x = self._through_blocks(x, tokens, context, [angles[which] for which in self.rope_of_block])
+        head = self.embed if self.head is None else self.head
+        logits = Logits(self._for_head(x, context), head.weight, config.logit_softcap)
         load = context.aux.pop(EXPERT_LOAD, None)
         return logits if load is None else Experts.balanced(logits, load, config.balancing)
 
     def _block(self, layer: int) -> Block:
         return Block(layer_spec(self.config, layer), self.config.dim)
 
-    def _hidden(self, x: Tensor, tokens: Tensor, context: Context, angles: list[Angles]) -> Tensor:
-        """The embeddings [..., T, dim] -> what goes into the head."""
+    def _through_blocks(self, x: Tensor, tokens: Tensor, context: Context, angles: list[Angles]) -> Tensor:
+        """The residual stream [..., T, dim], from the embeddings on."""
         for block, own in zip(self.blocks, angles, strict=True):
             x = context.block(block, x, context, own)
+        return x
+
+    def _for_head(self, x: Tensor, context: Context) -> Tensor:
         return self.norm(x, context.dtype)
 
     def _embed(self, tokens: Tensor, context: Context) -> Tensor:

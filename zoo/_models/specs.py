@@ -60,10 +60,12 @@ class DeltaNetSpec(Part):
     activation: Activation
     eps: float
     std: float
+    module: Callable[..., nn.Module] = layers.GatedDeltaNet
 
     def build(self, dim: int) -> nn.Module:
         # A small state is cheaper to pass on than a long chunk is to solve.
-        return layers.GatedDeltaNet(dim, chunk_size=16 if self.key_dim <= 32 else 64, **vars(self))
+        options: dict[str, Any] = vars(self) | {"chunk_size": 16 if self.key_dim <= 32 else 64}
+        return options.pop("module")(dim, **options)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,6 +125,6 @@ def _effective(config: Config) -> dict[str, Any]:
     fields |= zip(("mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"), sizes, strict=True)
     fields["rope"] = [rope and simplest(rope) for rope in config._ropes()]
     fields["attention_scale"] = f"{config.attention_scale or config.head_dim**-0.5:.12g}"  # stored as 1 / its square
-    if "attention" not in fields["mixers"]:  # then these only stand in for the sizes above
+    if not any(map(config._attends, range(config.layers))):  # then these only stand in for the sizes above
         fields |= dict.fromkeys(("heads", "kv_heads", "head_dim", "attention_scale"))
     return fields

@@ -46,7 +46,7 @@ def _scaled(rope: Rope, scaling: str | Rope, config: Config, max_length: int) ->
                 f"A layers.Rope replaces all of the model's, which has theta={rope.theta} and "
                 f"fraction={rope.fraction}. Give it that fraction, and that theta or a larger one."
             )
-        return scaling
+        return replace(scaling, turning=min(scaling.turning, rope.turning))  # pairs that never turned must not start
     if rope.scaling not in (None, scaling):
         raise InputError(
             f'This model was trained with the RoPE scaling "{rope.scaling}", which "{scaling}" would undo. '

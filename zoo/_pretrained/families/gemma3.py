@@ -3,11 +3,11 @@
 from typing import Any
 
 from layers import Rope
-from zoo._errors import InputError
 from zoo._models.config import Config
 from zoo._pretrained.families.gemma2 import DEFAULTS, GEMMA2, read_gemma, write_gemma
 from zoo._pretrained.family import Family
 from zoo._pretrained.rope import ORIGINAL, read_rope, write_rope
+from zoo._pretrained.rope_sets import by_layer_type, ropes_by_type
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.windows import FULL, SLIDING, pattern
 
@@ -17,12 +17,10 @@ def _read_config(settings: Settings) -> dict[str, Any]:
     settings.only("attn_logit_softcapping")  # transformers stores it but does not apply it
     settings.only("partial_rotary_factor", 1)
     settings.take(["_sliding_window_pattern", ORIGINAL])
-    nested = Settings(settings.get("rope_parameters", dict, {}), f'"rope_parameters" in {settings.origin}')
-    if nested.values.keys() - {FULL, SLIDING}:
-        raise InputError(f'{nested.origin} must hold a set for each layer type, under "{FULL}" and "{SLIDING}".')
+    sets = by_layer_type(settings)
 
     def rope(kind: str, key: str, theta: float, scaling: dict[str, Any]) -> Rope:
-        own = {"rope_parameters": nested.get(kind, dict, {}) | scaling, "rope_theta": settings.get(key, float, None)}
+        own = {"rope_parameters": sets[kind] | scaling, "rope_theta": settings.get(key, float, None)}
         return read_rope(Settings(own, f"{settings.origin} ({kind})"), theta, fields["max_length"])
 
     full = rope(FULL, "rope_theta", 1_000_000.0, settings.get("rope_scaling", dict, {}))
@@ -31,8 +29,7 @@ def _read_config(settings: Settings) -> dict[str, Any]:
 
 
 def _write_config(config: Config) -> dict[str, Any]:
-    ropes = {bool(config._window(n)): rope for n, rope in enumerate(config._ropes()) if rope}
-    full, sliding = ropes.get(False, Rope(1_000_000.0)), ropes.get(True, Rope())
+    full, sliding = ropes_by_type(config, Rope(1_000_000.0), Rope()).values()
     keys = write_gemma(config) | write_rope(full, config.max_length) | {"attn_logit_softcapping": None}
     if sliding.scaling:  # only transformers 5 has a place for it
         own = write_rope(sliding, config.max_length)["rope_scaling"]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo._models.config import Config
+from zoo._models.parts.scaled_attention import ScaledByLayer
 from zoo._pretrained import common
 from zoo._pretrained.family import Family, Link, rename, transposed
 from zoo._pretrained.settings import Settings
@@ -13,6 +14,7 @@ _FIELDS = {field: (_KEYS.get(field, key), kind) for field, (key, kind) in common
 _FIELDS["norm_eps"] = ("layer_norm_epsilon", float)
 _DEFAULTS: dict[str, Any] = {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
 _DEFAULTS |= {"layer_norm_epsilon": 1e-5, "activation_function": "gelu_new", "tie_word_embeddings": True}
+_BY_LAYER = "scale_attn_by_inverse_layer_idx"
 _UNUSED = "n_ctx _num_labels summary_activation summary_first_dropout summary_proj_to_labels summary_type"
 _LINEAR = {"attn.c_attn": "attention.q attention.k attention.v", "attn.c_proj": "attention.out"}
 _LINEAR |= {"mlp.c_fc": "mlp.up", "mlp.c_proj": "mlp.down"}
@@ -22,7 +24,7 @@ def _read_config(settings: Settings) -> dict[str, Any]:
     fields = settings.fields(_FIELDS)
     for field in _KEYS:  # transformers takes the usual keys as other names for these
         settings.only(common.SIZES[field][0], fields[field])
-    settings.only("scale_attn_by_inverse_layer_idx", False)
+    fields["mixers"] = (ScaledByLayer() if settings.get(_BY_LAYER, bool, False) else "attention",)
     settings.take([*_UNUSED.split(), "summary_use_proj", "reorder_and_upcast_attn"])  # softmax is always in float32
     fields |= {"kv_heads": fields["heads"], "head_dim": common.split_evenly(fields["dim"], fields["heads"], "GPT-2")}
     fields["mlp_dim"] = settings.positive("n_inner", int, 4 * fields["dim"])
@@ -34,6 +36,7 @@ def _read_config(settings: Settings) -> dict[str, Any]:
 
 def _write_config(config: Config) -> dict[str, Any]:
     keys = {"n_inner": config.mlp_dim, "activation_function": common.write_activation(config)}
+    keys |= {_BY_LAYER: True} if ScaledByLayer() in config.mixers else {}
     return common.write_fields(config, _FIELDS) | keys | {"scale_attn_weights": config.attention_scale != 1}
 
 

@@ -12,10 +12,10 @@ from zoo._pretrained.settings import Settings
 from zoo._pretrained.windows import FULL, pattern
 
 _LINEAR = "linear_attention"
-_SIZES = {"mixer_heads": "linear_num_value_heads", "mixer_groups": "linear_num_key_heads"}
-_SIZES |= {"mixer_head_dim": "linear_value_head_dim", "state_dim": "linear_key_head_dim"}
-_SIZES |= {"conv_width": "linear_conv_kernel_dim"}
-_DEFAULTS = qwen3_moe.DEFAULTS | dict(zip(_SIZES.values(), (32, 16, 128, 128, 4), strict=True))
+SIZES = {"mixer_heads": "linear_num_value_heads", "mixer_groups": "linear_num_key_heads"}
+SIZES |= {"mixer_head_dim": "linear_value_head_dim", "state_dim": "linear_key_head_dim"}
+SIZES |= {"conv_width": "linear_conv_kernel_dim"}
+_DEFAULTS = qwen3_moe.DEFAULTS | dict(zip(SIZES.values(), (32, 16, 128, 128, 4), strict=True))
 _DEFAULTS |= {"intermediate_size": 5632, "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
 _DEFAULTS |= {"head_dim": 256, "moe_intermediate_size": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
 _BLOCK = {ours: theirs for ours, theirs in common.BLOCK.items() if ours != "attention.q"}
@@ -24,12 +24,20 @@ _BLOCK |= {f"mlp.shared.{n}": f"mlp.shared_expert.{n}_proj" for n in ("gate", "u
 _BLOCK |= {"mixer_norm": "input_layernorm", "mlp.shared_gate": "mlp.shared_expert_gate"}
 
 
+def read_kinds(settings: Settings, layers: int) -> list[str]:
+    every = settings.positive("full_attention_interval", int, 4)
+    implied = [_LINEAR if (n + 1) % every else FULL for n in range(layers)]
+    return settings.each("layer_types", layers, (_LINEAR, FULL), implied)
+
+
+def write_kinds(config: Config) -> dict[str, Any]:
+    return {"layer_types": [FULL if config._attends(n) else _LINEAR for n in range(config.layers)]}
+
+
 def _read_config(settings: Settings) -> dict[str, Any]:
     fields = qwen3_moe.read_qwen_moe(settings, 512)
-    layers, every = fields["layers"], settings.positive("full_attention_interval", int, 4)
-    implied = [_LINEAR if (n + 1) % every else FULL for n in range(layers)]
-    kinds = settings.each("layer_types", layers, (_LINEAR, FULL), implied)
-    sizes = {field: settings.positive(key, int) for field, key in _SIZES.items()}
+    kinds = read_kinds(settings, fields["layers"])
+    sizes = {field: settings.positive(key, int) for field, key in SIZES.items()}
     shared = settings.positive("shared_expert_intermediate_size", int, 512)
     settings.only("use_sliding_window", False)
     fields |= (sizes if _LINEAR in kinds else {}) | ({"shared_expert_dim": shared} if "experts" in fields else {})
@@ -40,10 +48,9 @@ def _read_config(settings: Settings) -> dict[str, Any]:
 
 def _write_config(config: Config) -> dict[str, Any]:
     keys = qwen3_moe.write_qwen_moe(config)
-    keys |= zip(_SIZES.values(), (*config._mixer_sizes(), config.conv_width), strict=True)
+    keys |= zip(SIZES.values(), (*config._mixer_sizes(), config.conv_width), strict=True)
     keys |= {"shared_expert_intermediate_size": config.shared_expert_dim} if config.shared_expert_dim else {}
-    kinds = [FULL if config._mixer(n) == "attention" else _LINEAR for n in range(config.layers)]
-    return keys | {"layer_types": kinds, "partial_rotary_factor": float(first_rope(config).fraction)}
+    return keys | write_kinds(config) | {"partial_rotary_factor": float(first_rope(config).fraction)}
 
 
 def _weights(config: Config) -> Iterator[Link]:

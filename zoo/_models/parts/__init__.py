@@ -1,0 +1,1 @@
+"""What some families have in place of the usual parts of a decoder."""
