@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 
 import pytest
 import torch
@@ -142,3 +143,13 @@ def test_flags_that_cannot_work_are_refused(say, capsys, flags, complaint):
     with pytest.raises(SystemExit):
         say(*flags)
     assert complaint in capsys.readouterr().err
+
+
+def test_a_prompt_from_a_pipe_and_a_repeated_stop(say, capsys):
+    read, write = os.pipe()
+    os.write(write, "Café".encode())
+    os.close(write)
+    assert say("--prompt-file", f"/dev/fd/{read}", "--max-new-tokens", 1).out.startswith("Café")
+    with pytest.raises(SystemExit):
+        say("--prompt", "A", "--stop", "4", "--stop", "6")
+    assert "Write --stop A B" in capsys.readouterr().err

@@ -211,7 +211,7 @@ def test_records_without_an_answer_are_counted(small):
 def test_bad_chats_and_pairs_are_named(monkeypatch):
     monkeypatch.setattr(limits, "ANSWERED", 100)
     for source, options, message in [
-        ([CHAT], {}, "has no chat template.*--tokenizer"),
+        ([CHAT], {}, "has no chat template.*--chat-template"),
         ([{"messages": [{"speaker": "me"}]}], {}, "message 0 is .*role"),
         ([CHAT * 2501], {}, "over the limit of 10,000"),
         ([{"prompt": "a" * 100, "completion": "b"}], {}, "over the limit of 100"),

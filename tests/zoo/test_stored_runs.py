@@ -86,3 +86,11 @@ def test_a_stored_run_of_a_program_keeps_its_tokens(capsys):
     zoo.train(step, zoo.TrainState.create(params, optimizer), batches, steps=6, out="program")
     _goes_on("program", said := capsys.readouterr().err)
     assert "corrected reading changes its tokens" in said
+
+
+def test_zoo_data_shows_a_stored_runs_own_reading(capsys):
+    run("data", ["--config", "parts/settings.toml", "--out", "new"])
+    today = capsys.readouterr()
+    run("data", ["--config", "parts/settings.toml"])
+    old = capsys.readouterr()
+    assert old.out != today.out and "version 0.1 began" in old.err and "version 0.1" not in today.err

@@ -31,6 +31,8 @@ class DataSettings:
     """With --completion-column, the columns of a pair, of which only the completion gets a loss."""
     completion_column: str | None = None
     """Columns called prompt and completion are found without these two flags."""
+    pairs_as_chats: bool = False
+    """Write each pair with the chat template, as a question and its answer. By default the two are just joined."""
     max_length: int | None = None
     """The longest row, in tokens. By default 1024."""
     tokens_per_step: int | None = None
@@ -139,7 +141,7 @@ def _open(settings: DataSettings, released: bool = False) -> tuple[list[Document
     if isinstance(settings, TrainingDataSettings):
         sources = list(settings.data) if settings.data_weights else sources
         separate = [list(settings.eval_data)] if settings.eval_data else []
-    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column)
+    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column, settings.pairs_as_chats)
     opened = open_sources(
         sources + separate, columns, "released" if released else "lenient" if settings.allow_dropped else "strict"
     )

@@ -48,7 +48,7 @@ class Settings:
     adapter: str | None = None
     """The folder or Hub name of LoRA adapters for --model."""
     stop: tuple[str, ...] = ()
-    """Texts at which to stop too. They are not printed."""
+    """Texts at which to stop too, as in --stop A B. They are not printed."""
     revision: str | None = None
     """The branch, tag or commit of a model on the Hub."""
     max_new_tokens: int | None = None
@@ -180,6 +180,8 @@ def _prompt(settings: Settings) -> str | None:
         text, name = settings.prompt, "--prompt"
     elif str(path) == "-":
         text, name = sys.stdin.read().removeprefix("\ufeff"), "Standard input"
+    elif path.expanduser().is_fifo():  # as from <(...), which can be read only once
+        text, name = path.expanduser().read_text("utf-8-sig", "surrogateescape"), str(path)
     else:
         text, name = read_text(path.expanduser(), encoding_of(path.expanduser())), str(path)
     if text is not None and not check_text(text, name):

@@ -30,6 +30,7 @@ _OTHER_NAMES = {
     "modules_to_save": "unfreeze",
     "special_tokens": "add_tokens",
 }
+_LISTS = "--stop", "--add-tokens", "--unfreeze"  # other programs have them repeated
 _LENGTHS = {"steps", "epochs"}  # two ways to say one thing
 _ONE_LENGTH = "both say how long to train. Leave one of them out."
 
@@ -44,6 +45,9 @@ def parse(settings: type, flags: Sequence[str], program: str) -> Any:
     for name in given:
         if name not in known and re.fullmatch(r"--(?!tyro)[\w-]+", name):
             raise InputError(f"There is no flag {name}.{_suggestion(name, known)} --help lists them all.")
+    for name in _LISTS:
+        if given.count(name) > 1:
+            raise InputError(f"{name} is given twice, and only the last would count. Write {name} A B.")
     try:
         with contextlib.redirect_stderr(complaint := io.StringIO()):  # tyro would print control characters raw
             parsed: Any = tyro.cli(settings, args=flags, prog=program)

@@ -1,12 +1,15 @@
 """`zoo data`: what a run would train on."""
 
+import sys
 from dataclasses import dataclass
+from functools import partial
 
 from zoo._cli import settings as training
 from zoo._cli.data import check_data, training_data
 from zoo._cli.model import choose_model
 from zoo._data.tokenize.examples import example, histogram
 from zoo._errors import printable
+from zoo._training.run.upgrade import has_old_reading, reading_notice
 
 _SHOWN = 1024  # tokens of an example
 
@@ -23,7 +26,13 @@ def run(settings: Settings) -> None:
     settings.validate()
     check_data(settings, settings.accumulate)
     chosen = choose_model(settings, settings.seed, device="meta")
-    data = training_data(settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate)
+    read = partial(
+        training_data, settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate
+    )
+    out = settings.out and settings.out.expanduser()
+    data = read(released=bool(out and has_old_reading(out)))
+    if out and data.batches._is_released and (notice := reading_notice(out, data.batches, lambda: read().batches)):
+        print(printable(notice), file=sys.stderr)
     longest_row = max(data.identity["the list of row lengths"])
     for name, corpus in data.corpora:
         count = min(settings.examples, corpus.documents)

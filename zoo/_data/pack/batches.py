@@ -44,6 +44,7 @@ def batches(
     pack: bool = True,
     schedule: Mapping[int, int] | None = None,
     allow_dropped: bool = False,
+    pairs_as_chats: bool = False,
 ) -> Batches:
     """The documents of `dataset`, tokenized and packed into steps of `buckets.tokens_per_step` tokens.
 
@@ -63,6 +64,7 @@ def batches(
         pack: False gives each document a row of its own.
         schedule: step -> the longest bucket that is used from then on, such as {0: 512, 1000: 2048}.
         allow_dropped: go on, with a warning, where the chat template drops or changes a part of a chat.
+        pairs_as_chats: write each pair of strings with the chat template, as a question and its answer.
 
     >>> batches([[1, 2, 3], [4]], Tokenizer.bytes(), Buckets([8]))[0].targets
     tensor([[   2,    3,  256, -100,  256, -100, -100, -100]])
@@ -81,7 +83,7 @@ def batches(
             raise InputError("With weights, pass a list of sources, one for each weight.")
         given = list(dataset)
     shares, phases = shares_of(weights, len(given)), phases_of(schedule, buckets)
-    columns = Columns(text_column, prompt_column, completion_column)
+    columns = Columns(text_column, prompt_column, completion_column, pairs_as_chats)
 
     def read(reading: Reading) -> Batches:
         sources: list[Corpus | Stream] = [

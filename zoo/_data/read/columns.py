@@ -2,21 +2,22 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
 from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error
 from zoo._data.read.records import Chat, Pair, Record
-from zoo._data.read.rows import cell, chat_of, is_chat, pair_of, parsed, plain, token_ids
-from zoo._errors import InputError
+from zoo._data.read.rows import chat_of, is_chat, pair_of, parsed, plain, token_ids
+from zoo._data.read.side_columns import texts_in, with_notes, with_reasoning, with_usual_names
+from zoo._errors import InputError, warn
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
 _LABELS = re.compile(r"(.*[_ ])?(id|uuid|url|source|lang|language|date|timestamp|path|filename|label|split)")
 _NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNORECASE)
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS, _PROMPTS, _COMPLETIONS = ("text", "input_ids", *_CHATS), ("prompt",), ("completion", "response")
-_SYNONYMS = {"functions": "tools", "system_prompt": "system"}
+_ANSWERS = (*OUTPUTS, "completion", "completions")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 Row = Mapping[str, Any]
@@ -28,16 +29,26 @@ class Columns(NamedTuple):
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    as_chats: bool = False  # a pair of strings is a question and its answer
     released: bool = False  # read the rows as version 0.1 did
 
     @property
     def given(self) -> tuple[str | None, str | None, str | None]:
         return self.text, self.prompt, self.completion
 
+    @property
+    def key(self) -> list[Any]:
+        """For the cache."""
+        return [*self.given, *["as chats"] * self.as_chats]
+
     def check(self, plain_source: str | None) -> None:
         """`plain_source` describes the data if none of it has columns."""
         if (self.prompt is None) != (self.completion is None):
             raise InputError("--prompt-column and --completion-column go together. Give both.")
+        if self.as_chats and (plain_source or self.text is not None):
+            raise InputError(
+                "--pairs-as-chats is for data with a prompt and a completion in two columns. Leave it out."
+            )
         for kind, name in zip(self._fields, self.given, strict=False):
             if name is not None and plain_source:
                 raise InputError(
@@ -67,17 +78,17 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     check = answer_check([row.value for row in sample], column)
     cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
     only_chats = any(is_chat(value) or (isinstance(value, str) and _MESSAGES.match(value)) for value in cells)
-    synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
-    for row, where, size in itertools.chain(sample, rows):
-        value = row[column] if column in row else _missing(row, column, where)
+    if not (prompt or holds_ids or holds_chats or columns.text or columns.released):
+        _warn_of_answers(sample[0].value, column, origin)
+    for given, where, size in itertools.chain(sample, rows):
+        row, value = given, given[column] if column in given else _missing(given, column, where)
         if not columns.released:
-            value = value if typed else _messages_in(value, column, where)
-            if synonyms:
-                row = {**row, **{new: row.get(old) for old, new in synonyms.items() if not cell(row, new)}}
+            value = _messages_in(value, column, where) if prompt or not typed or plain(column) == "chosen" else value
+            row = with_usual_names(row) if prompt or holds_chats or is_chat(value) else row
         place = where if prompt else f"{where}, column {column!r}"
         if prompt:
-            asked = row[prompt[0]] if prompt[0] in row else value and _missing(row, prompt[0], where)
-            value = _answered(row, prompt[0], asked, value, where, columns, typed)
+            asked = given[prompt[0]] if prompt[0] in given else value and _missing(given, prompt[0], where)
+            value = _answered(row, prompt[0], asked, value, where, columns)
         elif holds_ids:
             value = token_ids(row, value, where, ignore_labels=columns.text is not None)
         elif is_chat(value) or (holds_chats and isinstance(value, str) and value.lstrip().startswith("[")):
@@ -86,24 +97,60 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
             raise InputError(f"{place} is the text {value!r:.60}, but other records have chats there. Make it a chat.")
         if isinstance(value, Chat | Pair) and not columns.released:
             check(row, where)
+            if len(given) > 1 + len(prompt):
+                value = with_notes(
+                    given, [*prompt, column], with_reasoning(row, value) if isinstance(value, Chat) else value
+                )
         yield Record(value, place, size)
 
 
-def _answered(
-    row: Row, column: str, prompt: Any, answer: Any, where: str, columns: Columns, typed: bool
-) -> Chat | Pair | None:
+def _warn_of_answers(row: Row, column: str, origin: str) -> None:
+    """A column of plain text was chosen, although the rows look like pairs."""
+    if not is_chat(row.get(column)) and (
+        answer := next((x for x in row if plain(x) in _ANSWERS and x != column), None)
+    ):
+        warn(
+            f"All of the column {column!r} of {origin} gets a loss, as plain text. For a loss on {answer!r} alone, "
+            f"pass --prompt-column NAME --completion-column {answer} --pairs-as-chats. "
+            f"--text-column {column} ends this warning."
+        )
+
+
+def _answered(row: Row, column: str, prompt: Any, answer: Any, where: str, columns: Columns) -> Chat | Pair | None:
     """The document of a row with two columns, of which `column` is the prompt's."""
     if columns.released:
         return pair_of(row, prompt, answer, where)
-    prompt = prompt if typed else _messages_in(prompt, column, where)
-    if plain(column) == INSTRUCTION and not is_chat(prompt):
-        if columns.prompt is None:
+    prompt = _messages_in(prompt, column, where)
+    if plain(column) == INSTRUCTION and not is_chat(prompt) and not is_chat(answer):
+        if columns.prompt is None or columns.as_chats:
             return instruction_chat(row, prompt, answer, where)
         prompt = instruction_prompt(row, prompt, where)
-    if is_chat(answer):  # preference data often has the prompt again in each answer
-        asked = list(prompt) if is_chat(prompt) else [{"role": "user", "content": prompt}]
-        answer = answer[len(asked) :] if list(answer[: len(asked)]) == asked else answer
+    if isinstance(prompt, str) and (columns.as_chats or is_chat(answer)):
+        prompt = [{"role": "user", "content": prompt}]
+    if is_chat(prompt) and is_chat(answer):
+        prompt, answer = _without_repeats(prompt, answer)
     return pair_of(row, prompt, answer, where)
+
+
+def _without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Preference data often has the whole chat as each answer, and all or the end of it again as the prompt."""
+    asked, said = ([_said(message) for message in each] for each in (prompt, answer))
+    end = next((n for n in reversed(range(1, len(said))) if said[n - 1] == asked[-1]), 0)
+    opens_with_answer = plain(answer[0].get("role") or answer[0].get("from")) not in (
+        "system",
+        "developer",
+        "user",
+        "human",
+    )
+    if not end or opens_with_answer:
+        return list(prompt), list(answer)
+    missing = [message for message, text in zip(prompt, asked, strict=True) if text not in said[:end]]
+    return [*missing, *answer[:end]], list(answer[end:])
+
+
+def _said(message: Any) -> str:
+    content = message.get("content", message.get("value")) if isinstance(message, Mapping) else message
+    return "".join(text for text in texts_in(content) if text != "text").strip()
 
 
 def _messages_in(value: Any, column: str, where: str) -> Any:

@@ -13,13 +13,11 @@ _ROLES = ("user", "assistant")
 
 
 def instruction_chat(row: Mapping[str, Any], instruction: Any, output: Any, where: str) -> Chat | None:
-    """With the columns `system`, `history` (pairs of a question and an answer) and `reasoning`."""
+    """With the columns `system` and `history`, which holds pairs of a question and an answer."""
     if is_blank(output):
         return None
     turns = [*_history(row, where), (_request(row, instruction, where), _text(output, where))]
     messages = [{"role": role, "content": text} for turn in turns for role, text in zip(_ROLES, turn, strict=True)]
-    if not is_blank(reasoning := cell(row, "reasoning")):
-        messages[-1]["reasoning"] = _text(reasoning, where)
     chat = chat_of(row, messages, where)
     return chat and replace(chat, template_optional=True)
 
@@ -33,7 +31,9 @@ def instruction_prompt(row: Mapping[str, Any], instruction: Any, where: str) -> 
 
 
 def _history(row: Mapping[str, Any], where: str) -> list[Any]:
-    history = [] if is_blank(given := cell(row, "history")) else parsed(given, "history", where)
+    given = cell(row, "history")
+    is_listed = not is_blank(given) and not (isinstance(given, str) and not given.lstrip().startswith("["))
+    history = parsed(given, "history", where) if is_listed else []
     if not isinstance(history, list) or not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in history):
         raise InputError(f'{where} has the history {history!r:.60}, but one is like [["Hello", "Hello to you"]].')
     return history

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from zoo._data.read.rows import cell, is_blank, plain
+from zoo._data.read.rows import cell, is_blank, is_chat, plain
 from zoo._errors import InputError
 
-_VERDICTS = ("label", "kto_tag")
+_VERDICTS, _BETTER = ("label", "kto_tag"), ("chosen", "accepted", "preferred")
+# What marks a bad answer, and a good one. Among any other values, 0 or -1 is a class.
+_OPPOSITES = (("0", "0.0"), ("1", "1.0")), (("-1",), ("1",)), (("bad",), ("good",))
 
 
 def ranked_columns(names: Sequence[Any]) -> tuple[Any, Any] | None:
     """The columns of the better and the worse answer, such as `chosen_response` and `rejected_response`."""
     by_name = {plain(name): name for name in names}
     for name in sorted(by_name, key=len):
-        if "chosen" in name and (other := name.replace("chosen", "rejected")) in by_name:
-            return by_name[name], by_name[other]
+        for word in _BETTER:
+            if word in name and (other := name.replace(word, "rejected")) in by_name:
+                return by_name[name], by_name[other]
     return None
 
 
@@ -29,10 +32,10 @@ def ranked_error(where: str, ranked: tuple[Any, Any]) -> InputError:
 
 def answer_check(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[Mapping[str, Any], str], None]:
     """A function of (row, where) that refuses a row whose `column` is not known to be a good answer."""
-    # 0 and 1 alone are how spreadsheets and data frames save false and true. Among other numbers, 0 is a class.
     labels = {plain(cell(row, name)) for row in sample for name in _VERDICTS if not is_blank(cell(row, name))}
-    bad = ("false", "0", "0.0") if labels <= {"0", "1", "0.0", "1.0"} else ("false",)
-    by_choice = "chosen" in plain(column) or "rejected" in plain(column)
+    bad = ["false", *(x for worse, better in _OPPOSITES if labels <= {*worse, *better} for x in worse)]
+    bad = [] if _names_the_class(sample, column) else bad
+    by_choice = any(word in plain(column) for word in (*_BETTER, "rejected"))
 
     def check(row: Mapping[str, Any], where: str) -> None:
         for name in _VERDICTS:
@@ -46,3 +49,10 @@ def answer_check(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[
             raise ranked_error(where, ranked)
 
     return check
+
+
+def _names_the_class(sample: Sequence[Mapping[str, Any]], column: str) -> bool:
+    """In data for classification, all rows with one label have one answer."""
+    answers = [(cell(row, "label"), row.get(column)) for row in sample]
+    pairs = {(plain(label), str(x[-1] if is_chat(x) else x)) for label, x in answers}
+    return len(sample) > len(pairs) == len({label for label, _ in pairs}) == len({x for _, x in pairs}) > 1

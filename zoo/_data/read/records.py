@@ -19,6 +19,7 @@ class Record(NamedTuple):
 class Pair:
     prompt: str
     completion: str
+    notes: tuple[str, ...] = field(default=(), repr=False)  # for the user, each to follow "In 3 records, "
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
     prompt: int = 0  # how many messages at the start get no loss, whoever wrote them
     system: str = ""  # the row's system prompt
-    template_optional: bool = False  # whether it is plain text to a tokenizer without a template
+    # A streamed dataset's version is a hash of the repr, so later fields stay out of it.
+    template_optional: bool = field(default=False, repr=False)  # whether it is plain text where there is no template
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from zoo._data.read.records import Chat, Labelled, Pair, check_text, document
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET
 
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the names of that field, in data and in templates
 _BESIDE_A_CHAT = ("chat_template_kwargs", "tools", "system")
 
 

@@ -100,7 +100,7 @@ def _standard_library() -> Documents:
 
 def _files(paths: Sequence[str | os.PathLike[str]], columns: Columns) -> Documents:
     files = find_files(paths)
-    name = ["files", [os.path.abspath(os.path.expanduser(path)) for path in paths], columns.given]
+    name = ["files", [os.path.abspath(os.path.expanduser(path)) for path in paths], columns.key]
     plain = f"plain text such as {files[0]}" if all(file_format(file) == "text" for file in files) else None
     return _of_files(files, partial(read_files, columns=columns), name)._replace(plain=plain)
 
@@ -157,7 +157,7 @@ def _hub(name: hub.HubName, columns: Columns) -> Documents:
     return Documents(
         lambda: read_dataset(load(streaming=False), columns, str(name)),
         lambda: _shards(load(streaming=True), columns, str(name)),
-        ["hub", name, columns.given],
+        ["hub", name, columns.key],
         commit,
         version=commit,
         origins=frozenset([str(name)]),

@@ -120,7 +120,7 @@ def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus
         corpus = _corpus(cached([*name, source.reading], source.state, write))
     check_id(corpus._summary.largest_id, corpus._summary.largest_at, vocab_size)
     for note, count, first in corpus._summary.notes:
-        warn(f"In {count:,} chats, {note}. The first is {first}." if count > 1 else f"In {first}, {note}.")
+        warn(f"In {count:,} records, {note}. The first is {first}." if count > 1 else f"In {first}, {note}.")
     return corpus
 
 

@@ -87,9 +87,9 @@ def _written(chat: Chat, where: str, tokenizer: Tokenizer, reading: Reading) -> 
     if reading == "released":
         return _Answered(*render_as_released(tokenizer._chat_format.templates, chat, where), is_chat=True)
     if chat.template_optional and not tokenizer._chat_format.templates.sources:
-        return _Answered(*without_template(chat, where), is_chat=False)
+        return _Answered(*without_template(chat, where), is_chat=False, notes=chat.notes)
     text, answers, notes = tokenizer._chat_format.render(chat, where, allow_dropped=reading == "lenient")
-    return _Answered(text, answers, True, notes)
+    return _Answered(text, answers, True, [*chat.notes, *notes])
 
 
 def _groups(records: Iterable[Record], tokenizer: Tokenizer, reading: Reading) -> Iterator[list[Record]]:
@@ -102,7 +102,7 @@ def _groups(records: Iterable[Record], tokenizer: Tokenizer, reading: Reading) -
             value = _written(value, where, tokenizer, reading)
         elif isinstance(value, Pair):
             text = value.prompt + value.completion
-            value = _Answered(text, [(len(value.prompt), len(text) + 1)], is_chat=False)
+            value = _Answered(text, [(len(value.prompt), len(text) + 1)], False, value.notes)
         if isinstance(value, _Answered) and len(check_text(value.text, where)) > limits.ANSWERED:
             raise InputError(f"{where} is over the limit of {limits.ANSWERED:,} characters for a pair. Shorten it.")
         group.append(Record(value, where))

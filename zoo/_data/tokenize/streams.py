@@ -58,7 +58,7 @@ class Stream:
             for note, where in group.notes:
                 if note not in self._noted:
                     self._noted.add(note)
-                    warn(f"In {where}, and perhaps in later chats, {note}.")
+                    warn(f"In {where}, and perhaps in later records, {note}.")
             for start, end in itertools.pairwise([0, *np.cumsum(group.lengths).tolist()]):
                 if (shard, number := next(numbers)) not in self._held:
                     ignored = None if group.ignored is None else group.ignored[start:end]

@@ -125,6 +125,8 @@ class Tokenizer:
         >>> tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "Hi"}])[-10:])
         '<|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\n'
         """
+        if "add_generation_prompt" in options:
+            raise InputError("encode_chat has no add_generation_prompt. Pass generation_prompt= in its place.")
         row = {"tools": tools, "chat_template_kwargs": options}
         if not is_chat(messages) or (chat := chat_of(row, messages, "The chat")) is None:
             raise InputError(f'A chat is a list like [{{"role": "user", "content": "Hello"}}], got {messages!r:.60}.')

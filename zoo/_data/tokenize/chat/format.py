@@ -8,13 +8,14 @@ from typing import NamedTuple
 from zoo._data.read import limits
 from zoo._data.read.records import Chat, check_text
 from zoo._data.tokenize.chat.answers import Answers, last_special, usual_ending
-from zoo._data.tokenize.chat.messages import ROLES, SHIELD, Conversation, conversation_of
+from zoo._data.tokenize.chat.messages import ROLES, SHIELD, Conversation, conversation_of, names_calls
+from zoo._data.tokenize.chat.oddities import dropped_fields, oddities
 from zoo._data.tokenize.chat.pieces import Piece, Refused, Rendered
 from zoo._data.tokenize.chat.repairs import REPAIRS, thought_in_text
 from zoo._data.tokenize.chat.sandbox import Template
 from zoo._data.tokenize.chat.search import Attempt, repaired
 from zoo._data.tokenize.chat.template import CLOSES, OPENS, Span, Templates, tagged_spans
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 
 _QUESTION, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
 _CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {}}}]}
@@ -23,7 +24,7 @@ _CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"
 class Written(NamedTuple):
     text: str
     answers: list[Span]  # the characters that get a loss
-    notes: list[str]  # what the user should know, each to follow "In 3 chats, "
+    notes: list[str]  # what the user should know, each to follow "In 3 records, "
 
 
 class ChatFormat:
@@ -33,12 +34,13 @@ class ChatFormat:
     def render(self, chat: Chat, where: str, allow_dropped: bool = False) -> Written:
         """For training."""
         template, (repairs, rendered, lost) = self._best(chat, where, prompted=False)
-        if lost and not allow_dropped:
-            go_on = " To train on what is left, pass --allow-dropped (in Python, allow_dropped=True)."
-            raise InputError(self._complaint(rendered, lost[0], where) + go_on)
+        if not allow_dropped and (complaint := self._complaint(rendered, lost, where)):
+            raise InputError(
+                f"{complaint} To train on what is left, pass --allow-dropped (in Python, allow_dropped=True)."
+            )
         notes = [f"{each.note}, as the template needs" for each in REPAIRS if each in repairs and each.note]
         notes += [f"the template {' '.join(_fault(rendered, piece))}" for piece in lost]
-        notes += self._oddities(template, rendered)
+        notes += oddities(rendered, template.words, self.turn_ends)
 
         turns = {turn for turn, message in enumerate(rendered.chat.messages) if message.trained}
         spans = _tagged(rendered, turns) if "_opens" in template.names else []
@@ -52,9 +54,11 @@ class ChatFormat:
 
     def prompt(self, chat: Chat, where: str, generation_prompt: bool = True) -> str:
         """For generation."""
-        _, (_, rendered, lost) = self._best(chat, where, generation_prompt)
-        if lost:
-            raise InputError(self._complaint(rendered, lost[0], where))
+        _, (repairs, rendered, lost) = self._best(chat, where, generation_prompt)
+        if complaint := self._complaint(rendered, lost, where):
+            raise InputError(complaint)
+        for note in sorted(each.note for each in repairs if each.note):
+            warn(f"In the prompt, {note}, as the template needs.")
         return rendered.text
 
     def continued(self, chat: Chat, where: str) -> str:
@@ -64,11 +68,14 @@ class ChatFormat:
         return text.rpartition(OPENS)[0]
 
     def content_of(self, reply: str) -> str:
-        """What the model wrote, without the template's own opening of an answer, as gpt-oss's final channel."""
+        """What the model wrote, as the content of a message: without gpt-oss's channels, and with all of <think>."""
         with contextlib.suppress(InputError):
+            if self.prompt(Chat([_QUESTION]), "A chat").rstrip().endswith("<think>"):
+                return f"<think>{reply}" if "</think>" in reply else reply
             text, ((start, _),), _ = self.render(Chat([_QUESTION, _ANSWER]), "A chat")
             if opening := text[start:].partition(_ANSWER["content"])[0].strip():
-                return reply.rpartition(opening)[2]
+                # A reply that was cut short, or a call, may have tokens that a template refuses in a message.
+                return self.templates.special.sub(" ", reply.rpartition(opening)[2]).strip()
         return reply
 
     @cached_property
@@ -111,8 +118,16 @@ class ChatFormat:
         check_text(best.rendered.text, where)
         return template, best
 
-    def _complaint(self, rendered: Rendered, piece: Piece, where: str) -> str:
-        verb, what = _fault(rendered, piece)
+    def _complaint(self, rendered: Rendered, lost: list[Piece], where: str) -> str | None:
+        if not lost:
+            for message, field in dropped_fields(rendered):
+                if names_calls(field):
+                    return (
+                        f"{where}, message {message.number}: the chat template of {self.templates.origin} drops the "
+                        f"field {field!r:.40}. Write the calls as tool_calls, or name a template that knows that field."
+                    )
+            return None
+        verb, what = _fault(rendered, piece := lost[0])
         answers = [each for each in rendered.pieces if each.turn >= 0 and rendered.chat.messages[each.turn].trained]
         if what == "assistant messages" and all(each.mark < 0 for each in answers):
             return (
@@ -125,17 +140,6 @@ class ChatFormat:
             f"{where}: the chat template of {self.templates.origin} {verb} {what}, here {piece.text!r:.80}. Take that "
             "out of the chat, or name a template that writes it: --chat-template chatml, or a Jinja file."
         )
-
-    def _oddities(self, template: Template, rendered: Rendered) -> list[str]:
-        """What is rendered faithfully, and yet unlikely to be meant."""
-        roles = {message.role for message in rendered.chat.messages} - set(ROLES) - template.words
-        notes = ["a message has a role that the template does not name, and gets no loss"] * bool(roles)
-        if not all(piece.text for piece in rendered.pieces):
-            notes.append("an answer is empty, so only its end gets a loss")
-        for end in self.turn_ends:
-            if any(end in piece.text for piece in rendered.pieces):
-                notes.append(f"a message spells {end}, which becomes the token that ends a turn")
-        return notes
 
 
 def without_template(chat: Chat, where: str) -> tuple[str, list[Span]]:

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from zoo._data.read.records import Chat
-from zoo._data.read.rows import plain
+from zoo._data.read.rows import REASONING, plain
 from zoo._errors import InputError
 
 ROLES = ("system", "user", "assistant", "tool")
-REASONING = ("reasoning_content", "thinking", "reasoning")  # the field's names, in data and in templates
 # Put inside </think>, this noncharacter hides the tag from a template. It is taken out of the rendered text.
 SHIELD = "\ufdd4"
 
@@ -21,6 +20,8 @@ _CALLERS = ("function_call", "function-call", "tool_call")  # ShareGPT's roles f
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
 _WEIGHTS = ("weight", "train", "training", "loss")
 _KNOWN = {"role", "content", "tool_calls", "function_call", "refusal", *_KEYS, *_WEIGHTS, *REASONING}
+_ARGUMENTS = ("parameters", "args", "input")  # as Llama, LangChain and Anthropic call them
+_A_CALL = 'one is JSON like {"name": "f", "arguments": {"x": 1}}.'
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # Models whose prompt ends in <think> write only the closing tag.
 _THOUGHT = re.compile(rf"(\s*<think>|(?!.*<think>)(?=.*\n<{SHIELD}?/think>))(.*?)(<{SHIELD}?/think>)(.*)", re.DOTALL)
@@ -36,6 +37,7 @@ class Message:
     trained: bool = False
     others: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`
     in_parts: bool = False  # whether the template is given the content as a list of parts
+    was_result: bool = False  # a tool's result that a repair gave to the user
 
     def for_template(self) -> dict[str, Any]:
         content = self.content
@@ -53,7 +55,8 @@ class Conversation(NamedTuple):
 
     def current_turn(self) -> int:
         """The index of the first message after the user's last."""
-        return max((i + 1 for i, message in enumerate(self.messages) if message.role == "user"), default=0)
+        asked = (i + 1 for i, each in enumerate(self.messages) if each.role == "user" and not each.was_result)
+        return max(asked, default=0)
 
 
 def conversation_of(chat: Chat, where: str) -> Conversation:
@@ -62,7 +65,17 @@ def conversation_of(chat: Chat, where: str) -> Conversation:
     # The row's system prompt is a default, which a chat's own overrides.
     if chat.system and messages[0].role not in ("system", "developer"):
         messages.insert(0, Message(0, "system", chat.system))
-    return Conversation(messages, chat.variables)
+    tools = {"tools": _tools(chat.variables["tools"], where)} if "tools" in chat.variables else {}
+    return Conversation(messages, chat.variables | tools)
+
+
+def _tools(given: Any, where: str) -> list[Any]:
+    tools = list(map(_decoded, given)) if isinstance(given, list) else [given]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(
+            f'{where} has the tools {given!r:.80}, but each is JSON like {{"name": "f", "parameters": {{}}}}.'
+        )
+    return tools
 
 
 def split_thought(text: str) -> tuple[str, ...] | None:
@@ -88,14 +101,18 @@ def _message(given: Any, number: int, where: str) -> Message:
         if old in fields and new not in fields:
             fields[new] = fields.pop(old)
     role = fields.pop("role", None)
-    if not isinstance(role, str) or not fields.keys() & {"content", "tool_calls", "function_call", "refusal"}:
+    has_content = fields.keys() & {"content", "tool_calls", "function_call", "refusal", *REASONING}
+    # Null content is empty where that can be meant, as for a tool that returned nothing.
+    may_be_null = plain(role) in ("system", "developer", "tool") or any(map(names_calls, fields))
+    if not isinstance(role, str) or not (has_content or (may_be_null and "content" in given)):
         raise InputError(f'{where} is {given!r:.60}, but a message is like {{"role": "user", "content": "Hello"}}.')
     role, content, refusal = plain(role), fields.pop("content", ""), fields.pop("refusal", "")
     role, content = _SPEAKERS.get(role, role), content or refusal or content
     calls = _calls(fields.pop("tool_calls", ()), where) + _calls(fields.pop("function_call", ()), where)
     if role in _CALLERS:
-        role, content, calls = "assistant", "", calls + _calls(content, where)
-    thoughts = [fields.pop(name) for name in REASONING if name in fields]
+        *thought, call = (split_thought(content) if isinstance(content, str) else None) or [content]
+        role, content, calls = "assistant", "".join(thought), calls + _calls(call, where)
+    thoughts = [fields.pop(name) for name in REASONING if not isinstance(fields.get(name, False), bool)]
     if role in ("system", "developer", "user", "assistant") or _is_parts(content):
         content, thought = _text(content, where)
         thoughts.append(thought)
@@ -134,17 +151,35 @@ def _text(content: Any, where: str) -> tuple[str, str]:
 
 def _calls(given: Any, where: str) -> tuple[dict[str, Any], ...]:
     """Each with its arguments as an object, where they are one in a string."""
-    calls = _decoded(given) if given else ()
+    calls = (given and _decoded(given)) or ()
     calls = list(map(_decoded, calls)) if isinstance(calls, list | tuple) else [calls]
     if not all(isinstance(call, dict) for call in calls):
-        raise InputError(
-            f'{where} has the tool call {given!r:.80}, but one is JSON like {{"name": "f", "arguments": {{"x": 1}}}}.'
-        )
-    for i, call in enumerate(calls):
-        if isinstance(text := function_of(call).get("arguments"), str):
-            arguments = _decoded(text) if text.strip() else {}
-            calls[i] = with_function(call, arguments=arguments if isinstance(arguments, dict) else text)
-    return tuple(calls)
+        raise InputError(f"{where} has the tool call {given!r:.80}, but {_A_CALL}")
+    # A table gives every message the fields that any has, as nulls.
+    return tuple(
+        _call(call, where) for call in calls if function_of(call).get("name", 1) or any(function_of(call).values())
+    )
+
+
+def _call(call: dict[str, Any], where: str) -> dict[str, Any]:
+    function = function_of(call)
+    if function.get("arguments") is None:
+        if key := next((key for key in _ARGUMENTS if function.get(key) is not None), None):
+            renamed = {name: x for name, x in function.items() if name not in (key, "type")} | {
+                "arguments": function[key]
+            }
+            call = renamed if function is call else call | {"function": renamed}
+        elif any(isinstance(x, dict | list) and x for x in function.values()):
+            raise InputError(f"{where} has the tool call {call!r:.80}, but {_A_CALL}")
+    if isinstance(text := function_of(call).get("arguments"), str):
+        arguments = _decoded(text) if text.strip() else {}
+        return with_function(call, arguments=arguments if isinstance(arguments, dict) else text)
+    return call
+
+
+def names_calls(field: Any) -> bool:
+    """Whether a field that only some templates know holds tool calls, as OLMo's `function_calls` does."""
+    return plain(field).endswith("calls")
 
 
 def _decoded(value: Any) -> Any:

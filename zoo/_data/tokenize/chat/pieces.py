@@ -156,9 +156,8 @@ def _rewritten(chat: Conversation, change: Change) -> Conversation:
         if not isinstance(given, dict) or not isinstance(name := function_of(given).get("name"), str):
             return given
         fields = {"name": text(name, turn, kind)}
-        for key in ("arguments", "parameters") if kind == "call" else ():
-            if (arguments := function_of(given).get(key)) is not None:
-                fields[key] = nested(arguments, turn, "arguments" if isinstance(arguments, str) else kind)
+        if kind == "call" and (arguments := function_of(given).get("arguments")) is not None:
+            fields["arguments"] = nested(arguments, turn, "arguments" if isinstance(arguments, str) else kind)
         return with_function(given, **fields)
 
     def message(given: Message, turn: int) -> Message:

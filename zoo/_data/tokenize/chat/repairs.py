@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from zoo._data.tokenize.chat.messages import (
 )
 
 _RESULTS = ("observation", "function", "function_response", "function-response", "tool_response", "ipython")
+_TAGGED = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 _STANDARD = {"developer": "system"} | dict.fromkeys(_RESULTS, "tool")
 
 
@@ -28,16 +30,30 @@ class Repair(NamedTuple):
 def fitted(chat: Conversation, words: set[str], to_field: bool) -> Conversation:
     """With standard roles for those that the template's `words` lack, and perhaps the reasoning in its own field."""
 
+    writes_tags = any("<tool_response>" in word for word in words)
+
     def fit(message: Message) -> Message:
         # "function" is also the name of a field.
         if message.role in _STANDARD and (message.role not in words or message.role == "function"):
             message = replace(message, role=_STANDARD[message.role])
+        if message.role == "tool" and writes_tags and (tagged := _TAGGED.fullmatch(_as_text(message.content))):
+            message = replace(message, content=tagged[1])  # Hermes' data has the tags that Qwen's template adds
         parts = split_thought(message.content) if to_field and message.role == "assistant" else None
         if parts and message.reasoning.strip() in ("", parts[1].strip()):
             return replace(message, reasoning=parts[1].strip(), content=parts[3].lstrip("\n"))
         return message
 
-    return _each(fit)(chat)
+    chat = _each(fit)(chat)
+    return chat if "tool_call_id" in words else _results_in_order(chat)
+
+
+def _results_in_order(chat: Conversation) -> Conversation:
+    """Where no ids are written, only the order tells which call a result answers."""
+    messages = list(chat.messages)
+    for turn, message in enumerate(chat.messages):
+        if len(message.calls) > 1 and (results := _results(chat.messages, turn)):
+            messages[turn + 1 : turn + 1 + len(results)] = results
+    return chat._replace(messages=messages)
 
 
 def _each(change: Callable[[Message], Message]) -> Callable[[Conversation], Conversation]:
@@ -70,7 +86,7 @@ def _nested(call: Any) -> Any:
 
 def _nested_call(call: dict[str, Any]) -> dict[str, Any]:
     function = function_of(call)
-    return with_function(_nested(call), arguments=function.get("arguments", function.get("parameters", {})))
+    return with_function(_nested(call), arguments=function.get("arguments") or {})
 
 
 def _nested_tools(chat: Conversation) -> Conversation:
@@ -145,7 +161,9 @@ def _alternating(chat: Conversation) -> Conversation:
 
 
 def _result_as_question(message: Message) -> Message:
-    return replace(message, role="user", content=_as_text(message.content)) if message.role == "tool" else message
+    if message.role != "tool":
+        return message
+    return replace(message, role="user", content=_as_text(message.content), was_result=True)
 
 
 def thought_in_text(message: Message) -> Message:

@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from zoo._data.tokenize.chat.messages import REASONING, Conversation
+from zoo._data.read.rows import REASONING
+from zoo._data.tokenize.chat.messages import Conversation, function_of
 from zoo._data.tokenize.chat.pieces import Piece, Refused, Rendered
 from zoo._data.tokenize.chat.repairs import ALTERNATING, REASONING_IN_TEXT, REPAIRS, Repair, fitted
 
@@ -86,12 +87,22 @@ def _lost(rendered: Rendered, has_field: bool) -> list[Piece]:
     current = len(messages) - 1 if has_field else rendered.chat.current_turn()
 
     def excused(piece: Piece) -> bool:
-        if piece.kind == "tool":  # some data lists the tools in its system message too
-            return messages[0].role == "system" and bool(
-                re.search(rf"\b{re.escape(piece.text)}\b", messages[0].content)
-            )
+        if piece.kind == "tool":
+            return lists_tool(rendered.chat, piece.text)
         earlier = piece.turn < current or not messages[piece.turn].trained
         return not piece.text or (piece.kind == "reasoning" and earlier and piece.mark < 0)
 
     lost = [piece for piece in rendered.pieces if piece.start < 0 and not excused(piece)]
     return sorted(lost, key=lambda piece: piece.turn < 0)
+
+
+def lists_tool(chat: Conversation, name: str) -> bool:
+    """Whether the system message describes that tool itself, as some data's does."""
+    system = chat.messages[0]
+    tool = next(each for each in map(function_of, chat.variables["tools"]) if str(each.get("name")).strip() == name)
+    if system.role != "system" or name not in system.content:
+        return False
+    return (
+        bool(re.search(rf"""["']{re.escape(name)}["']""", system.content))
+        or str(tool.get("description")) in system.content
+    )

@@ -27,8 +27,8 @@ class Templates:
         name = "tool_use" if "tools" in variables and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError(
-                f"{where} is a chat, but the tokenizer ({self.origin}) has no chat template. Take the tokenizer of an "
-                "instruction-tuned model with --tokenizer, or name a template: --chat-template chatml, or a Jinja file."
+                f"{where} needs a template, but the tokenizer ({self.origin}) has no chat template. Name one, with "
+                "--chat-template chatml or a Jinja file, or take an instruction-tuned model or its tokenizer."
             )
         if name not in self._compiled:
             try:
