@@ -215,7 +215,7 @@ def test_what_looks_unmeant_gets_a_warning_each_time_and_in_a_stream(tmp_path):
             zoo.batches(path, with_template(PLAIN), Buckets([64]), streaming=streaming)
         said = [str(each.message) for each in caught]
         for line, words in enumerate(["an answer is empty", "a role that", "spells <|end|>"], start=1):
-            assert any(words in each and f"line {line}" in each and ("2 chats" in each) != streaming for each in said)
+            assert any(words in each and f"line {line}" in each and ("2 records" in each) != streaming for each in said)
 
 
 def test_a_long_chat_takes_few_renderings(monkeypatch):

@@ -53,6 +53,6 @@ def answer_check(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[
 
 def _names_the_class(sample: Sequence[Mapping[str, Any]], column: str) -> bool:
     """In data for classification, all rows with one label have one answer."""
-    answers = [(cell(row, "label"), row.get(column)) for row in sample]
+    answers: list[tuple[Any, Any]] = [(cell(row, "label"), row.get(column)) for row in sample]
     pairs = {(plain(label), str(x[-1] if is_chat(x) else x)) for label, x in answers}
     return len(sample) > len(pairs) == len({label for label, _ in pairs}) == len({x for _, x in pairs}) > 1

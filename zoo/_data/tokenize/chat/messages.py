@@ -110,8 +110,8 @@ def _message(given: Any, number: int, where: str) -> Message:
     role, content = _SPEAKERS.get(role, role), content or refusal or content
     calls = _calls(fields.pop("tool_calls", ()), where) + _calls(fields.pop("function_call", ()), where)
     if role in _CALLERS:
-        *thought, call = (split_thought(content) if isinstance(content, str) else None) or [content]
-        role, content, calls = "assistant", "".join(thought), calls + _calls(call, where)
+        *before, call = (split_thought(content) if isinstance(content, str) else None) or [content]
+        role, content, calls = "assistant", "".join(before), calls + _calls(call, where)
     thoughts = [fields.pop(name) for name in REASONING if not isinstance(fields.get(name, False), bool)]
     if role in ("system", "developer", "user", "assistant") or _is_parts(content):
         content, thought = _text(content, where)
