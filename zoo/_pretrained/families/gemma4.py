@@ -52,6 +52,7 @@ def _read_config(settings: Settings, unified: bool) -> dict[str, Any]:
         fields |= {field: settings.positive(key, int) for field, key in _EXPERTS.items()}
         fields["balancing"] = settings.get("router_aux_loss_coef", float, 0.0)  # ours: transformers has no such loss
     settings.take(_EXPERTS.values())
+    settings.only("expert_intermediate_size", fields.get("expert_dim"))  # an older name
     return fields | {"norm_placement": "both", "scale_embeddings": True, "qk_norm": "head", "attention_scale": 1.0}
 
 
