@@ -94,6 +94,13 @@ def test_new_tokens_start_as_the_mean_of_their_spelling(tied, rows):
     assert torch.equal(values["embed.weight"][259:], params["embed.weight"][259:])
 
 
+@pytest.mark.parametrize("tokens", ["<a>", {"<a>", "<b>"}, {"pad_token": "<pad>"}, [], [3]])
+def test_new_tokens_come_in_a_list(tokens):
+    with pytest.raises(ValueError, match="must be a list"):
+        zoo.add_tokens(*zoo.load("model"), zoo.Tokenizer.bytes(), tokens)
+
+
+@pytest.mark.quick("as published")
 @pytest.mark.parametrize("resaved", [False, True], ids=["as published", "as transformers saves it"])
 def test_new_tokens_in_a_published_tokenizer(resaved):
     name = "HuggingFaceTB/SmolLM2-135M"

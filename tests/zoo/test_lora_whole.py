@@ -65,6 +65,18 @@ def test_a_cast_is_no_change_and_the_least_change_is_one(tmp_path):
     assert stored(tmp_path)[0] == {"model.norm.weight"}
     zoo.lora.save(model, params, tmp_path, also=())
     assert stored(tmp_path)[0] == set()
+    model, params = zoo.lora.add(plain, plain.init())
+    zoo.lora.save(model, params | {"embed.weight": params["embed.weight"].flip(0)}, tmp_path)
+    assert "model.embed_tokens.weight" in stored(tmp_path)[0]
+
+
+def test_a_trained_router_does_not_keep_the_rest_from_being_saved(tmp_path):
+    model, params = zoo.lora.add(*small_model(experts=4, family="mixtral"))
+    params |= {name: params[name] + 1 for name in ("blocks.0.mlp.router.weight", "norm.weight")}
+    with pytest.warns(UserWarning, match="left out. blocks.0.mlp.router.weight cannot be saved"):
+        zoo.lora.save(model, params, tmp_path, base="owner/model", revision="v2")
+    assert stored(tmp_path)[0] == {"model.norm.weight"}
+    assert peft.PeftConfig.from_pretrained(tmp_path).revision == "v2"
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])

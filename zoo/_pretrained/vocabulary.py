@@ -99,7 +99,8 @@ def with_rows(params: Mapping[str, Tensor], old: Tokenizer, tokens: Sequence[str
 
 
 def _check_new(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
-    if isinstance(tokens, str) or not tokens or not all(isinstance(token, str) for token in tokens):
+    # A set has another order in each process, and a dict's keys would be taken for the tokens.
+    if not isinstance(tokens, list | tuple) or not tokens or not all(isinstance(token, str) for token in tokens):
         raise InputError(f"The new tokens must be a list of one or more strings, got {tokens!r}.")
     seen = set()
     for token in tokens:

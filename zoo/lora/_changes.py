@@ -21,7 +21,7 @@ def remember_base(adapted: Model, params: Mapping[str, Tensor]) -> None:
     """Call it on a model that has just been made, on every rank."""
     known = {name: x for name, x in sorted(params.items()) if _has_values(x)}
     channel = Channel(mesh_of(list(known.values())))
-    own = [_checksums(share(x, channel.rank, channel.size)[1], _ROUNDED) for x in known.values()]
+    own = [_checksums(*share(x, channel.rank, channel.size), _ROUNDED) for x in known.values()]
     sums = dict(zip(known, torch.tensor(channel.exchange(own)).sum(0).tolist(), strict=True))
     if getattr(adapted._module, "_has_new_tokens", False):  # no checkpoint has these rows
         sums |= {name: [] for name in TABLES}
@@ -36,19 +36,25 @@ def changed_weights(model: Model, params: Mapping[str, Tensor]) -> list[str]:
             f"There is no telling whether {some(unknown)} were trained, so they are not saved with the adapters. Pass "
             "whole tensors, or name the trained weights with also=, which may be empty."
         )
-    return [
-        name for name in names if name not in unknown and _checksums(params[name], _ROUNDED[:1])[0] not in sums[name]
-    ]
+    now = {name: _checksums(*share(params[name], 0, 1), _ROUNDED[:1])[0] for name in names if name not in unknown}
+    return [name for name in now if now[name] not in sums[name]]
 
 
 def _has_values(x: Tensor) -> bool:
     return (type(x) in (Tensor, nn.Parameter) or is_dtensor(x)) and not x.is_meta and not transforms_active()
 
 
-def _checksums(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> list[int]:
-    """For each dtype, the sum of the bits of x rounded to it. It is the same on any device, and adds up over shares."""
+def _checksums(rows: range, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> list[int]:
+    """For each dtype, the sum of the bits of x rounded to it. It is the same on any device, and adds up over shares.
+
+    Each row has a factor of its own, so that rows which have changed places are noticed.
+    """
     x = torch.view_as_real(x) if x.is_complex() else x
     sums = torch.zeros(len(dtypes), dtype=torch.int64, device=x.device)
-    for part in x.detach().reshape(-1).split(_CHUNK.get(x.device.type, 1 << 24)):
-        sums += torch.stack([part.to(dtype).float().view(torch.int32).sum() for dtype in dtypes])
+    if not x.numel():
+        return sums.tolist()
+    x, factors = x.detach().reshape(len(rows), -1), 2 * torch.arange(rows.start, rows.stop, device=x.device) + 1
+    size = max(_CHUNK.get(x.device.type, 1 << 24) // x.shape[1], 1)
+    for part, factor in zip(x.split(size), factors.split(size), strict=True):
+        sums += torch.stack([(part.to(each).float().view(torch.int32).sum(1) * factor).sum() for each in dtypes])
     return sums.tolist()

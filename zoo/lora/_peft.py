@@ -17,7 +17,7 @@ from layers._core import Params, check_params, some
 from parallel._internal import beside, is_dtensor
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 from zoo._models.model import Model
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.config_file import GENERATION
@@ -31,7 +31,7 @@ from zoo._pretrained.vocabulary import rebuilt
 from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers, refused_by_peft
 from zoo.lora._changes import changed_weights, remember_base
 from zoo.lora._layer import adapters, is_adapter
-from zoo.lora._whole import EMBED, PREFIX, plan_whole, take_whole
+from zoo.lora._whole import EMBED, PREFIX, cannot_store, of_experts, plan_whole, take_whole
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
 _FORMATS = "1", "2"  # adapters alone; with whole weights too
@@ -98,11 +98,12 @@ def save(
     base: str | None = None,
     also: Patterns | None = None,
     tokenizer: Tokenizer | None = None,
+    revision: str | None = None,
 ) -> None:
     """Write the adapters and any other trained weights, for `zoo.lora.load` and peft.
 
     Args:
-        base: names the checkpoint that they were added to.
+        base, revision: name the checkpoint that they were added to.
         also: the parameters to save whole, as peft's `modules_to_save`. By default, those that have changed since
             `add` or `load`.
         tokenizer: is saved too, as new tokens need, with the ids at which the model stops.
@@ -120,6 +121,9 @@ def save(
         raise InputError(f"tokenizer must come from zoo.load_tokenizer, got {type(tokenizer).__name__}.")
     others = [name for name in model.shapes if not is_adapter(name)]
     names = changed_weights(model, params) if also is None else matching(also, others, "parameter")
+    if also is None and (experts := of_experts(model, names)):  # an error here would lose the adapters too
+        warn(f"Some trained weights are left out. {cannot_store(experts)}")
+        names = [name for name in names if name not in experts]
     whole = plan_whole(model, names, layers)
     if sharded := [name for link in whole.links for name in link.params if is_dtensor(params[name])]:
         raise InputError(f"{sharded[0]} is a DTensor. Call parallel.gather(params) on every rank, then save on one.")
@@ -153,6 +157,7 @@ def save(
         "target_modules": list(layers),
         "fan_in_fan_out": any(layer.transposed for layer in layers.values()),
     }
+    config |= {"revision": revision} if revision else {}
     config |= {"modules_to_save": whole.modules} if whole.modules else {}
     config |= {"ensure_weight_tying": True} if whole.tied else {}
     metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names)], "rope": _rope(model)}

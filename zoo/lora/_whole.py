@@ -29,15 +29,24 @@ class Whole(NamedTuple):
         return {key: x for link in self.links for key, x in link.store(params).items()}
 
 
-def plan_whole(model: Model, names: Collection[str], adapted: Collection[str]) -> Whole:
-    """How to store the parameters `names`. `adapted` are transformers' names of the layers with adapters."""
+def of_experts(model: Model, names: Collection[str]) -> list[str]:
+    """Those of `names` that peft cannot store."""
     routing = routing_layers(model._module)
     owners = {name: model._module.get_submodule(name.rpartition(".")[0]) for name in names}
-    if experts := [name for name in names if ".experts." in name or owners[name] in routing]:
-        raise InputError(
-            f"{some(experts)} cannot be saved beside adapters: the names of experts and their routers differ between "
-            "versions of transformers, and peft would pass over them. Freeze them, or merge and save the whole model."
-        )
+    return [name for name in names if ".experts." in name or owners[name] in routing]
+
+
+def cannot_store(experts: list[str]) -> str:
+    return (
+        f"{some(experts)} cannot be saved beside adapters: the names of experts and their routers differ between "
+        "versions of transformers, and peft would pass over them. Freeze them, or merge and save the whole model."
+    )
+
+
+def plan_whole(model: Model, names: Collection[str], adapted: Collection[str]) -> Whole:
+    """How to store the parameters `names`. `adapted` are transformers' names of the layers with adapters."""
+    if experts := of_experts(model, names):
+        raise InputError(cannot_store(experts))
     links = _links(model)
     stored = [key for link in links for key in link.stored]
     modules = set()
