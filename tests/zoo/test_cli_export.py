@@ -89,7 +89,8 @@ def test_an_adapter_with_new_tokens_and_whole_weights_is_the_merged_model():
     oracle = peft.AutoPeftModelForCausalLM.from_pretrained("early")
     assert_close(oracle(TOKENS).logits, logits("early-merged"), atol=1e-4, rtol=0)
     assert transformers.AutoTokenizer.from_pretrained("early")("<call>").input_ids == [257]
-    assert {"model.norm", "model.embed_tokens", "lm_head"} <= set(oracle.peft_config["default"].modules_to_save)
+    config = json.loads(Path("early/adapter_config.json").read_text())
+    assert {"model.norm", "model.embed_tokens", "lm_head"} <= set(config["modules_to_save"])
     export("lora --adapter --dtype float16 --out half")
     assert {x.dtype for x in load_file("half/adapter_model.safetensors").values()} == {torch.float16}
 
@@ -99,11 +100,35 @@ def evaluate(model, out):
     return f"--model {model} --data calls.txt --max-length 32 --no-compile --device cpu --out {out}".split()
 
 
-def test_eval_takes_an_adapter_with_its_tokenizer():
-    run("eval", evaluate("lora/final", "merged.json")), run("eval", evaluate("model --adapter lora/adapter", "a.json"))
+@pytest.mark.filterwarnings("error:.*was trained on")
+def test_eval_takes_an_adapter_with_its_tokenizer(runs):
+    run("eval", evaluate("lora/final", "merged.json"))
+    run("eval", evaluate(f"{runs / 'model'} --adapter lora/adapter", "a.json"))
     merged, adapted = (json.loads(Path(name).read_text()) for name in ("merged.json", "a.json"))
     assert (adapted["targets"], adapted["loss"]) == (merged["targets"], pytest.approx(merged["loss"], rel=1e-5))
     assert (merged["format"], adapted["format"], adapted["adapter"]) == (1, 2, "lora/adapter")
+    with pytest.warns(UserWarning, match="was trained on .*model, and --model is lora/final"):
+        run("eval", evaluate("lora/final --adapter lora/adapter", "twice.json"))
+
+
+def test_a_checkpoint_that_was_taken_out_of_its_run_keeps_its_new_tokens():
+    save_model("roomy", vocab_size=300)  # so the shapes do not show that there are any
+    train(f"--model roomy --out a --steps 1 {LORA}"), shutil.move("a/checkpoints/step-00000001", "alone")
+    with pytest.warns(UserWarning, match="the tokenizer is that of roomy"):
+        export("alone --model roomy --adapter --out adapter")
+    assert files("adapter") == files("a/adapter")
+
+
+def test_an_adapter_whose_base_has_moved(capsys):
+    shutil.move("model", "moved"), save_model("wider", mlp_dim=32)
+    export("lora/checkpoints --adapter --model moved --out a")
+    oracle = peft.AutoPeftModelForCausalLM.from_pretrained("a")
+    assert oracle.peft_config["default"].base_model_name_or_path == str(Path("moved").resolve())
+    assert_close(oracle(TOKENS).logits, logits("lora/final"), atol=1e-4, rtol=0)
+    assert "differs in blocks.0.mlp" in error_of("export", "lora --adapter --model wider --out b", capsys)
+    with pytest.warns(UserWarning, match="--model is not used"):
+        export("lora --model wider --out b")
+    assert files("b") == files("lora/final")
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from zoo._cli.model import ModelSettings, choose_model
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 from zoo._models.presets import PRESETS
-from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base
+from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base, warn_of_another_base
 from zoo._pretrained.source import find
 
 FORMAT, WITH_ADAPTER = 1, 2  # a reader of the first would take the results for the model's own
@@ -81,9 +81,11 @@ def _for_adapter(settings: Settings) -> Settings:
     if settings.adapter is None:
         return settings
     source = find(settings.adapter, None, ADAPTER_CONFIG)
+    source.fetch(ADAPTER_CONFIG)
     if settings.model.lower() in PRESETS:
         base = adapter_base(source.folder) or "the checkpoint that it adapts"
         raise InputError(f"--adapter needs a trained --model, not the preset {settings.model}. Name {base}.")
+    warn_of_another_base(settings.model, settings.adapter, source.folder)
     own = settings.adapter if "tokenizer.json" in source.files else None
     return dataclasses.replace(settings, tokenizer=settings.tokenizer or own)
 

@@ -11,13 +11,16 @@ import torch
 import tyro
 
 import zoo
+from layers._core import some
+from zoo._cli.flags import flag
 from zoo._cli.model import TrainingModelSettings, choose_model
 from zoo._cli.parse import typed
-from zoo._cli.trained import BASE, Trained
+from zoo._cli.trained import BASE, REVISION, Trained
 from zoo._errors import InputError, printable, warn
 from zoo._pretrained.config_file import CONFIG, read_config
-from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base
+from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base, base_name
 from zoo._pretrained.source import find
+from zoo._pretrained.vocabulary import TABLES
 from zoo._training.checkpoint.best import read_best
 from zoo._training.checkpoint.identity import as_json, differences, model_identity, of_model
 from zoo._training.checkpoint.loading import first_good, read_params
@@ -59,7 +62,7 @@ def run(settings: Settings) -> None:
             f"zoo.train made {folder}, and its checkpoints do not hold the adapters' alpha. Read one with "
             "zoo.load_state, and write it with zoo.lora.save."
         )
-    trained = dataclasses.replace(_trained(folder, settings.model, identity), alpha=identity.get("--lora-alpha"))
+    trained = dataclasses.replace(_trained(folder, settings, identity), alpha=identity.get("--lora-alpha"))
     dtype = settings.dtype and getattr(torch, settings.dtype)
     if settings.adapter:
         trained.save_adapter(state.params, state.frozen, out, dtype)
@@ -73,6 +76,7 @@ def _checkpoints(path: Path, step: str | None) -> tuple[Path, list[Path]]:
     """The run's folder, and the checkpoints to try in turn."""
     if step is not None and not re.fullmatch(r"best|[0-9]{1,19}", step):
         raise InputError(f"--step takes the number of a step, or best; got {step!r}.")
+    path = path.parent if path.name == CHECKPOINTS and not (path / CHECKPOINTS).exists() else path
     if (path / MANIFEST).exists():
         if step is not None:
             raise InputError(f"{path} is one checkpoint. Leave out --step, or name the run's folder.")
@@ -104,17 +108,40 @@ def _check_out(out: Path, run: Path) -> None:
         raise InputError(f"{out} already holds {held[0]}. Delete that folder, or choose another --out.")
 
 
-def _trained(run: Path, model: str | None, identity: dict[str, Any]) -> Trained:
+def _trained(run: Path, settings: Settings, identity: dict[str, Any]) -> Trained:
     """From the run's own files. One of the first release has none until it has finished, but it names its model."""
-    for name in (MODEL_FILES, "final") if model is None else ():
-        if (run / name / CONFIG).exists():
-            source = find(run / name, None, CONFIG)
-            base = source.read_json(CONFIG).get(BASE) if name == MODEL_FILES else adapter_base(run / "adapter")
-            found = Trained(read_config(source), zoo.load_tokenizer(run / name), base)
-            return found if name == MODEL_FILES else found.stopping(after_turns=True)
+    if (run / MODEL_FILES / CONFIG).exists():
+        source = find(run / MODEL_FILES, None, CONFIG)
+        keys, tokenizer = source.read_json(CONFIG), zoo.load_tokenizer(source.folder)
+        found = Trained(read_config(source), tokenizer, keys.get(BASE), revision=keys.get(REVISION))
+        if settings.model is not None and settings.adapter and found.base:
+            return _with_base(found, settings.model, run)
+        if settings.model is not None:
+            warn(f"{run} holds its model's config and tokenizer, so --model is not used.")
+        return found
+    if settings.model is None and (run / "final" / CONFIG).exists():
+        config, tokenizer = read_config(find(run / "final", None, CONFIG)), zoo.load_tokenizer(run / "final")
+        revision = read_settings(run).get("revision")
+        return Trained(config, tokenizer, adapter_base(run / "adapter"), revision=revision).stopping(after_turns=True)
+    return _from_flags(run, settings.model, identity).stopping(after_turns=True)
 
-    hints, stored = get_type_hints(TrainingModelSettings), read_settings(run) if "--seed" in identity else {}
-    values = {name: typed(stored[name], hints[name], f"{name} in {run / SETTINGS}") for name in hints.keys() & stored}
+
+def _with_base(trained: Trained, model: str, run: Path) -> Trained:
+    """For adapters whose base has moved. The run may have added tokens, so the tables may differ."""
+    theirs, ours = (zoo.Model(each).shapes for each in (read_config(find(model, None, CONFIG)), trained.config))
+    if odd := [name for name in theirs | ours if name not in TABLES and theirs.get(name) != ours.get(name)]:
+        raise InputError(f"{model} is not the model that {run} trained: it differs in {some(odd)}. Name that one.")
+    return dataclasses.replace(
+        trained, base=base_name(model), revision=trained.revision if model == trained.base else None
+    )
+
+
+def _from_flags(run: Path, model: str | None, identity: dict[str, Any]) -> Trained:
+    by_command = "--seed" in identity
+    hints, stored = get_type_hints(TrainingModelSettings), read_settings(run) if by_command else {}
+    # A checkpoint that was taken out of its run still has the flags that a resume must match.
+    given = {name: x for name in hints if (x := identity.get(flag(name)))} | stored
+    values = {name: typed(given[name], hints[name], f"{name} in {run / SETTINGS}") for name in hints.keys() & given}
     if model is not None:
         values |= {"model": model} | ({"revision": None} if Path(model).expanduser().exists() else {})
     if "model" not in values:
@@ -129,4 +156,9 @@ def _trained(run: Path, model: str | None, identity: dict[str, Any]) -> Trained:
         ) from None
     if of_model(identity) and (changes := differences(of_model(identity), as_json(model_identity(chosen.model)))):
         raise InputError(f"{values['model']} is not the model that {run} trained: {changes}. Name that with --model.")
-    return chosen.trained.stopping(after_turns=True)
+    if by_command and not stored:
+        warn(
+            f"{run} has no {SETTINGS}, so the tokenizer is that of {model}. If the run had --tokenizer or "
+            "--chat-template, export from its whole folder."
+        )
+    return chosen.trained

@@ -17,7 +17,7 @@ from zoo._training.run.folder import MODEL_FILES
 from zoo.lora._adapt import adapted
 from zoo.lora._layer import is_adapter
 
-BASE = "_name_or_path"  # transformers' key for where a config came from
+BASE, REVISION = "_name_or_path", "_commit_hash"  # transformers' keys for where a config came from
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Trained:
     tokenizer: zoo.Tokenizer
     base: str | None = None  # the checkpoint that peft may load under the adapters
     alpha: float | None = None  # of the adapters; by default twice their rank
+    revision: str | None = None  # of `base`
 
     def stopping(self, after_turns: bool) -> "Trained":
         """It stops where it was trained to: at the end of a document, and perhaps at the end of an answer."""
@@ -34,14 +35,16 @@ class Trained:
 
     def save_files(self, run: Path) -> None:
         """So that a checkpoint can be exported wherever the run is taken, and whatever becomes of its --model."""
-        config, folder = (
-            dataclasses.replace(self.config, extras=self.config.extras | {BASE: self.base}),
-            run / MODEL_FILES,
-        )
-        stale = [GENERATION, *(path.relative_to(folder).as_posix() for path in tokenizer_files(folder))]
-        with staged(folder, CONFIG, stale) as new:
-            for name, text in write_config(config, torch.float32, None).items():
-                (new / name).write_text(text)
+        origin = {BASE: self.base, REVISION: self.revision}
+        config, folder = dataclasses.replace(self.config, extras=self.config.extras | origin), run / MODEL_FILES
+        texts = {name: text.encode() for name, text in write_config(config, torch.float32, None).items()}
+        paths = [path for path in (folder / CONFIG, folder / GENERATION, *tokenizer_files(folder)) if path.is_file()]
+        old = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        if old == texts | self.tokenizer._files:  # as on most resumes, when an export may be reading them
+            return
+        with staged(folder, CONFIG, list(old)) as new:
+            for name, text in texts.items():
+                (new / name).write_bytes(text)
             self.tokenizer.save(new)
 
     def save_model(self, params: Params, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -55,8 +58,8 @@ class Trained:
     ) -> None:
         trained = {name: x for name, x in params.items() if name not in frozen}
         also = [name for name in trained if not is_adapter(name)]
-        cast = params | _cast(trained, dtype)
-        zoo.lora.save(self._model(params), cast, folder, base=self.base, also=also, tokenizer=self.tokenizer)
+        model, cast = self._model(params), params | _cast(trained, dtype)
+        zoo.lora.save(model, cast, folder, base=self.base, revision=self.revision, also=also, tokenizer=self.tokenizer)
 
     def _model(self, params: Params) -> zoo.Model:
         model = zoo.Model(self.config)

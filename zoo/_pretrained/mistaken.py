@@ -7,6 +7,7 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
+from zoo._errors import warn
 from zoo._parsing import load_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -62,6 +63,25 @@ def adapter_base(folder: Path | None) -> str | None:
         if folder and isinstance(base := load_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"), str):
             return base
     return None
+
+
+def base_name(model: str) -> str:
+    """As an adapter records it, so that peft finds the model from any folder."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
+def warn_of_another_base(model: str, adapter: str, folder: Path | None) -> None:
+    """Any model of the same shape takes the adapter in `folder`, even the one into which it is merged."""
+    base, given = adapter_base(folder), base_name(model)
+    if not base or base_name(base) == given:
+        return
+    # One that has moved, or was downloaded, has most likely kept its name.
+    if Path(base).name != Path(given).name or (Path(base).is_dir() and Path(given).is_dir()):
+        warn(
+            f"{adapter} was trained on {base}, and --model is {model}. Unless that is a copy, the results are not "
+            "those of the trained model. A merged model, such as a run's final/, needs no --adapter."
+        )
 
 
 def _adapter(name: str, folder: Path | None) -> str:
