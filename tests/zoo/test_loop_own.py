@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -74,6 +75,8 @@ def test_a_step_written_from_nothing_resumes_and_follows_torch(tmp_path):
         (lambda s, b: (s, {"loss": 1.0, "note": "x"}), {}, "'note' is str"),
         (lambda s, b: (s, {"loss": 1.0, "seconds": 1}), {}, "records 'seconds' itself"),
         (lambda s, b: (s.replace(step=s.step + 2), {"loss": 1.0}), {}, "After 1 batch state.step is 2"),
+        (lambda s, b: (s.replace(step=1), {"loss": 1.0}), {}, "must stay an int64 tensor"),
+        (lambda s, b: (s, {"loss": 1.0, "z": torch.tensor(1j)}), {}, "'z' is torch.complex64"),
         (lambda s, b: (s, {"loss": float("nan")}), {}, "5 steps in a row"),
         (descend, {"held_out": [1]}, "Pass evaluate="),
         (descend, {"held_out": [1], "evaluate": lambda s, b: None}, "evaluate must return"),
@@ -86,6 +89,18 @@ def test_a_step_written_from_nothing_resumes_and_follows_torch(tmp_path):
 def test_misuse_is_named(step, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         zoo.train(step, *line_fit(), **options)
+
+
+@pytest.mark.parametrize("kind", [str, int, lambda n: {"x": np.full(2, n), "other": object()}])
+def test_a_resume_notices_other_batches_that_are_no_tensors(kind, tmp_path):
+    def go(numbers, **options):
+        return zoo.train(lambda s, b: (s, {"loss": 1}), line_fit()[0], map(kind, numbers), out=tmp_path, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        go(range(4), callbacks=[lambda state, _: 1 / (2 - int(state.step))])
+    with pytest.raises(InputError, match="step 3 had another batch"):
+        go(range(1, 5))
+    assert int(go(range(4)).step) == 4
 
 
 @pytest.mark.parametrize("behind", [0, 1], ids=["as on a CPU", "as on a GPU"])

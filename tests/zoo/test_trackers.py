@@ -84,13 +84,17 @@ def test_mlflow_gets_each_step_of_a_resumed_run_in_one_run():
     assert (found.info.status, len(losses)) == ("FAILED", 5)
 
 
-def test_a_run_that_the_caller_began_is_used_and_left_open():
+def test_a_run_that_the_caller_began_is_used_and_left_open(monkeypatch):
     import mlflow
 
     with mlflow.start_run() as own:
         train(steps=2, out="a", mlflow=True)
         ((found, losses),) = mlflow_runs()
         assert (found.info.run_id, found.info.status, len(losses)) == (own.info.run_id, "RUNNING", 2)
+    monkeypatch.setenv("MLFLOW_RUN_ID", own.info.run_id)
+    train(steps=3, out="a", mlflow=True)
+    ((found, losses),) = mlflow_runs()
+    assert (found.info.status, len(losses)) == ("FINISHED", 3)
 
 
 def test_a_tracker_that_cannot_start_stops_the_run_and_one_that_fails_later_does_not(monkeypatch):

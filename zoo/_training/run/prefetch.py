@@ -1,11 +1,13 @@
 """Prefetch the batches of a run."""
 
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +65,12 @@ class Prefetcher:
         """What a resumed run's first batch must match; None if there is no next batch."""
         if self._next().exception() or (batch := self._next().result()) is _END:
             return None
-        return sorted(checksum(x.detach().cpu()) for x in tree_leaves(batch) if isinstance(x, Tensor))
+        leaves = tree_leaves(batch)
+        if tensors := [x for x in leaves if isinstance(x, Tensor)]:
+            return sorted(checksum(x.detach().cpu()) for x in tensors)
+        # A step of the user's own may take arrays, texts or numbers. Other objects have no bytes that stay the same.
+        arrays = (np.asarray(x) for x in leaves if isinstance(x, np.ndarray | str | bytes | int | float))
+        return sorted(zlib.crc32(x.tobytes()) for x in arrays if not x.dtype.hasobject)
 
     def position(self) -> dict[str, Any]:
         """What a checkpoint stores about the data."""

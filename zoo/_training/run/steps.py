@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import parallel
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 from zoo._training.checkpoint.identity import model_identity
+from zoo._training.run.metrics import BEFORE
 from zoo._training.step.api import Metrics, TrainStep
 from zoo._training.step.state import TrainState
 from zoo.optim._rates import learning_rates
@@ -75,8 +76,10 @@ class Stepper:
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not _is_number(loss) or not isinstance(metrics, Mapping):
             raise TypeError(f"evaluate must return the loss, or the loss and a dict of metrics, got {result!r:.200}.")
-        tensors = _tensors({**metrics, "loss": loss})
-        return {f"held_out_{name}": x.tolist() for name, x in tensors.items()}
+        found = {f"held_out_{name}": x.tolist() for name, x in _tensors({**metrics, "loss": loss}).items()}
+        if found.pop(BEFORE, None) is not None:
+            warn(f"A run records {BEFORE!r} itself, so 'loss_before' is left out for the held-out data. Rename it.")
+        return found
 
 
 def _checked(result: Any, number: int) -> tuple[TrainState, Metrics]:
@@ -87,6 +90,8 @@ def _checked(result: Any, number: int) -> tuple[TrainState, Metrics]:
         raise TypeError(f"A step must return (state, metrics), a zoo.TrainState and a dict, got {found}.")
     if not _is_number(metrics.get("loss")):
         raise TypeError(f'A step\'s metrics need a "loss" that is one number. They have {list(metrics)}.')
+    if not isinstance(state.step, Tensor) or state.step.dim() or state.step.dtype != torch.int64:
+        raise TypeError(f"state.step must stay an int64 tensor, as `state.step + 1` is, got {state.step!r:.100}.")
     return state.replace(step=state.step.clamp(min=number)), _tensors(metrics)
 
 
@@ -98,6 +103,8 @@ def _tensors(metrics: Mapping[str, Any]) -> Metrics:
     for name, x in metrics.items():
         if not isinstance(name, str) or not isinstance(x, Tensor | numbers.Real):
             raise TypeError(f"Metrics are tensors or numbers with names, but {name!r} is {type(x).__name__}.")
+        if isinstance(x, Tensor) and x.is_complex():
+            raise TypeError(f"Metrics are real, but {name!r} is {x.dtype}.")
     return parallel.gather({name: as_tensor(x) for name, x in metrics.items()})
 
 

@@ -105,6 +105,9 @@ def _mlflow(start: Start) -> Iterator[Tracker]:
 def _mlflow_run(client: Any, start: Start) -> Any:
     from mlflow.exceptions import MlflowException
 
+    if given := os.environ.get("MLFLOW_RUN_ID"):  # as `mlflow run` sets it
+        client.update_run(given, status="RUNNING")
+        return client.get_run(given)
     if start.run_id:
         try:
             if (run := client.get_run(start.run_id)).info.lifecycle_stage == "active":
