@@ -79,6 +79,8 @@ def test_the_best_checkpoint_has_the_lowest_held_out_loss():
     run("eval", flags.split())
     assert json.loads(Path("best.json").read_text())["loss"] == pytest.approx(min(losses), rel=1e-5)
     assert files("best") == files("same")
+    versions = [json.loads(path.read_text())["format"] for path in sorted(Path("full").glob("*/*/state.json"))]
+    assert versions == [2, 1, 1] and {line["format"] for line in metrics("full")} == {2}
 
 
 def test_an_adapter_with_new_tokens_and_whole_weights_is_the_merged_model():

@@ -131,7 +131,7 @@ def test_what_does_not_fit_is_refused(tmp_path):
             zoo.load_state(FORMAT_1, like)
     with pytest.raises(InputError, match="no saved state"):
         zoo.load_state(tmp_path)
-    (tmp_path / "state.json").write_text('{"format": 2}')
+    (tmp_path / "state.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="Upgrade"):
         zoo.load_state(tmp_path)
     with pytest.raises(InputError, match="would be overwritten"):

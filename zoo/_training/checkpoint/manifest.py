@@ -17,7 +17,7 @@ from zoo._training.checkpoint.ranks import Damaged
 from zoo._training.step.state import TrainState
 
 MANIFEST = "state.json"
-FORMAT = 1
+FORMAT, OF_BEST = 1, 2  # the best checkpoint also records why it is that
 WEIGHTS = re.compile(r"rank\d+-\d+-[0-9a-f]+\.safetensors")
 CHECKPOINTS = "checkpoints"
 
@@ -100,7 +100,8 @@ def checksum(x: Tensor) -> int:
 
 
 def encode(content: Mapping[str, Any]) -> bytes:
-    manifest = json.loads(json.dumps({"format": FORMAT, **content}))
+    version = OF_BEST if "held_out_loss" in (content.get("run") or {}) else FORMAT
+    manifest = json.loads(json.dumps({"format": version, **content}))
     return json.dumps(manifest | {"crc32": _own_checksum(manifest)}).encode() + b"\n"
 
 
@@ -113,8 +114,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = manifest if isinstance(manifest, dict) else {}
     crc32, version = manifest.pop("crc32", None), manifest.get("format")
     # A later format may use another checksum. If the checksum fits the file as our format, only the version is damaged.
-    if isinstance(version, int) and version > FORMAT and crc32 != _own_checksum(manifest | {"format": FORMAT}):
-        raise InputError(f"{path} has format {version}, and this funczoo reads up to {FORMAT}. Upgrade funczoo.")
+    as_ours = (_own_checksum(manifest | {"format": each}) for each in (FORMAT, OF_BEST))
+    if isinstance(version, int) and version > OF_BEST and crc32 not in as_ours:
+        raise InputError(f"{path} has format {version}, and this funczoo reads up to {OF_BEST}. Upgrade funczoo.")
     if crc32 != _own_checksum(manifest) or not all(WEIGHTS.fullmatch(name) for name in manifest["files"]):
         raise Damaged(f"{path} does not match its checksum.")
     return manifest

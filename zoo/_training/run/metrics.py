@@ -12,7 +12,7 @@ from zoo._errors import InputError
 from zoo._parsing import parse_json
 
 METRICS = "metrics.jsonl"
-FORMAT = 1
+FORMAT = 2  # a run that version 0.1 began has lines of 1 first, with fewer keys
 BEFORE = "held_out_loss_before"
 
 
