@@ -30,9 +30,7 @@ class Stepper:
         self.mesh = mesh if self._ours is None else self._ours._mesh
         if self.is_ours and mesh is not None and mesh is not self.mesh:
             raise InputError("mesh= is for a step of your own. Give the mesh to zoo.train_step alone.")
-        self._evaluate: Any = evaluate or getattr(step, "evaluate", None)
-        if getattr(self._evaluate, "__func__", None) is TrainStep.evaluate:
-            self._evaluate = functools.partial(self._evaluate, return_metrics=True)
+        self._evaluate = _with_metrics(evaluate or getattr(step, "evaluate", None))
 
     @property
     def evaluates(self) -> bool:
@@ -80,6 +78,11 @@ class Stepper:
         if found.pop(BEFORE, None) is not None:
             warn(f"A run records {BEFORE!r} itself, so 'loss_before' is left out for the held-out data. Rename it.")
         return found
+
+
+def _with_metrics(evaluate: Any) -> Any:
+    is_ours = getattr(evaluate, "__func__", None) is TrainStep.evaluate
+    return functools.partial(evaluate, return_metrics=True) if is_ours else evaluate
 
 
 def _checked(result: Any, number: int) -> tuple[TrainState, Metrics]:
