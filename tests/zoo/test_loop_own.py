@@ -1,6 +1,7 @@
 """zoo.train with a step and callbacks of the user's own, its learning rates, and its best checkpoint."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_a_step_written_from_nothing_resumes_and_follows_torch(tmp_path):
         (descend, {"keep_best": True}, "keep_best needs held_out"),
         (descend, {"keep_best": True, "held_out": [1], "evaluate": print}, "keep_best needs a folder"),
         (descend, {"callbacks": print}, "a list of functions"),
+        (descend, {"callbacks": [lambda s, m: s.replace(params={})]}, "returned a new state"),
     ],
 )
 def test_misuse_is_named(step, options, message):
@@ -120,9 +122,10 @@ def test_callbacks_get_each_state_with_its_own_metrics(behind, tmp_path, monkeyp
     assert [each[0] for each in seen if each[3]] == [2, 4, 5]
 
 
-def test_the_run_is_saved_before_a_callbacks_error_is_raised(tmp_path):
-    with pytest.raises(ZeroDivisionError, match="checkpoint is of step 3"):
-        train(steps=6, out=tmp_path, callbacks=[lambda state, _: 1 / (3 - int(state.step))])
+@pytest.mark.parametrize(("stop", "error"), [(lambda: 1 / 0, ZeroDivisionError), (sys.exit, SystemExit)])
+def test_the_run_is_saved_before_a_callbacks_error_is_raised(stop, error, tmp_path):
+    with pytest.raises(error, match="checkpoint is of step 3"):
+        train(steps=6, out=tmp_path, callbacks=[lambda state, _: state.step == 3 and stop()])
     assert column(tmp_path, "step") == [1, 2, 3]
     assert_same(train(steps=6, out=tmp_path), train(steps=6))
 
@@ -172,6 +175,14 @@ def test_a_losss_own_metrics_on_held_out_data(tmp_path):
     (line,) = metrics(tmp_path)
     assert line["held_out_even"] == line["held_out_even_before"] == pytest.approx((targets % 2 == 0).double().mean())
     assert line["lr"] == 7 and "held_out_by_row" not in line and "held_out_count" not in line
+
+
+def test_a_metric_cannot_take_the_place_of_the_first_held_out_loss(tmp_path, capsys):
+    options = {"held_out": [1], "evaluate": lambda s, b: (1.0, {"loss_before": 9.0}), "keep_best": True}
+    with pytest.warns(UserWarning, match="'loss_before' is left out"):
+        zoo.train(descend, *line_fit(), steps=2, out=tmp_path, **options)
+    assert column(tmp_path, "held_out_loss_before") == [1, None]
+    assert "measured only after the last step" in capsys.readouterr().err
 
 
 HELD_OUT = [9.0, 5.0, 2.0, float("nan"), 3.0, 2.0, 4.0, 1.0, 6.0]  # by step

@@ -148,6 +148,11 @@ def train(
             run.begin(done, resumed=done > given)
         for text in filter(None, [notice, batches._example if isinstance(batches, Batches) else None]):
             report.say(text)
+        if keep_best and (eval_every is None or (steps is not None and eval_every >= steps)):
+            report.say(
+                "warning: the held-out loss is measured only after the last step, so that will be the best. "
+                "Measure it more often with --eval-every (eval_every=)."
+            )
         if run and profile:
             stack.callback((trace := Profile(run.out, channel.rank, done, steps)).close)
         first: dict[str, Any] = {}  # for the first line of the metrics
@@ -185,7 +190,7 @@ def _take_steps(
     trace: Profile | None,
     watch: _Watch,
     first: dict[str, Any],
-) -> tuple[TrainState, Exception | None]:
+) -> tuple[TrainState, BaseException | None]:
     """The last state, and what a callback raised.
 
     The host waits for the device only to evaluate, to save, to write a trace and at the end.
@@ -245,12 +250,14 @@ def _take_steps(
     return state, raised
 
 
-def _call(callbacks: Sequence[Callback], state: TrainState, metrics: Metrics, run: Run | None) -> Exception | None:
+def _call(callbacks: Sequence[Callback], state: TrainState, metrics: Metrics, run: Run | None) -> BaseException | None:
     """An error waits until the run is saved. Not on a mesh, where the other ranks may be in a callback's collective."""
     try:
         for callback in callbacks:
-            callback(state, dict(metrics))
-    except Exception as error:
+            result = callback(state, dict(metrics))
+            if isinstance(result, TrainState) and result is not state:
+                raise TypeError("A callback returned a new state, which would be lost. To change it, wrap the step.")
+    except (Exception, SystemExit) as error:
         if run is None or run.ranks > 1:
             raise
         return error
@@ -278,7 +285,7 @@ def _check_data(data: Prefetcher, run: Run | None, done: int) -> None:
 
 
 def _check_next_batch(expected: list[int] | None, data: Prefetcher, done: int, out: Any) -> None:
-    if expected is not None and data.next_checksums() not in (None, expected):
+    if expected and data.next_checksums() not in (None, expected):  # version 0.1 has none for a batch without tensors
         raise InputError(
             f"{out} holds another run: its step {done + 1} had another batch. The data, its seed or the size of a "
             "batch has changed. Undo that, or take the state with zoo.load_state and train it in another folder."
