@@ -276,3 +276,10 @@ def test_the_saved_stop_tokens_include_the_trained_one(turn_end, flags, generati
     if "lora" in flags:
         zoo.save(*zoo.lora.merge(*zoo.lora.load(*zoo.load("model"), "tuned/adapter")), "merged")
         assert transformers.GenerationConfig.from_pretrained("merged").eos_token_id == expected
+
+
+@pytest.mark.slow
+def test_an_adapter_names_the_revision_of_its_base():
+    train("--model distilbert/distilgpt2 --revision main --lora-rank 1 --steps 1 --out a")
+    export("a --adapter --out adapter")
+    assert {peft.PeftConfig.from_pretrained(folder).revision for folder in ("adapter", "a/adapter")} == {"main"}

@@ -120,13 +120,19 @@ def test_new_tokens_are_trained_and_the_run_resumes(flags, capsys):
     save_model("model", tie_embeddings=False), Path("text.txt").write_text("say <call> now. " * 40)
     for out, steps in [("twice", 2), ("twice", 4), ("once", 4)]:
         train(f"{flags} --add-tokens <call> --out {out} --steps {steps} --decay-steps 4 --lr 0.01 --weight-decay 0")
-    assert losses("twice") == losses("once")
+    assert losses("twice") == losses("once") and "never has" not in capsys.readouterr().err
     _, first, _ = zoo.add_tokens(*zoo.load("model"), zoo.Tokenizer.bytes(), ["<call>"])
     last = zoo.load("twice/final")[1]
     assert all((last[name][257] - first[name][257]).abs().max() > 0.005 for name in ("embed.weight", "head.weight"))
     assert torch.equal(last["norm.weight"], first["norm.weight"]) == (flags == "--lora-rank 2")
     other = f"--config run.toml {flags} --add-tokens <ring> --out twice"
     assert "holds another run" in error_of("train", other, capsys)
+
+
+def test_a_new_token_that_the_data_lacks_is_named(capsys):
+    Path("text.txt").write_text("say <call> now. " * 40)
+    train("--add-tokens <cal> <call> --steps 1")
+    assert "the data never has '<cal>' of --add-tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

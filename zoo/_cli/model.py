@@ -15,6 +15,7 @@ from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
+from zoo._pretrained.mistaken import base_name
 from zoo._pretrained.source import find
 from zoo._pretrained.vocabulary import TABLES, rebuilt, with_rows, with_tokens
 from zoo._training.checkpoint.identity import as_json
@@ -76,6 +77,7 @@ class ModelChoice:
     unfrozen: tuple[str, ...] = ()  # the parameters that are trained beside adapters
     base: str | None = None  # as in `Trained`
     alpha: float | None = None
+    revision: str | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -83,7 +85,7 @@ class ModelChoice:
 
     @property
     def trained(self) -> Trained:
-        return Trained(self.model.config, self.tokenizer, self.base, self.alpha)
+        return Trained(self.model.config, self.tokenizer, self.base, self.alpha, self.revision)
 
 
 def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoice:
@@ -195,8 +197,8 @@ def _with_adapters(chosen: ModelChoice, settings: TrainingModelSettings, seed: i
     unfrozen = matching(settings.unfreeze, chosen.model.shapes, "parameter")
     unfrozen += [name for name in TABLES if settings.add_tokens and name in model.shapes and name not in unfrozen]
     plan_whole(model, unfrozen, adapted_peft_layers(model))  # both refuse what peft cannot store, before the training
-    folder = Path(settings.model).expanduser()
-    base = str(folder.resolve()) if folder.is_dir() else settings.model
+    # Given its name, peft would silently load the unscaled RoPE.
+    base = None if settings.rope_scaling else base_name(settings.model)
     return dataclasses.replace(
         chosen,
         model=model,
@@ -204,6 +206,7 @@ def _with_adapters(chosen: ModelChoice, settings: TrainingModelSettings, seed: i
         default_lr=2e-4,
         freeze=(*ALL_BUT_ADAPTERS, *(f"!{name}" for name in unfrozen)),
         unfrozen=tuple(unfrozen),
-        base=None if settings.rope_scaling else base,  # given its name, peft would silently load the unscaled RoPE
+        base=base,
+        revision=base and settings.revision,
         alpha=settings.lora_alpha,
     )

@@ -65,6 +65,11 @@ def run(settings: Settings) -> None:
             say(mesh, notice)
         if data.batches._is_released and (notice := _reading_notice(out, data, settings, chosen)):
             say(mesh, notice)
+        if not settings.streaming and (unused := on_rank_zero(channel, lambda: _unused(settings, chosen, data))):
+            say(
+                mesh,
+                f"warning: the data never has {some(list(map(repr, unused)))} of --add-tokens. Check the spelling.",
+            )
         trained = chosen.trained.stopping(after_turns=data.batches._has_answers)
         # Without run.json, only the loop finds out whether the checkpoints are this model's.
         on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
@@ -155,6 +160,20 @@ def _identity(
     if broken := not_finite(params := chosen.params(), channel):
         raise InputError(f"{settings.model} has weights whose norm is not finite: {some(broken)}. Choose another.")
     return identity | {"the checksum of --model's weights": _checksum(params, channel)}
+
+
+def _unused(settings: Settings, chosen: ModelChoice, data: Data) -> list[str]:
+    """The new tokens that nothing would teach. They have the tokenizer's last ids."""
+    end = chosen.tokenizer.vocab_size
+    unseen = dict(enumerate(settings.add_tokens, first := end - len(settings.add_tokens)))
+    for ids in (corpus._ids for _, corpus in data.corpora):
+        for at in range(0, len(ids), 2**22):
+            if not unseen:
+                return []
+            part = ids[at : at + 2**22]
+            for n in set(part[part >= first].tolist()):
+                unseen.pop(n, None)
+    return list(unseen.values())
 
 
 def _checksum(params: Params, channel: Channel) -> str:
