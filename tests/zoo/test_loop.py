@@ -81,7 +81,7 @@ def test_three_steps_and_three_more_are_six(kind, donate, tmp_path):
         (lambda: {"batches": data(tokens=64)}, "tokens a step was 32 and is now 64"),
         (lambda: {"batches": data(seed=1)}, "the data's seed was 0 and is now 1"),
         (lambda: {"batches": data(pack=False)}, "packing was unset and is now off"),
-        (lambda: {"batches": iter(data(seed=1)), "identity": data()._identity()}, "step 3 had another batch"),
+        (lambda: {"batches": iter(data(seed=1)), "identity": data()._run_identity()}, "step 3 had another batch"),
         (lambda: {"identity": {"mine": 1}}, "another run: mine was unset and is now 1. Undo"),
         (lambda: {"seed": 1}, "the seed was 0 and is now 1"),
         (lambda: {"freeze": "norm.*"}, "another model or optimizer"),
