@@ -123,6 +123,9 @@ def test_an_adapter_gives_the_merged_models_text(say, tmp_path):
     plain, adapted = say(*flags).out, say(*flags, "--adapter", tmp_path / "adapter").out
     zoo.save(*zoo.lora.merge(model, params), tmp_path / "model", tokenizer=TOKENIZER)
     assert say(*flags).out == adapted != plain
+    zoo.lora.save(model, params, tmp_path / "adapter", base="someone/another")
+    with pytest.warns(UserWarning, match="was trained on someone/another"):
+        say(*flags, "--adapter", tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from zoo._generation.generate import check_positions, check_seed, stream
 from zoo._generation.sampling import Sampling
 from zoo._generation.stops import as_text
 from zoo._parsing import load_json
-from zoo._pretrained.mistaken import ADAPTER_CONFIG
+from zoo._pretrained.mistaken import ADAPTER_CONFIG, warn_of_another_base
 from zoo._pretrained.source import find
 from zoo._pretrained.stops import generation_stops
 
@@ -202,8 +202,12 @@ def _tools(path: Path | None) -> Any:
 
 def _tokenizer(settings: Settings) -> zoo.Tokenizer:
     """The adapter's, if it has one: it may have been trained with other tokens or another template."""
-    if settings.adapter is not None and "tokenizer.json" in find(settings.adapter, None, ADAPTER_CONFIG).files:
-        return zoo.load_tokenizer(settings.adapter, chat_template=settings.chat_template)
+    if settings.adapter is not None:
+        source = find(settings.adapter, None, ADAPTER_CONFIG)
+        source.fetch(ADAPTER_CONFIG)
+        warn_of_another_base(settings.model, settings.adapter, source.folder)
+        if "tokenizer.json" in source.files:
+            return zoo.load_tokenizer(settings.adapter, chat_template=settings.chat_template)
     return zoo.load_tokenizer(settings.model, revision=settings.revision, chat_template=settings.chat_template)
 
 
