@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 FEWEST_ROWS = 8192  # an estimate of where a fused product saves more than preparing its operands costs
-# Attention in Gluon takes the host 0.4 ms longer to launch. These many scores make up for that, with heads of up to 128
+# Attention in Gluon takes the host 0.2 ms longer to launch. These many scores make up for that, with heads of up to 128
 # and with wider ones, where it gains more.
-_FEWEST_SCORES, _FEWEST_WIDE_SCORES = 3 << 28, 1 << 27
+_FEWEST_SCORES, _FEWEST_WIDE_SCORES = 1 << 29, 1 << 27
 # Gluon's interface is not settled, so only the versions for which the kernels are known to compile.
 GLUON_VERSIONS = "3.6.", "3.7.", "3.8.", "3.9."
 

@@ -85,8 +85,8 @@ def test_a_triton_that_cannot_run_them_gives_a_warning(monkeypatch):
 @pytest.mark.parametrize(
     ("length", "size", "mask", "kernels"),
     [
-        (4096, 128, layers.causal(), "other other"),
-        (8192, 128, layers.causal(), "gluon gluon"),
+        (2048, 128, layers.causal(), "other other"),
+        (4096, 128, layers.causal(), "gluon gluon"),
         (8192, 128, layers.sliding_window(1024), "gluon gluon"),
         (8192, 128, layers.sliding_window(128), "gluon other"),
         (8192, 64, layers.sliding_window(128), "gluon gluon"),

@@ -64,7 +64,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
     (batch, T, heads, size), (key_heads, value_size) = q.shape, v.shape[2:]
     out, lse = q.new_empty(batch, T, heads, value_size), q.new_empty(batch, heads, T, dtype=torch.float32)
     counts = q.new_zeros(3, dtype=torch.int32)
-    C = tuning.attend(size, value_size, heads // key_heads, scores.dense is not None)
+    C = tuning.attend(size, value_size, heads // key_heads)
     with launching_on(q.device):
         start = _over_keys(attend, C, q, k, v, make_rule(scores, batch))
         start((out, lse), (counts, 0))

@@ -42,13 +42,12 @@ def chunking(size: int) -> tuple[int, int]:
 
 
 @functools.cache
-def attend(size: int, value_size: int, group: int, dense: bool) -> OverKeys:
+def attend(size: int, value_size: int, group: int) -> OverKeys:
     chunks, pack = chunking(size)[0], math.gcd(group, _MOST_PACKED)
     if max(size, value_size) <= 64:
-        # The exponentials take as long as the products, and a third group fills the gaps. Documents and windows have
-        # many steps with the mask, and run 12 to 17% faster in short ones.
-        keys, stages = (128, 2) if dense else (64, 4)
-        return OverKeys(size, value_size, chunks, pack, 3, keys, stages, stages)
+        # The exponentials take as long as the products, and a third group fills the gaps. Longer steps would gain 1% on
+        # a long causal row, and lose 13% on documents.
+        return OverKeys(size, value_size, chunks, pack, 3, 64, 4, 4)
     keys = 128 if math.prod(chunking(size)) + width(value_size) <= 320 and value_size <= 128 else 64
     return OverKeys(size, value_size, chunks, pack, 2, keys, 2, 2, held=width(size) == width(value_size) == 128)
 

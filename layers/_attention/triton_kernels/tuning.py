@@ -27,7 +27,7 @@ _HOPPER = {
     64: Tuning(Tiling(64, 128, 4, 2, 168), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3, 168), tma=True),
     128: Tuning(Tiling(128, 64, 8, 2, 128), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), tma=True),
     256: Tuning(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2), tma=True),
-    512: Tuning(Tiling(64, 32, 8, 2), Tiling(32, 32, 4, 2), Tiling(32, 32, 8, 2), tma=True),
+    512: Tuning(Tiling(64, 64, 8, 1), Tiling(32, 32, 4, 2), Tiling(64, 32, 8, 1), tma=True),
 }
 # A predicate, a cap or a bias needs more registers than those caps leave, and a list of tiles takes up stages.
 _HOPPER_ROOMY = {
