@@ -23,8 +23,9 @@ test: $(VENV)/.dev
 test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-# Every file with a test that needs a GPU, or uses one if it is there. Most of the time goes into compiling.
-GPU_TESTS = $(shell grep -rl --include='test_*.py' -e cuda.is_available -e '^def test.*\Wplace\W' tests)
+# Every file with a test that needs a GPU, or uses one if it is there. Most of the time goes into compiling, and the
+# longest tests are zoo's, so they start first.
+GPU_TESTS = $(shell grep -rl --include='test_*.py' -e cuda.is_available -e '^def test.*\Wplace\W' tests | sort -r)
 test-gpu: $(VENV)/.dev
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch sees no GPU.')"
 	$(BIN)/python -m pytest -q -n logical --maxprocesses 16 --dist loadgroup $(GPU_TESTS) $(ARGS)

@@ -396,6 +396,7 @@ def speed_table(cases: list[Case], flags: Any) -> None:
 
 def error_table() -> None:
     jobs = list(itertools.product(("causal", "documents"), (64, 128, 256), (torch.bfloat16, torch.float16)))
+    jobs += itertools.product(("causal", "documents"), (192, 512), [torch.bfloat16])
     jobs += [("causal", 64, torch.float32), ("documents", 128, torch.float32)]
     header("mask", "d", "dtype", "our error", "SDPA's", "ratio", "at most")
     for (name, size, dtype), (ours, theirs) in zip(jobs, in_processes(errors_against_float64, jobs), strict=True):

@@ -4,6 +4,7 @@ Each takes (config, device) and gives `run(batch, case)`, which takes one step a
 """
 
 import functools
+import math
 
 import torch
 
@@ -70,18 +71,27 @@ def transformers(config, device, compiled, liger=False):
     return _training(model, device, loss_of)
 
 
-def flash(config, device, liger):
-    """transformers with compiled blocks and FlashAttention-4. The loss is Liger's, or else compiled."""
+def _plain_head(weight, hidden, targets):
+    return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets)
+
+
+def compiled_head(weight, hidden, targets):
+    return torch.compile(_plain_head, dynamic=False)(weight, hidden, targets)
+
+
+def liger_head(weight, hidden, targets, chunk=None):
+    """Liger's own chunks have 256 to 1,024 tokens here. A larger `chunk` is faster, and takes more memory."""
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    budget = 1 if chunk is None else math.ceil(chunk * len(weight) / hidden.numel())
+    return liger_fused_linear_cross_entropy(hidden, weight, targets, chunk_mem_const=budget)
+
+
+def flash(config, device, head):
+    """transformers with compiled blocks and FlashAttention-4. `head(weight, hidden, targets)` gives the loss."""
     import train_flash
     from transformers import AttentionInterface
 
-    def plain_head(weight, hidden, targets):
-        return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets)
-
-    if liger:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-    head = LigerFusedLinearCrossEntropyLoss() if liger else torch.compile(plain_head, dynamic=False)
     AttentionInterface.register("fa4", train_flash.attention)
     model, known = _model(config, device, compiled=True), {}
     model.config._attn_implementation = "fa4"

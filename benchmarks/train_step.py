@@ -5,7 +5,8 @@
 
 A GPU trains with float32 weights and optimizer state, bfloat16 products, clipping and AdamW, and a CPU in float32. Each
 system has a process of its own for each model, and on a CPU for each case. A shared CPU's speed drifts, so there the
-systems take turns, one step each. The peers with "fa4" need `pip install flash-attn-4`.
+systems take turns, one step each. The peers with "fa4" need `pip install flash-attn-4`. "fa4+tuned" is "fa4+liger" with
+the loss in chunks of 8,192 tokens.
 
 Utilisation is tokens/s × (6 × parameters + 12 × layers × heads × d × mean keys seen) ÷ 989 TFLOP/s, the dense bfloat16
 peak of an H100 or H200. Recomputation does not count, nor does an embedding that is only looked up.
@@ -61,13 +62,13 @@ class Case(NamedTuple):
         return f"{self.model}: {self.rows} × {self.length:,}" + ", packed" * self.packed
 
 
-BEST = "funczoo", "fa4", "fa4+liger", "compiled"
+BEST = "funczoo", "fa4", "fa4+liger", "fa4+tuned", "compiled"
 CASES = {
     "cuda": {
         "short": Case("Llama-3.2-1B", 8, 4096, False, (*BEST, "float8", "liger", "compiled+liger", "jax"), 56),
         "dense": Case("Llama-3.2-1B", 1, 32768, False, (*BEST, "liger", "compiled+liger", "jax"), 56),
         "packed": Case("Llama-3.2-1B", 1, 32768, True, (*BEST, "compiled+liger"), 56),
-        "long": Case("Llama-3.2-1B", 1, 131072, False, ("funczoo", "fa4+liger", "compiled+liger"), 43, True),
+        "long": Case("Llama-3.2-1B", 1, 131072, False, ("funczoo", "fa4+tuned", "compiled+liger"), 43, True),
         "longest": Case("Llama-3.2-1B", 1, 524288, True, ("funczoo",), 79),
         "8b-short": Case("Llama-8B, 4 layers", 8, 4096, False, BEST, 72),
         "8b-dense": Case("Llama-8B, 4 layers", 1, 32768, False, BEST, 72),
@@ -115,8 +116,9 @@ SYSTEMS = OURS | {
     "compiled": functools.partial(train_peers.transformers, compiled=True),
     "liger": functools.partial(train_peers.transformers, compiled=False, liger=True),
     "compiled+liger": functools.partial(train_peers.transformers, compiled=True, liger=True),
-    "fa4": functools.partial(train_peers.flash, liger=False),
-    "fa4+liger": functools.partial(train_peers.flash, liger=True),
+    "fa4": functools.partial(train_peers.flash, head=train_peers.compiled_head),
+    "fa4+liger": functools.partial(train_peers.flash, head=train_peers.liger_head),
+    "fa4+tuned": functools.partial(train_peers.flash, head=functools.partial(train_peers.liger_head, chunk=8192)),
     "jax": train_peers.jax,
 }
 
