@@ -1,13 +1,14 @@
-"""Use the seconds in which large weights travel to a GPU, when Python is mostly idle, to import torch's compiler."""
+"""Use the seconds in which large weights travel to a GPU, when Python is mostly idle, to start torch's compiler."""
 
 import contextlib
+import signal
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from layers._core import import_compiler
+from layers._core import import_compiler, prepare_for_gpu
 
 _FEWEST_VALUES = 1 << 29  # fewer arrive before the import ends, and not everyone goes on to compile
 
@@ -19,8 +20,16 @@ def head_start(shapes: Mapping[str, torch.Size], device: Any, mesh: Any) -> Iter
     if not large or mesh is not None or device is None or torch.device(device).type != "cuda":
         yield
         return
-    (thread := threading.Thread(target=import_compiler)).start()
+    (thread := threading.Thread(target=_start_compiler)).start()
     try:
         yield
     finally:
         thread.join()
+
+
+def _start_compiler() -> None:
+    # Its workers inherit this thread's mask. A scheduler signals them too, and the run must live to save itself.
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    import_compiler()
+    prepare_for_gpu()

@@ -1,5 +1,6 @@
-"""Importing the compiler while weights travel."""
+"""Starting the compiler while weights travel."""
 
+import signal
 import threading
 import time
 
@@ -20,10 +21,15 @@ from zoo import _head_start
     ],
 )
 def test_only_large_weights_for_one_gpu_start_it_and_it_ends_with_them(preset, device, mesh, imports, monkeypatch):
-    threads = []
+    threads, masks = [], []
+    monkeypatch.setattr(
+        _head_start, "prepare_for_gpu", lambda: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+    )
     monkeypatch.setattr(
         _head_start, "import_compiler", lambda: (time.sleep(0.05), threads.append(threading.get_ident()))
     )
     with pytest.raises(KeyError), _head_start.head_start(zoo.Model(zoo.preset(preset)).shapes, device, mesh):
         raise KeyError
     assert len(threads) == imports and threading.get_ident() not in threads
+    assert [signal.SIGTERM in mask for mask in masks] == [True] * imports
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())

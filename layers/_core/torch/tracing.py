@@ -197,12 +197,21 @@ def import_compiler() -> None:
 @functools.cache
 def prepare_for_gpu() -> None:
     """Start what compiling for a GPU would otherwise wait seconds for."""
-    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
     from torch._inductor.runtime.triton_compat import triton, triton_key
 
     AsyncCompile.use_process_pool()  # asking is what starts the workers
+    if (workers := get_compile_threads()) > 1:
+        for _ in range(workers):
+            AsyncCompile.process_pool().submit(_import_in_worker)
     if triton is not None:  # it hashes its own library for the caches' keys, and builds a module in C
         threading.Thread(target=lambda: (triton_key(), triton.runtime.driver.active)).start()
+
+
+def _import_in_worker() -> None:
+    """What each kernel's source imports. Pieces compile in turn, and each would wait for a new worker to do this."""
+    for name in "layers._core.torch.ptxas", "torch._inductor.runtime.triton_heuristics":
+        importlib.import_module(name)
 
 
 @contextlib.contextmanager
