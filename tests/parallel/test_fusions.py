@@ -128,35 +128,6 @@ def test_gradients_that_the_kernel_cannot_take_are_left_alone(launched):
     assert launched() == (0, 0, 2)
 
 
-def test_three_projections_of_one_input_get_one_product_for_its_gradient(launched):
-    def f(x, weights, cotangents):
-        def project(x, weights):
-            q, k, v = (x @ w.T for w in weights)
-            return q.sin(), k.sin(), v
-
-        return torch.func.vjp(lambda *args: run_region(project, args, {}, "none"), x, weights)[1](tuple(cotangents))
-
-    widths = 64, 16, 32
-    check(f, torch.randn(2, 9, 48), [torch.randn(n, 48) / 16 for n in widths], [torch.randn(2, 9, n) for n in widths])
-    assert launched() == (0, 0, 3 + 4)
-
-
-@pytest.mark.parametrize(
-    ("f", "products"),
-    [
-        (lambda x, w: x.sin() @ w + x.cos() @ w + x @ w, 1),
-        (lambda x, w: (a := x.sin()) @ w + a @ w.T + (x @ (a.t() @ x / 16)).sin() @ w, 3),  # a part needs another
-        (lambda x, w: x @ w + (x @ w.T) @ w + x.cos() @ w, 4),  # two parts would be copied
-        (lambda x, w: torch.add(x.sin() @ w, x.cos() @ w, alpha=2) + x @ w, 3),
-        (lambda x, w: x.sin() @ w + x.cos() @ w + x[:1] @ w, 3),
-        (lambda x, w: (y := x.sin() @ w + x.cos() @ w, y + x @ w), 3),
-    ],
-)
-def test_which_sums_of_products_become_one(f, products, launched):
-    check(f, torch.randn(32, 16), torch.randn(16, 16) / 4)
-    assert launched() == (0, 0, products)
-
-
 def test_both_passes_in_one_graph(launched):
     mlp = layers.MLP(16, 256, std=0.4)
 

@@ -15,7 +15,6 @@ from torch.fx import Node
 from layers._core import BLOCK, FEWEST_ROWS, GRADIENT, PRODUCT, WIDTH_MULTIPLE, runs_gluon, takes_fused_products
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import Copier, append, aten, source
-from parallel._jit.ir.partition import is_cheap
 
 _VIEWS = aten.view.default, aten._unsafe_view.default
 _NOT_GATED = "it is not in the form silu(x @ a.T) * (x @ b.T), with no bias, adapter or other use in between"
@@ -162,43 +161,10 @@ def _joined_sum(graph: fx.Graph, total: Node) -> str | None:
     return None
 
 
-def _terms(node: Node) -> list[Node]:
-    """Of nested sums that neither scale nor broadcast. A part that something else reads stays whole."""
-    parts = node.all_input_nodes
-    if node.target is not aten.add.Tensor or node.kwargs or len(parts) != 2:
-        return [node]
-    if any(graphs.layout(x) != graphs.layout(node) or [*graphs.readers(_rows(x))] != [node] for x in parts):
-        return [node]
-    return [term for part in parts for term in _terms(_rows(part))]
-
-
-def _concatenated_sum(graph: fx.Graph, total: Node) -> str | None:
-    """a @ u + b @ v + c @ w is [a b c] @ [u; v; w]. The gradient of what q, k and v are projected from is such a sum.
-
-    It writes one result and not three. A loop that makes a part can store it in its place at no cost.
-    """
-    terms = _terms(total)
-    if len(terms) < 3 or not all(map(_is_product, terms)) or any(map(_why_not_fit, terms)):
-        return "it is no sum of three or more large products"
-    parts = [source(term) for term in terms]
-    if sum(_width(part) for part in parts if not is_cheap(graphs.base(part))) > _width(total):
-        return "copying their first operands would cost more than it saves"
-    whole = append(graph, aten.cat.default, parts, 1)
-    # The weights' gradients read the parts too, which would otherwise be stored twice.
-    for part, end in zip(parts, itertools.accumulate(map(_width, parts)), strict=True):
-        for view in [user for user in part.users if user.target is aten.t.default]:
-            if all(map(_is_product, view.users)) and graphs.depending_on(graph, [view]).isdisjoint(parts):
-                view.update_arg(0, append(graph, aten.slice.Tensor, whole, 1, end - _width(part), end))
-                view.meta["val"] = source(view).meta["val"].T
-    matrix = append(graph, aten.cat.default, [term.args[1] for term in terms])
-    _replace(graph, total, append(graph, aten.mm.default, whole, matrix))
-    return None
-
-
 _REWRITES: dict[Any, Any] = {
     aten.silu_backward.default: _gated_gradient,
     aten.silu.default: _gated_product,
-    aten.add.Tensor: lambda graph, total: _joined_sum(graph, total) and _concatenated_sum(graph, total),
+    aten.add.Tensor: _joined_sum,
 }
 
 
