@@ -192,6 +192,7 @@ def import_compiler() -> None:
     with collecting_rarely(), contextlib.suppress(ImportError):
         for name in "torch._dynamo", "torch._inductor.compile_fx", "triton.experimental.gluon":
             importlib.import_module(name)
+        importlib.import_module("sympy.physics.units")  # SymPy's `simplify` does, when Inductor first calls it
 
 
 @functools.cache
