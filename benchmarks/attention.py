@@ -51,9 +51,9 @@ TARGETS = {  # our speed over the fastest peer's, by head size
 PEERS = "FA4", "cuDNN", "FA2", "SDPA", "flex"
 # FlexAttention tunes on blocks that are all kept, whatever the mask, so one length serves and a long one takes minutes.
 FLEX_TUNING_LENGTH = 8192
-# Its autotuner is not used for heads of 512. These tiles fit shared memory.
+# Its autotuner is not used for heads of 512. For each pass, these were the fastest of four tilings on an H200.
 WIDE_FLEX = {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")} | {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32}
-WIDE_FLEX |= {"fwd_num_warps": 8, "bwd_num_warps": 8, "fwd_num_stages": 1, "bwd_num_stages": 1}
+WIDE_FLEX |= {"fwd_num_warps": 8, "bwd_num_warps": 4, "fwd_num_stages": 2, "bwd_num_stages": 2}
 TOKENS_AT_ONCE = 6 << 17  # of the cases that share the GPU's memory
 
 FORK = multiprocessing.get_context("fork")
