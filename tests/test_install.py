@@ -34,6 +34,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_the_packages_and_trains_under_torchrun(wheel, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     sources = {path.relative_to(ROOT).as_posix() for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
+    sources |= {"zoo/_data/tokenize/chat/chatml.jinja"}
     assert {name for name in names if ".dist-info/" not in name} == sources | {f"{name}/py.typed" for name in PACKAGES}
     assert any(name.endswith("/LICENSE") for name in names)
 
