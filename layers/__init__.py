@@ -7,6 +7,7 @@ from layers._attention.api import attention
 from layers._core.remat import remat
 from layers._core.scan.api import scan
 from layers._experts.layer import Experts
+from layers._experts.routing import Routing
 from layers._head.logits import Logits
 from layers._masks.mask import Mask, causal, chunked, documents, mask_from_fn, padding, prefix_lm, sliding_window
 from layers._masks.segments import segments_from_cu_seqlens
@@ -30,6 +31,7 @@ __all__ = [
     "Mask",
     "RMSNorm",
     "Rope",
+    "Routing",
     "SelfAttention",
     "apply",
     "attention",

@@ -25,11 +25,14 @@ def slots_needed(node: Node) -> float:
     return max(reach(node)[0], 1) if is_intervals(node) else math.inf
 
 
-def ring_of(k: Tensor, v: Tensor, slots: float) -> Tensor:
-    """k and v [B, T, KV, D] of positions 0 to T - 1 -> `stacked` [B, KV, S, D], with position p in slot p % S."""
+def ring_of(k: Tensor, v: Tensor | None, slots: float) -> Tensor:
+    """k and v [B, T, KV, D] of positions 0 to T - 1 -> `stacked` [B, KV, S, D], with position p in slot p % S.
+
+    Values that are the first elements of their keys need no room of their own, and are given as None.
+    """
     length = k.shape[1]
     kept = int(min(length, slots))
-    return stacked([k[:, -kept:], v[:, -kept:]]).transpose(2, 3).roll(length % kept, 3).contiguous()
+    return stacked([x[:, -kept:] for x in (k, v) if x is not None]).transpose(2, 3).roll(length % kept, 3).contiguous()
 
 
 def with_slots(ring: Tensor, slots: int) -> Tensor:
@@ -44,14 +47,17 @@ def store_(ring: Tensor, new: Tensor, positions: Tensor) -> None:
 
 def attend_next(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor, node: Node, options: Options) -> Any:
     """`attention` for q [B, 1, H, D], and k and v [B, 1, KV, D], at positions [B]."""
-    check_inputs(q, k, v)
+    inside = len(ring) == 1 and ring.shape[-1] == k.shape[-1]  # the values are the first elements of the keys
+    if not inside:  # a latent may be wider than the kernels' heads, and no kernel ever sees it
+        check_inputs(q, k, v)
     slots, at = ring.shape[3], positions[:, None]
     earlier = at - 1 - (at - 1 - torch.arange(slots, device=q.device)) % slots  # negative in an unused slot
     key_positions = torch.cat([earlier, at], 1)
     seen = _seen(node, positions, key_positions, q.shape[2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-        wide, (keys, values) = at_least_float32(q.dtype), unstacked(ring, (k, v))
+        wide = at_least_float32(q.dtype)
+        keys, values = (ring[0], ring[0, ..., : v.shape[-1]]) if inside else unstacked(ring, (k, v))
         grouped = q[:, 0].unflatten(1, (k.shape[2], -1)).to(wide) * scale  # [B, KV, G, D]
         own = (grouped * k[:, 0, :, None]).sum(-1, keepdim=True)
         scores = capped(torch.cat([grouped @ keys.to(wide).mT, own], -1).flatten(1, 2), softcap)

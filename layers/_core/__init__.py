@@ -72,6 +72,7 @@ from layers._core.torch.trees import (
 )
 from layers._experts import ops as expert_ops
 from layers._experts.layer import SWIGLU_ALPHA, RoutedLogits
+from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products

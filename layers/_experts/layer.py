@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from layers._core.dtypes import at_least_float32
 from layers._core.permute import permuted
+from layers._experts.routing import Routing
 from layers._experts.rules import grouped_product
 from layers._head.logits import Logits
 from layers._nn.basic import MLP, Activation, Linear, activate, check_activation
@@ -18,7 +19,7 @@ SWIGLU_ALPHA = 1.702  # with it, x * sigmoid(alpha * x) is close to GELU
 
 
 class Experts(nn.Module):
-    """x [..., dim] -> (y [..., dim], load [2, experts]): gated MLPs, of which a router picks `active` for each token.
+    """x [..., dim] -> (y [..., dim], load [2, experts]): MLPs, of which a router picks `active` for each token.
 
     No token is dropped, and no shape depends on the routing. `load` has two sums over the tokens for each expert: how
     many chose it, and the probability that they gave it. Add up the loads of all layers for `balanced`.
@@ -27,7 +28,10 @@ class Experts(nn.Module):
         hidden: the width of one expert.
         normalize: weigh the chosen experts by probabilities that sum to 1 among them, not among all.
         limit: clamp gate from above and up from both sides, and use `gate * sigmoid(1.702 * gate) * (up + 1)`.
-        shared: the width of one more MLP, which takes every token and has a sigmoid gate.
+        shared: the width of one more MLP, which takes every token. Without a `routing`, it has a sigmoid gate.
+        gated: as in `MLP`, for the experts and the shared one.
+        routing: a `Routing`, for sigmoid scores, groups, a scale and a balancing bias. None takes a plain softmax.
+        latent: the experts work at this width, between two linear layers that they share.
 
     >>> experts = Experts(8, 16, experts=4, active=2)
     >>> y, load = apply(experts, init(experts), torch.randn(5, 8))
@@ -48,6 +52,9 @@ class Experts(nn.Module):
         bias: bool = False,
         shared: int | None = None,
         std: float = 0.02,
+        gated: bool = True,
+        routing: Routing | None = None,
+        latent: int | None = None,
     ) -> None:
         super().__init__()
         if not 1 <= active <= experts:
@@ -55,12 +62,22 @@ class Experts(nn.Module):
         check_activation(activation)
         if limit is not None and (limit <= 0 or activation != "silu"):
             raise ValueError(f'limit must be positive and needs activation="silu", got {limit} and {activation!r}.')
-        self.active, self.normalize = active, normalize
+        if limit is not None and not gated:
+            raise ValueError("limit clamps a gate, so it needs gated=True.")
+        if not isinstance(routing, Routing | None):
+            raise TypeError(f"routing must be a layers.Routing or None, got {routing!r}.")
+        if routing is not None:
+            routing._check(experts, active, shared)
+        if latent is not None and latent < 1:
+            raise ValueError(f"latent must be a positive width or None, got {latent}.")
+        self.active, self.normalize, self.routing = active, normalize, routing
+        self.balancing_bias = None if routing is None or routing.bias_rate is None else weight(experts)
         self.router = Linear(dim, experts, bias=bias, std=std)
-        self.experts = _GroupedMLP(experts, dim, hidden, activation, limit, bias, std)
-        self.shared = MLP(dim, shared, activation=activation, bias=bias, std=std) if shared else None
-        if shared:
-            self.shared_gate = Linear(dim, 1, std=std)
+        self.experts = _GroupedMLP(experts, latent or dim, hidden, activation, limit, bias, std, gated)
+        self.shared = MLP(dim, shared, activation=activation, gated=gated, bias=bias, std=std) if shared else None
+        self.shared_gate = Linear(dim, 1, std=std) if shared and (routing is None or routing.shared_gate) else None
+        self.to_latent = Linear(dim, latent, bias=bias, std=std) if latent else None
+        self.from_latent = Linear(latent, dim, bias=bias, std=std) if latent else None
 
     def forward(self, x: Tensor, counted: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`counted` [...] is false for the tokens that `load` leaves out, such as padding."""
@@ -70,13 +87,20 @@ class Experts(nn.Module):
                 f"got {counted.dtype} {tuple(counted.shape)}."
             )
         weights, chosen, probabilities = self._route(x)
-        y, load = self._mix(x, weights, chosen, probabilities, counted)
-        return y if self.shared is None else y + self.shared(x) * self.shared_gate(x).sigmoid(), load
+        y, load = self._mix(x if self.to_latent is None else self.to_latent(x), weights, chosen, probabilities, counted)
+        y = y if self.from_latent is None else self.from_latent(y)
+        if self.shared is None:
+            return y, load
+        shared = self.shared(x)
+        return y + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid()), load
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For all N tokens: the weights and the numbers [N, active] of their experts, and probabilities [N, experts]."""
+        """For all N tokens: the weights and numbers [N, active] of their experts, and probabilities [N, experts]."""
         # In bfloat16, scores would often tie.
-        probabilities = self.router(x.to(at_least_float32(x.dtype))).softmax(-1).reshape(x.shape[:-1].numel(), -1)
+        logits = self.router(x.to(at_least_float32(x.dtype))).reshape(x.shape[:-1].numel(), -1)
+        if self.routing is not None:
+            return self.routing._route(logits, self.balancing_bias, self.active, self.normalize)
+        probabilities = logits.softmax(-1)
         weights, chosen = probabilities.topk(self.active)
         return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, chosen, probabilities
 
@@ -131,14 +155,25 @@ class _GroupedMLP(nn.Module):
     """Rows [N, dim] that are sorted by their `groups` [N], which end at `ends` [G] -> [N, dim]."""
 
     def __init__(
-        self, count: int, dim: int, hidden: int, activation: Activation, limit: float | None, bias: bool, std: float
+        self,
+        count: int,
+        dim: int,
+        hidden: int,
+        activation: Activation,
+        limit: float | None,
+        bias: bool,
+        std: float,
+        gated: bool = True,
     ) -> None:
         super().__init__()
         self.activation, self.limit = activation, limit
-        self.gate, self.up = (_GroupedLinear(count, dim, hidden, bias, std) for _ in range(2))
-        self.down = _GroupedLinear(count, hidden, dim, bias, std)
+        self.gate = GroupedLinear(count, dim, hidden, bias, std) if gated else None
+        self.up = GroupedLinear(count, dim, hidden, bias, std)
+        self.down = GroupedLinear(count, hidden, dim, bias, std)
 
     def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(activate(self.up(x, groups, ends), self.activation), groups, ends)
         gate, up = self.gate(x, groups, ends), self.up(x, groups, ends)
         if self.limit is None:
             return self.down(activate(gate, self.activation) * up, groups, ends)
@@ -146,7 +181,7 @@ class _GroupedMLP(nn.Module):
         return self.down(gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1), groups, ends)
 
 
-class _GroupedLinear(nn.Module):
+class GroupedLinear(nn.Module):
     """A `Linear` for each of `count` groups: `weight` is [count, outputs, inputs]."""
 
     def __init__(self, count: int, inputs: int, outputs: int, bias: bool, std: float) -> None:

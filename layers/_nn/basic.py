@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from layers._core.dtypes import at_least_float32
 from layers._nn.weights import weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 
 
 class Linear(nn.Module):
@@ -138,4 +138,6 @@ def check_activation(name: str) -> None:
 
 
 def activate(x: Tensor, name: Activation) -> Tensor:
+    if name == "relu2":
+        return F.relu(x).square()
     return F.silu(x) if name == "silu" else F.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")

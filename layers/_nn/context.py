@@ -1,7 +1,7 @@
 """All that a layer knows of the sequence beyond its own tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,6 +69,16 @@ class Context:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         """`layers.attention` over the whole sequence, under this context's mask and, if given, `mask` too."""
         return attention(q, k, v, self.mask if mask is None else self.mask & mask, **scores)
+
+    def _attend_latent(
+        self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor]
+    ) -> Tensor:
+        """Attention whose keys and values are all linear in a `latent` [..., T, 1, width], which is all a cache needs.
+
+        The two functions give one result. `expanded(attend)` makes the keys and values. `absorbed(attend)` passes the
+        latent itself as the keys, and its first elements as the values, which only pays for a single query.
+        """
+        return expanded(self.attend)
 
     def shift(self, x: Tensor, by: int = 1) -> Tensor:
         """For each token, x [..., T, *features] of the token `by` places earlier in its document, or zeros."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layers._experts.routing import dtype_for
 from layers._nn.replace import replace_in
 
 Params = dict[str, Tensor]
@@ -44,7 +45,11 @@ def init(module: nn.Module, seed: int = 0, *, dtype: torch.dtype = torch.float32
     {'weight': (8, 4)}
     """
     check_dtype(dtype)
-    return {n: x.to(device, dtype if x.is_floating_point() else x.dtype) for n, x in initial_weights(module, seed)}
+    names = {name for name, _ in module.named_parameters()}
+    return {
+        name: x.to(device, dtype_for(name, names, dtype) if x.is_floating_point() else x.dtype)
+        for name, x in initial_weights(module, seed)
+    }
 
 
 def check_dtype(dtype: torch.dtype) -> None:

@@ -19,6 +19,7 @@ import parallel
 import zoo
 from layers import Rope
 from parallel._jit.ir import calls
+from tests.zoo import family_cases_experts
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
@@ -110,6 +111,8 @@ VARIANTS = {
         rope_scaling={"type": "dynamic", "factor": 2.0},
     ),
 }
+CASES |= family_cases_experts.CASES
+VARIANTS |= family_cases_experts.VARIANTS
 BATCH = packed_batch([9, 3, 8, -2], [13, 9])  # documents on both sides of 8 tokens, and of 8 exactly
 battery = pytest.mark.parametrize("name", CASES)
 with_variants = pytest.mark.parametrize("name", CASES | VARIANTS)
@@ -147,6 +150,9 @@ def gradient_of(oracle, loss, folder):
     loss(oracle).backward()
     for p in oracle.parameters():
         p.data = p.grad
+    for name, x in oracle.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # a parameter here, with no gradient
+            x.zero_()
     oracle.save_pretrained(folder)
     return zoo.load(folder)[1]
 
@@ -211,8 +217,9 @@ def test_keys_of_transformers_4_mean_the_same(case):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_omitted_keys_have_the_defaults_of_transformers(family):
-    spelled = _parse(json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)), "all keys")
-    bare = _parse({"model_type": family}, "no keys")
+    given = {"head_dim": 128} if family == "glm4_moe" else {}  # half of its default is odd, and cannot rotate
+    spelled = transformers.AutoConfig.for_model(family, **given).to_json_string(use_diff=False)
+    spelled, bare = _parse(json.loads(spelled), "all keys"), _parse({"model_type": family, **given}, "no keys")
     assert bare == spelled
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         assert bare.extras.get(key) == spelled.extras.get(key)
@@ -421,7 +428,7 @@ def test_refused_saves(case, fields, message, tmp_path):
         {"expert_dim": 8},
         {"expert_layers": (0, 1), "experts": 2},
         {"balancing": -1, "experts": 2},
-        {"mlp_gated": False, "experts": 2},
+        {"mlp_gated": False, "experts": 2, "swiglu_limit": 1.0},
     ],
     ids=str,
 )

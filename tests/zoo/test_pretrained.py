@@ -52,6 +52,9 @@ def write(folder, config=None, shard="1GB", **options):
         adds_one = re.match("gemma|qwen3_next", config.model_type) and "linear_attn" not in name
         is_gain = re.search(r"(norm|norm_f|ln_.)\.weight", name) and not adds_one
         torch.nn.init.normal_(p, 1.0 if is_gain else 0.0, 0.2)
+    for name, x in oracle.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            x.normal_(0, 0.2)
     oracle.save_pretrained(folder, max_shard_size=shard)
     return oracle
 

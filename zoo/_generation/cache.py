@@ -3,6 +3,7 @@
 A step is pure: it reads the cache and returns what its token adds. The loop owns the cache and stores that in place.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,9 +48,20 @@ class CachedContext(Context):
         return CachedContext(**fields | {"_depth": fields["positions"]})
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
+        return self._attend_storing((k, v), q, k, v, mask, **scores)
+
+    def _attend_latent(
+        self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor]
+    ) -> Tensor:
+        form = expanded if CACHE_TAPE.get().past is None else absorbed
+        return form(functools.partial(self._attend_storing, (latent, None)))
+
+    def _attend_storing(
+        self, stored: tuple[Tensor, Tensor | None], q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
+    ) -> Any:
         tape, node = CACHE_TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
         past, most = tape.next(), decoding.slots_needed(node)
-        tape.new.append(_Keys(decoding.ring_of(k, v, most), most))
+        tape.new.append(_Keys(decoding.ring_of(*stored, most), most))
         if past is None:
             return super().attend(q, k, v, mask, **scores)
         return decoding.attend_next(q, k, v, past.ring, self.positions[:, 0], node, Options(**scores))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol, get_args
 import numpy as np
 from torch import nn
 
-from layers import Rope
+from layers import Rope, Routing
 from layers._core import Activation
 from zoo._errors import InputError
 
@@ -34,6 +34,7 @@ _MOST = {
     "layers × experts": 1 << 17,
 }
 _OF_EXPERTS = "active_experts expert_dim expert_layers shared_expert_dim normalize_routing swiglu_limit balancing"
+_OF_EXPERTS += " routing"
 _OF_RECURRENT = "mixer_heads mixer_groups mixer_head_dim state_dim conv_width"
 _SPECS = "frozen dataclasses with a method build(dim)"
 _OF_MAMBA2 = "conv_bias mixer_bias dt_limit"
@@ -105,8 +106,8 @@ class Config:
         attention_sinks: a learned score for each head, of one more key whose value is zero.
         attention_gate: a sigmoid gate on the heads' outputs.
         logit_softcap: as `attention_softcap`, for the logits.
-        activation: "silu", "gelu" or "gelu_tanh".
-        mlp_gated: the MLP is down(activation(gate(x)) * up(x)), and otherwise down(activation(up(x))).
+        activation: "silu", "gelu", "gelu_tanh" or "relu2", the square of ReLU.
+        mlp_gated: MLPs and experts are down(activation(gate(x)) * up(x)), and otherwise down(activation(up(x))).
         mlp_bias: on the linear layers of MLPs, experts and routers.
         experts: how many MLPs a router chooses among; 0 for a dense model.
         active_experts: how many it chooses for each token.
@@ -114,6 +115,7 @@ class Config:
         expert_layers: a pattern of which layers have experts in place of the MLP.
         shared_expert_dim: the hidden width of one more expert, which takes every token.
         normalize_routing: the weights of a token's experts sum to 1.
+        routing: a `layers.Routing`, for sigmoid scores, groups and a balancing bias; None is a plain softmax.
         swiglu_limit: gives experts the clamped activation of gpt-oss.
         balancing: the weight of the experts' balancing loss in training.
         parallel_residual: the MLP reads the block's input, not what the mixer made of it.
@@ -168,6 +170,7 @@ class Config:
     expert_layers: tuple[bool, ...] = (True,)
     shared_expert_dim: int | None = None
     normalize_routing: bool = True
+    routing: Routing | None = None
     swiglu_limit: float | None = None
     balancing: float = 0.001
     parallel_residual: bool = False
@@ -260,8 +263,15 @@ class Config:
             raise InputError(f"active_experts must be from 1 to experts ({self.experts}), got {self.active_experts!r}.")
         if not self.expert_layers or not all(isinstance(flag, bool) for flag in self.expert_layers):
             raise InputError(f"expert_layers must be True or False for each layer, got {self.expert_layers}.")
-        if not self.mlp_gated:
-            raise InputError("mlp_gated must be True in a model with experts, which are always gated.")
+        if not isinstance(self.routing, Routing | None):
+            raise InputError(f"routing must be a layers.Routing or None, got {self.routing!r}.")
+        if self.routing is not None:
+            try:
+                self.routing._check(self.experts, self.active_experts, self.shared_expert_dim)
+            except ValueError as error:
+                raise InputError(f"routing must be one that fits the experts: {error}") from None
+        if self.swiglu_limit and not self.mlp_gated:
+            raise InputError("mlp_gated must be True with a swiglu_limit, which clamps the gate.")
         if self.swiglu_limit and self.activation != "silu":
             raise InputError(f'activation must be "silu" with a swiglu_limit, got {self.activation!r}.')
 
@@ -287,6 +297,9 @@ class Config:
     def _mixer(self, layer: int) -> Mixer | Spec | Part | None:
         return self.mixers[layer % len(self.mixers)]
 
+    def _mlp(self, layer: int) -> Spec | Part | Literal[False] | None:
+        return self.mlps[layer % len(self.mlps)]
+
     def _attends(self, layer: int) -> bool:
         return mixer.attends if isinstance(mixer := self._mixer(layer), Part) else mixer == "attention"
 
@@ -299,7 +312,9 @@ class Config:
         return heads, groups, self.mixer_head_dim or self.head_dim, self.state_dim or self.head_dim
 
     def _has_experts(self, layer: int) -> bool:
-        return self.experts > 0 and self.expert_layers[layer % len(self.expert_layers)]
+        return (
+            self.experts > 0 and self.expert_layers[layer % len(self.expert_layers)] and self._mlp(layer) is not False
+        )
 
     def _ropes(self) -> list[Rope | None]:
         """One for each layer. A recurrent layer has none."""

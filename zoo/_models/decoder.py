@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from layers import Context, Embedding, Experts, Linear, Logits
 from zoo._models.block import Block
 from zoo._models.config import Config, Part
-from zoo._models.experts import EXPERT_LOAD
+from zoo._models.experts import EXPERT_LOAD, name_load
 from zoo._models.specs import layer_spec, norm_spec
 
 Angles = tuple[Tensor, Tensor] | None
@@ -50,8 +50,9 @@ class Decoder(nn.Module):
 
     def _hidden(self, x: Tensor, tokens: Tensor, context: Context, angles: list[Angles]) -> Tensor:
         """The embeddings [..., T, dim] -> what goes into the head."""
-        for block, own in zip(self.blocks, angles, strict=True):
+        for n, (block, own) in enumerate(zip(self.blocks, angles, strict=True)):
             x = context.block(block, x, context, own)
+            name_load(context, n)
         return self.norm(x, context.dtype)
 
     def _embed(self, tokens: Tensor, context: Context) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layers import Experts, Logits
-from layers._core import RoutedLogits, at_least_float32
+from layers._core import RoutedLogits, at_least_float32, is_balancing_bias
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 from zoo._models.model import Finish, Model, as_model
@@ -51,7 +51,8 @@ def next_token_loss(
     """`train_step`'s default loss, as a sum, a count and metrics, for your own to build on. It needs no seed.
 
     To the cross-entropy it adds `config.balancing` times the experts' balancing loss, and whatever the model has sown
-    as "loss"; the metrics then have each part. All other scalars that were sown are metrics too.
+    as "loss"; the metrics then have each part. All other scalars that were sown are metrics too. So is the load
+    [experts] of each layer with a balancing bias, under the name of that bias, which the step moves by it.
 
     >>> model = Model(preset("tiny"))
     >>> next_token_loss(model, model.init(), Batch.from_tokens(torch.arange(64)))[1:]
@@ -60,6 +61,7 @@ def next_token_loss(
     (cross_entropy, *loads), aux = _run(_total_and_load, model, params, batch, mesh, with_aux=True)
     total, count = cross_entropy, _count(batch)
     metrics = {name: x for name, x in aux.items() if not x.dim() and name != "loss"}
+    metrics |= {name: x for name, x in aux.items() if is_balancing_bias(name, params)}
     if taken := metrics.keys() & {"cross_entropy", "aux_loss", "balancing_loss"}:
         raise InputError(f'The loss reports {min(taken)!r} itself. Sow it under another name, or as "loss" to train.')
     if "loss" in aux:

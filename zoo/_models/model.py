@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits, Mask
-from layers._core import Params, Remat, check_dtype, check_params, check_remat, initial_weights
+from layers._core import Params, Remat, check_dtype, check_params, check_remat, dtype_for, initial_weights
 from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, check_strategy, map_with_context
 from zoo._head_start import head_start
 from zoo._models.batch import NO_TARGET
@@ -92,8 +92,9 @@ class Model:
     ) -> Params:
         """New parameters, the same on any device and mesh. With `mesh`, each rank keeps only its share."""
         check_dtype(dtype)
-        with head_start(self.shapes, device, mesh):
-            return {name: place(x.to(dtype), device, mesh) for name, x in initial_weights(self._module, seed)}
+        with head_start(shapes := self.shapes, device, mesh):
+            drawn = initial_weights(self._module, seed)
+            return {name: place(x.to(dtype_for(name, shapes, dtype)), device, mesh) for name, x in drawn}
 
     def __call__(
         self,

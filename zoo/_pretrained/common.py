@@ -63,6 +63,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
+    "relu2": "relu2",
 }
 _RMS: Table = {**SIZES, "norm_eps": ("rms_norm_eps", float)}
 

@@ -23,6 +23,8 @@ _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
 _KEPT = (*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2)
+_KEPT += "num_nextn_predict_layers", "num_mtp_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"
+_KEPT += ("mamba_ssm_cache_dtype",)
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
 _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
@@ -121,10 +123,11 @@ def _effective(config: Config) -> dict[str, Any]:
     fields["expert_layers"] = [config._has_experts(n) for n in range(config.layers)]
     fields["expert_dim"] = config.experts and (config.expert_dim or config.mlp_dim)
     fields["mixers"] = [config._mixer(n) for n in range(config.layers)]
-    sizes = config._mixer_sizes() if set(fields["mixers"]) != {"attention"} else (None,) * 4
+    fields["mlps"] = [config._mlp(n) for n in range(config.layers)]
+    sizes = config._mixer_sizes() if {"mamba2", "delta_net"} & set(fields["mixers"]) else (None,) * 4
     fields |= zip(("mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"), sizes, strict=True)
     fields["rope"] = [rope and simplest(rope) for rope in config._ropes()]
     fields["attention_scale"] = f"{config.attention_scale or config.head_dim**-0.5:.12g}"  # stored as 1 / its square
-    if "attention" not in fields["mixers"]:  # then these only stand in for the sizes above
+    if not any(map(config._attends, range(config.layers))):  # then these only stand in for the sizes above
         fields |= dict.fromkeys(("heads", "kv_heads", "head_dim", "attention_scale"))
     return fields

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layers import Rope
-from layers._core import some
+from layers._core import dtype_for, some
 from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
@@ -64,9 +64,9 @@ def load(
         raise
     params: dict[str, Tensor] = {}
     size = sum(each.nbytes for _, stored in plan for each in stored)
-    with head_start(model.shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
+    with head_start(shapes := model.shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
         for link, stored in plan:
-            tensors = _read(link, stored, dtype, first_stop)
+            tensors = _read(link, stored, dtype_for(link.params[0], shapes, dtype), first_stop)
             params |= {key: place(_dense(x), device, mesh) for key, x in zip(link.params, tensors, strict=True)}
             del tensors  # free the unsharded copies before the next read
             advance(sum(each.nbytes for each in stored))
@@ -111,7 +111,8 @@ def _match(
     model: Model, family: Family, found: dict[str, StoredTensor], origin: str
 ) -> list[tuple[Link, list[StoredTensor]]]:
     """Pair the parameters with stored tensors, or refuse, before any is loaded."""
-    found = {name: stored for name, stored in found.items() if not re.fullmatch(family.buffers, name)}
+    skipped = f"{family.buffers}|{family.unused(model.config)}"
+    found = {name: stored for name, stored in found.items() if not re.fullmatch(skipped, name)}
     if odd := [f"{name} ({stored.dtype})" for name, stored in found.items() if stored.dtype not in DTYPES]:
         raise InputError(f"{origin} holds quantised or integer tensors: {some(odd)}. Load the unquantised model.")
     links = family.links(model.config, model.shapes)

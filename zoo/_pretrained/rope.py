@@ -85,6 +85,24 @@ def _read_scaling(group: Settings, kind: str, original: int, max_length: int) ->
     return options
 
 
+def read_mscale(settings: Settings, rope: Rope) -> float:
+    """YaRN's "mscale_all_dim", by which latent attention scales its scores; 0 if there is none."""
+    keys = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
+    group = Settings(keys, f"the RoPE settings of {settings.origin}")
+    if rope.scaling not in (None, "yarn"):
+        group.only("mscale_all_dim", 0)
+    return group.get("mscale_all_dim", float, 0.0) if rope.scaling == "yarn" else 0.0
+
+
+def write_mscale(scaling: dict[str, Any] | None, rope: Rope, all_dim: float) -> dict[str, Any] | None:
+    """`scaling` with both of DeepSeek's keys. Programs that read no "attention_factor" derive it from them."""
+    if scaling is None or rope.scaling != "yarn" or not all_dim:
+        return scaling
+    growth, amplitude = 0.1 * math.log(max(rope.factor, 1)), rope._amplitude()
+    mscale = round((amplitude * (1 + all_dim * growth) - 1) / growth, 9) if growth else all_dim
+    return scaling | {"mscale": mscale, "mscale_all_dim": all_dim, "attention_factor": float(amplitude)}
+
+
 def simplest(rope: Rope) -> Rope:
     """The same RoPE, without an `attention_factor` that its `factor` implies."""
     implied = dataclasses.replace(rope, attention_factor=None)

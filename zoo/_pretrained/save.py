@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from layers._core import some
+from layers._core import is_balancing_bias, some
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError
@@ -44,7 +44,9 @@ def save(
     check_savable(model, folder, tokenizer)
     _check_plain(model)
     _check_params(model, params)
-    dtype = functools.reduce(torch.promote_types, {p.dtype for p in params.values()})
+    dtype = functools.reduce(
+        torch.promote_types, {p.dtype for n, p in params.items() if not is_balancing_bias(n, params)}
+    )
     texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None)
     links = find_family(model.config.family, "The config").links(model.config, model.shapes)
     try:

@@ -2,8 +2,10 @@
 
 from zoo._errors import InputError
 from zoo._pretrained.families import (
+    deepseek_v3,
     gemma2,
     gemma3,
+    glm4_moe,
     gpt2,
     gpt_neox,
     gpt_oss,
@@ -11,6 +13,7 @@ from zoo._pretrained.families import (
     mamba2,
     mistral,
     mixtral,
+    nemotron_h,
     olmo2,
     phi3,
     qwen,
@@ -21,8 +24,11 @@ from zoo._pretrained.families import (
 from zoo._pretrained.family import Family
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
     "gemma2": gemma2.GEMMA2,
     "gemma3_text": gemma3.GEMMA3,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4_moe_lite": deepseek_v3.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt_oss": gpt_oss.GPT_OSS,
@@ -30,6 +36,7 @@ FAMILIES: dict[str, Family] = {
     "mamba2": mamba2.MAMBA2,
     "mistral": mistral.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
     "olmo2": olmo2.OLMO2,
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,

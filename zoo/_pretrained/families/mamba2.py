@@ -27,14 +27,18 @@ def _read_config(settings: Settings) -> dict[str, Any]:
         raise InputError(f'In {settings.origin}, "expand" × "hidden_size" must equal "num_heads" × "head_dim".')
     settings.only("rms_norm", True)
     settings.take(["intermediate_size", "norm_before_gate", "rescale_prenorm_residual"])  # no part of the forward pass
+    fields["activation"] = common.read_activation(settings, "hidden_act")
+    return fields | {"mixers": ("mamba2",), "mlp_dim": 0, "rope": None, "dt_limit": read_dt_limit(settings)}
+
+
+def read_dt_limit(settings: Settings) -> tuple[float, ...]:
     # transformers 5 spells infinity in a way that is valid JSON.
     limit = [
         math.inf if x == {"__float__": "Infinity"} else x for x in settings.get("time_step_limit", list, [0, math.inf])
     ]
     if not all(type(x) in (int, float) for x in limit):
         raise InputError(f'"time_step_limit" in {settings.origin} must be two numbers, got {limit}.')
-    fields["activation"] = common.read_activation(settings, "hidden_act")
-    return fields | {"mixers": ("mamba2",), "mlp_dim": 0, "rope": None, "dt_limit": tuple(map(float, limit))}
+    return tuple(map(float, limit))
 
 
 def _write_config(config: Config) -> dict[str, Any]:

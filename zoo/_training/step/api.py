@@ -24,6 +24,7 @@ from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.model import Model, Precision, as_model
+from zoo._training.step.balance import balanced, biases_in, imbalance
 from zoo._training.step.memory import Fitted, advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
@@ -52,7 +53,8 @@ def train_step(
 
     The metrics are tensors: "loss", "grad_norm" (before the optimizer), "count" (of targets), and the loss's own.
     If the loss or that norm is not finite, the parameters and the optimizer's state stay as they were. `state.step`
-    counts the batch all the same.
+    counts the batch all the same. Experts with a balancing bias add "imbalance": by what share the busiest expert's
+    load is above the mean, on average over the layers.
 
     Args:
         loss: `loss(model, params, batch, *, mesh, seed) -> (sum, count, metrics)`, for a batch that is any pytree.
@@ -174,7 +176,8 @@ class TrainStep:
             raise ValueError("There is nothing to evaluate: the batches hold no targets.")
         if uneven := [name for name, x in own.items() if x is None]:
             warn(f"The shape of {uneven[0]!r} differs between batches, so it has no sum over the held-out data.")
-        metrics = {name: x / count for name, x in own.items() if x is not None and name not in _OWN_METRICS}
+        hidden = *_OWN_METRICS, *biases_in(state.params)
+        metrics = {name: x / count for name, x in own.items() if x is not None and name not in hidden}
         return (total / count, metrics) if return_metrics else total / count
 
 
@@ -187,8 +190,9 @@ def _beside(state: TrainState, batch: Any) -> Any:
 
 def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
     optimizer, parts = recipe.optimizer, recipe.parts
-    params = {name: x for name, x in state.params.items() if name not in state.frozen}
-    frozen = parallel.gather({name: state.params[name] for name in state.frozen})
+    biases = biases_in(state.params)
+    params = {name: x for name, x in state.params.items() if name not in state.frozen and name not in biases}
+    frozen = parallel.gather({name: x for name, x in state.params.items() if name not in params})
 
     def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:
         sums = recipe.sums(state.params | whole | frozen, part, seed)  # in the caller's order
@@ -206,14 +210,17 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
         # Sorted, so that no rank's order of names changes the order of the collectives.
         more = params | {name: placed_like(more[name], params[name]) for name in sorted(params)}
         grads, sums = tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums)
-    count = sums.pop("count")
+    count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
+    moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
     if parts > 1:
         grads = {name: g / _or_one(count) for name, g in grads.items()}
     metrics = {name: x / _or_one(count) for name, x in sums.items()} | {"grad_norm": global_norm(grads), "count": count}
-    metrics = parallel.gather(metrics)
+    if loads and "imbalance" in metrics:
+        raise ValueError("The step reports 'imbalance' itself. Give the loss's metric another name.")
+    metrics = parallel.gather(metrics | ({"imbalance": imbalance(loads)} if loads else {}))
 
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    new = state.replace(params=state.params | apply_updates(params, updates), opt_state=opt_state)
+    new = state.replace(params=state.params | apply_updates(params, updates) | moved, opt_state=opt_state)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
         new = _match(placed_like, new, state)
     # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 import parallel
-from layers._core import AttributeKey, Params, register_pytree_node
+from layers._core import AttributeKey, Params, at_least_float32, register_pytree_node
 from zoo._errors import InputError
 from zoo._patterns import Patterns, matching
+from zoo._training.step.balance import biases_in
 from zoo.optim import Optimizer
 
 _FIELDS = "params", "opt_state", "step", "seed"
@@ -47,19 +48,22 @@ class TrainState:
         """The state before the first step. It shares memory with `params`, unless `mesh` shards them.
 
         Parameters whose names fit a pattern in `freeze`, such as "embed.*", get no gradient and no optimizer state.
+        Nor does the balancing bias of experts, which is kept in float32. Unless it is frozen, a step moves it.
         """
         if not isinstance(params, Mapping) or not params:
             raise TypeError(f"params must be a dict of one or more tensors, got {type(params).__name__}.")
         if not -(2**63) <= seed < 2**63:
             raise InputError(f"seed is {seed}, beyond the limit of int64. Choose a smaller one.")
         own = {name: value.detach() for name, value in params.items()}
+        biases = biases_in(own)
+        own |= {name: own[name].to(at_least_float32(own[name].dtype)) for name in biases}
         own = own if mesh is None else parallel.shard(own, mesh)
         device = next(iter(own.values())).device
         frozen = matching(freeze, own, "parameter")
-        if len(frozen) == len(own):
+        trained = {name: value for name, value in own.items() if name not in frozen and name not in biases}
+        if not trained:
             raise InputError(f"Freezing {freeze!r} leaves no parameter to train.")
         step, seed_tensor = (torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed))
-        trained = {name: value for name, value in own.items() if name not in frozen}
         return cls(own, optimizer.init(trained), step, seed_tensor, tuple(frozen))
 
     def replace(self, **fields: Any) -> "TrainState":
