@@ -85,13 +85,13 @@ def _read_scaling(group: Settings, kind: str, original: int, max_length: int) ->
     return options
 
 
-def read_mscale(settings: Settings, rope: Rope) -> float:
+def read_mscale(settings: Settings) -> float:
     """YaRN's "mscale_all_dim", by which latent attention scales its scores; 0 if there is none."""
     keys = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
     group = Settings(keys, f"the RoPE settings of {settings.origin}")
-    if rope.scaling not in (None, "yarn"):
+    if group.get("rope_type", str, group.get("type", str, None)) != "yarn":
         group.only("mscale_all_dim", 0)
-    return group.get("mscale_all_dim", float, 0.0) if rope.scaling == "yarn" else 0.0
+    return group.get("mscale_all_dim", float, 0.0)
 
 
 def write_mscale(scaling: dict[str, Any] | None, rope: Rope, all_dim: float) -> dict[str, Any] | None:

@@ -38,8 +38,8 @@ def _read_config(settings: Settings) -> dict[str, Any]:
     settings.only("qk_head_dim", fields["head_dim"])
     settings.only("head_dim", sizes["rotary_dim"])  # to transformers, the width that rotates
     settings.only("num_key_value_heads", fields["heads"])
+    mscale, interleaved = read_mscale(settings), settings.get("rope_interleave", bool, False)
     fields["rope"] = read_rope(settings, 10_000.0, fields["max_length"])
-    mscale, interleaved = read_mscale(settings, fields["rope"]), settings.get("rope_interleave", bool, False)
     fields["mixers"] = (Latent(**sizes, interleaved=interleaved, mscale=mscale),)
     return fields | routing.read_deepseek_experts(settings, fields["layers"])
 
