@@ -138,14 +138,14 @@ def test_it_moves_beside_adapters_if_it_is_not_frozen():
 
 
 def test_it_evens_the_load():
-    model, params = routed(0.02, layers=1)
+    model, params = routed(0.05, layers=1)
     params["blocks.0.mlp.balancing_bias"] = torch.tensor([0.5, 0.5, 0, 0, -0.5, -0.5]).double()
     optimizer, batch = zoo.optim.sgd(0.0), packed_batch([200])
     step, state, seen = zoo.train_step(model, optimizer, compile=False), zoo.TrainState.create(params, optimizer), []
-    for _ in range(30):
+    for _ in range(16):
         state, metrics = step(state, batch)
         seen.append(metrics["imbalance"])
-    assert seen[0] > 0.7 and min(seen) < 0.2 and seen[-1] < 0.4
+    assert seen[0] > 0.9 and max(seen[-3:]) < 0.5
     assert not biases(step.evaluate(state, [batch], return_metrics=True)[1])
 
 

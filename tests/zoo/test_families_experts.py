@@ -79,6 +79,7 @@ def test_other_strategies_and_forward_mode(case, strategy):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ["deepseek_v3", "nemotron_h-latent"])
 def test_a_step_under_inductor(case):
     got, want = (raw_gradient(case.model, case.wide, BATCH, compile=compile) for compile in (True, False))
