@@ -71,7 +71,7 @@ from layers._core.torch.trees import (
     tree_unflatten,
 )
 from layers._experts import ops as expert_ops
-from layers._experts.layer import SWIGLU_ALPHA, RoutedLogits
+from layers._experts.layer import SWIGLU_ALPHA, GroupedLinear, RoutedLogits, grouped_linear
 from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
 from layers._head.ops import NO_TARGET

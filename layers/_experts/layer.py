@@ -190,8 +190,13 @@ class GroupedLinear(nn.Module):
         self.bias = weight(count, outputs) if bias else None
 
     def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
-        y = grouped_product(x, self.weight, ends)
-        if self.bias is None:
-            return y
-        # Unlike indexing, an embedding adds up its gradient in a fixed order.
-        return (y + F.embedding(groups, self.bias.to(at_least_float32(y.dtype)))).to(y.dtype)
+        return grouped_linear(x, self.weight, self.bias, groups, ends)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Tensor, ends: Tensor) -> Tensor:
+    """x [N, inputs] -> [N, outputs], with weight [G, outputs, inputs] and bias [G, outputs]."""
+    y = grouped_product(x, weight, ends)
+    if bias is None:
+        return y
+    # Unlike indexing, an embedding adds up its gradient in a fixed order.
+    return (y + F.embedding(groups, bias.to(at_least_float32(y.dtype)))).to(y.dtype)

@@ -19,8 +19,9 @@ from zoo._pretrained.mistaken import base_name
 from zoo._pretrained.source import find
 from zoo._pretrained.vocabulary import TABLES, rebuilt, with_rows, with_tokens
 from zoo._training.checkpoint.identity import as_json
+from zoo._training.step.balance import biases_in
 from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
-from zoo.lora._peft import adapted_peft_layers
+from zoo.lora._theirs import adapted_peft_layers
 from zoo.lora._whole import plan_whole
 
 _NAMED_TOKENS = {"bos_token", "eos_token", "pad_token"}
@@ -56,12 +57,15 @@ class TrainingModelSettings(ModelSettings):
     """Parameters that stay as they are, by patterns such as 'embed.*'. One that starts with ! takes names out again."""
     balancing: float | None = None
     """The weight of the experts' balancing loss. By default the model's own."""
+    bias_rate: float | None = None
+    """How far a step moves the experts' balancing bias; 0 keeps it fixed. By default the model's own."""
     lora_rank: int | None = None
     """Train only low-rank adapters of this rank. They are saved in adapter/, and merged into final/."""
     lora_alpha: float | None = None
     """An adapter counts alpha / rank times. By default twice the rank."""
     lora_targets: tuple[str, ...] = ()
-    """The linear layers to adapt, by patterns such as '*.attention.[qv]'. By default all those in the blocks."""
+    """The linear layers to adapt, by patterns such as '*.attention.[qv]'. By default all those in the blocks;
+    experts need a pattern with that word, such as '*.experts.*'."""
     unfreeze: tuple[str, ...] = ()
     """Parameters to train in full beside the adapters, by patterns such as '*norm.*': peft's modules_to_save."""
 
@@ -107,9 +111,13 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
         if not chosen.model.config.experts:
             raise InputError(f"{settings.model} has no experts to balance. Leave out --balancing.")
         chosen = dataclasses.replace(chosen, model=rebuilt(chosen.model, balancing=settings.balancing))
+    if settings.bias_rate is not None:
+        chosen = dataclasses.replace(chosen, model=_with_bias_rate(chosen.model, settings))
     if settings.lora_rank is not None:
         chosen = _with_adapters(chosen, settings, seed)
     frozen = matching(chosen.freeze, chosen.model.shapes, "parameter")
+    if settings.bias_rate and set(biases_in(chosen.model.shapes)) <= set(frozen):
+        raise InputError("--bias-rate cannot move a bias that --freeze or --lora-rank has frozen. Leave it out.")
     if tokens and (fixed := [name for name in TABLES if name in frozen]):
         raise InputError(f"--add-tokens needs {fixed[0]} to be trained, or they mean nothing. Take it out of --freeze.")
     flags = {name: getattr(settings, name) for name in ("freeze", "lora_rank", "lora_alpha", "lora_targets")}
@@ -172,6 +180,12 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
         model = rebuilt(model, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))
         params = with_rows(params, old, tokens)
     return ModelChoice(model, tokenizer, lambda: params, 5e-5)
+
+
+def _with_bias_rate(model: zoo.Model, settings: TrainingModelSettings) -> zoo.Model:
+    if (routing := model.config.routing) is None or not biases_in(model.shapes):
+        raise InputError(f"{settings.model} has no experts with a balancing bias. Leave out --bias-rate.")
+    return rebuilt(model, routing=dataclasses.replace(routing, bias_rate=settings.bias_rate))
 
 
 def _check_adapter_flags(settings: TrainingModelSettings) -> None:

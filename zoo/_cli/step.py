@@ -19,13 +19,14 @@ def make_optimizer(settings: Settings, chosen: ModelChoice) -> zoo.optim.Optimiz
     update = zoo.optim.adamw(lr, betas=(0.9, 0.95), weight_decay=decay, decay=is_matrix)
     if settings.optimizer == "muon":
         muon = zoo.optim.muon(lr, weight_decay=decay, match_adamw=True)
-        others = [name for name in chosen.unfrozen if not _for_muon(name, chosen.model._module.get_parameter(name))]
+        trained = [*chosen.unfrozen, *filter(is_adapter, chosen.model.shapes)]
+        others = [name for name in trained if not _for_muon(name, chosen.model._module.get_parameter(name))]
         update = muon if settings.lora_rank and not others else zoo.optim.partition(_for_muon, muon, update)
     return zoo.optim.chain(zoo.optim.clip_by_global_norm(settings.clip), update)
 
 
 def _for_muon(name: str, weight: Tensor) -> bool:
-    return is_adapter(name) or is_hidden_matrix(name, weight)
+    return weight.ndim == 2 if is_adapter(name) else is_hidden_matrix(name, weight)
 
 
 def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import zoo
-from layers._core import Params, some
+from layers._core import Params, dtype_for, some
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import tokenizer_files
 from zoo._errors import InputError
@@ -66,12 +66,12 @@ class Trained:
         own = {name: x.shape for name, x in params.items() if not is_adapter(name)}
         if odd := sorted(name for name in own | model.shapes if own.get(name) != model.shapes.get(name)):
             raise InputError(f"The weights do not fit the model's config: {some(odd)}. Name the run's own --model.")
-        ranks = {name.removesuffix(".lora_a"): len(x) for name, x in params.items() if name.endswith(".lora_a")}
+        ranks = {name.removesuffix(".lora_a"): x.shape[-2] for name, x in params.items() if name.endswith(".lora_a")}
         return adapted(model, {name: (r, self.alpha or 2 * r) for name, r in ranks.items()}) if ranks else model
 
 
 def _cast(params: Params, dtype: torch.dtype | None) -> Params:
-    cast = params if dtype is None else {name: x.to(dtype) for name, x in params.items()}
+    cast = params if dtype is None else {name: x.to(dtype_for(name, params, dtype)) for name, x in params.items()}
     if dtype == torch.float16 and (large := [name for name, x in cast.items() if x.isinf().any()]):
         raise InputError(f"There are values too large for float16 in {some(large)}. Use --dtype bfloat16.")
     return cast

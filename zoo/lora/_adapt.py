@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
 import layers
 import parallel
-from layers._core import Params, at_least_float32, check_params, replace_in, some
+from layers._core import GroupedLinear, Params, at_least_float32, check_params, replace_in, some
 from parallel._internal import beside, placed_like
 from zoo._errors import InputError
 from zoo._models.decoder import Decoder
@@ -16,7 +17,7 @@ from zoo._models.matrices import routing_layers
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
 from zoo.lora._changes import remember_base
-from zoo.lora._layer import Adapted, adapters, merged
+from zoo.lora._layer import Adapted, adapters, merged, with_adapter
 
 ALL_BUT_ADAPTERS = "*", "!*.lora_?"
 
@@ -35,6 +36,8 @@ def add(
     A layer's weight becomes `weight + alpha / rank * lora_b @ lora_a`, with the new parameters `lora_a` [rank, inputs]
     and `lora_b` [outputs, rank]. `alpha` is `2 * rank` by default. To train only those, create the `TrainState` with
     `freeze=["*", "!*.lora_?"]`. The default targets are all the linear layers in the blocks that peft can adapt.
+    Experts, routers and shared gates only fit a pattern that has the word, such as "*.experts.*" or "*.router". Each
+    expert has an adapter of its own, along a first dimension.
 
     >>> model = Model(preset("tiny", layers=1))
     >>> model, params = add(model, model.init(), rank=4, targets="*.attention.q")
@@ -53,7 +56,14 @@ def with_adapters(model: Model, rank: int, alpha: float | None, targets: Pattern
         raise InputError(f"An adapter's rank must be a positive whole number, got {rank!r}.")
     if alpha is not None and not 0 < alpha < math.inf:
         raise InputError(f"An adapter's alpha must be positive, got {alpha!r}.")
-    names = matching("blocks.*" if targets is None else targets, linear_layers(model), "linear layer")
+    patterns = ["blocks.*"] if targets is None else [targets] if isinstance(targets, str) else list(targets)
+    # As in the first release, "*" does not reach these. Adapters on all experts are often most of what is trained.
+    asked = [
+        name
+        for name, word in routed_layers(model).items()
+        if any(word in pattern and fnmatchcase(name, pattern.removeprefix("!")) for pattern in patterns)
+    ]
+    names = matching(patterns, [*linear_layers(model), *asked], "linear layer")
     names = [name for name in names if targets is not None or not refused_by_peft(model, name)]
     if not names:
         raise InputError(f"The targets {targets!r} leave no layer to adapt.")
@@ -69,9 +79,20 @@ def linear_layers(model: Model) -> list[str]:
     return [name for name, each in modules if type(each) in (layers.Linear, nn.Linear) and each not in routing]
 
 
+def routed_layers(model: Model) -> dict[str, str]:
+    """The experts' layers and those that route, each with the word that a pattern must have to reach it."""
+    routing = routing_layers(model._module)
+    return {
+        name: "experts" if isinstance(each, GroupedLinear) else name.rpartition(".")[2]
+        for name, each in model._module.named_modules()
+        if isinstance(each, GroupedLinear) or (each in routing and type(each) is layers.Linear)
+    }
+
+
 def refused_by_peft(model: Model, name: str) -> bool:
     """transformers' fused Mamba kernel reads this layer's weight, and would skip its adapter."""
-    return isinstance(model._module, Decoder) and model.config.family == "mamba2" and name.endswith(".out_proj")
+    has_mamba = isinstance(model._module, Decoder) and model.config.family in ("mamba2", "nemotron_h")
+    return has_mamba and name.endswith(".out_proj")
 
 
 def adapted(model: Model, sizes: Mapping[str, tuple[int, float]]) -> Model:
@@ -80,7 +101,7 @@ def adapted(model: Model, sizes: Mapping[str, tuple[int, float]]) -> Model:
     owners = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
     if tied := [name for name in sizes if owners[id(module.get_parameter(f"{name}.weight"))] > 1]:
         raise InputError(f"The weight of {some(tied)} is tied to another, so an adapter could not be merged into it.")
-    return exchanged(model, {name: Adapted(module.get_submodule(name), *size) for name, size in sizes.items()})
+    return exchanged(model, {name: with_adapter(module.get_submodule(name), *size) for name, size in sizes.items()})
 
 
 def exchanged(model: Model, modules: Mapping[str, nn.Module]) -> Model:
@@ -120,14 +141,11 @@ def merge(model: Model, params: Mapping[str, Tensor]) -> tuple[Model, Params]:
     True
     """
     found, params = adapters_of(model, params), dict(params)
-    plain = {}
     for name, layer in found.items():
         old = params[f"{name}.weight"]
         whole = parallel.gather([old, params.pop(f"{name}.lora_a"), params.pop(f"{name}.lora_b")])
         params[f"{name}.weight"] = placed_like(merged(whole[0], whole[1], whole[2], layer.alpha), old)
-        plain[name] = layers.Linear(old.shape[1], old.shape[0], bias=f"{name}.bias" in params)
-        plain[name]._parameters.update({key: layer._parameters[key] for key in plain[name]._parameters})
-    return exchanged(model, plain), params
+    return exchanged(model, {name: layer.plain() for name, layer in found.items()}), params
 
 
 def adapters_of(model: Model, params: Mapping[str, Tensor]) -> dict[str, Adapted]:

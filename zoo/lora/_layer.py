@@ -1,10 +1,10 @@
-"""A linear layer with a low-rank addition."""
+"""A linear layer, or one for each expert, with a low-rank addition."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import layers
-from layers._core import at_least_float32
+from layers._core import GroupedLinear, at_least_float32, grouped_linear
 
 
 class Adapted(nn.Module):
@@ -12,13 +12,13 @@ class Adapted(nn.Module):
 
     def __init__(self, base: nn.Module, rank: int, alpha: float) -> None:
         super().__init__()
-        outputs, inputs = base.get_parameter("weight").shape
+        *experts, outputs, inputs = base.get_parameter("weight").shape
         self.rank, self.alpha = rank, alpha
         for name, old in base._parameters.items():
             self._parameters[name] = old if old is None or old.is_meta else layers.weight(*old.shape, std=0.02)
         self._parameters.setdefault("bias", None)
-        self.lora_a = layers.weight(rank, inputs, std=(3 * inputs) ** -0.5)  # as wide as torch draws a Linear's
-        self.lora_b = layers.weight(outputs, rank)
+        self.lora_a = layers.weight(*experts, rank, inputs, std=(3 * inputs) ** -0.5)  # as torch draws a Linear's
+        self.lora_b = layers.weight(*experts, outputs, rank)
 
     @property
     def weight(self) -> Tensor:
@@ -34,14 +34,40 @@ class Adapted(nn.Module):
         out = F.linear(x, self._own_weight().to(x.dtype), None if bias is None else bias.to(x.dtype))
         return out + F.linear(F.linear(x, self.lora_a.to(x.dtype)) * (self.alpha / self.rank), self.lora_b.to(x.dtype))
 
+    def plain(self) -> nn.Module:
+        """The layer without its adapter."""
+        (*experts, outputs, inputs), bias = self._own_weight().shape, self._parameters["bias"] is not None
+        new = (
+            GroupedLinear(experts[0], inputs, outputs, bias, 0)
+            if experts
+            else layers.Linear(inputs, outputs, bias=bias)
+        )
+        new._parameters.update({key: self._parameters[key] for key in new._parameters})
+        return new
+
     def extra_repr(self) -> str:
-        return f"{self.lora_a.shape[1]}, {self.lora_b.shape[0]}, rank={self.rank}, alpha={self.alpha}"
+        return f"{self.lora_a.shape[-1]}, {self.lora_b.shape[-2]}, rank={self.rank}, alpha={self.alpha}"
+
+
+class AdaptedExperts(Adapted):
+    """The same for each of the experts, whose rows [N, inputs] are sorted by their `groups` [N] and end at `ends`."""
+
+    def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        extra = -self.rank % 8  # a GPU's grouped product takes only widths that are multiples of 8
+        a, b = F.pad(self.lora_a, (0, 0, 0, extra)), F.pad(self.lora_b, (0, extra))
+        inner = grouped_linear(x, a, None, groups, ends) * (self.alpha / self.rank)
+        out = grouped_linear(x, self._own_weight(), self._parameters["bias"], groups, ends)
+        return out + grouped_linear(inner, b, None, groups, ends)
+
+
+def with_adapter(base: nn.Module, rank: int, alpha: float) -> Adapted:
+    return (AdaptedExperts if isinstance(base, GroupedLinear) else Adapted)(base, rank, alpha)
 
 
 def merged(weight: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """weight [outputs, inputs], a [rank, inputs], b [outputs, rank]. It is rounded once, to weight's dtype."""
+    """weight [..., outputs, inputs], a [..., rank, inputs], b [..., outputs, rank]; rounded once, as weight is."""
     wide = at_least_float32(weight.dtype)
-    return (weight + alpha / len(a) * (b.to(wide) @ a.to(wide))).to(weight.dtype)
+    return (weight + alpha / a.shape[-2] * (b.to(wide) @ a.to(wide))).to(weight.dtype)
 
 
 def is_adapter(name: str) -> bool:

@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -21,20 +20,20 @@ from zoo._errors import InputError, warn
 from zoo._models.model import Model
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.config_file import GENERATION
-from zoo._pretrained.families import find_family
-from zoo._pretrained.family import Link
 from zoo._pretrained.mistaken import ADAPTER_CONFIG
 from zoo._pretrained.source import find
 from zoo._pretrained.stops import as_ids, stops_of, with_stops
-from zoo._pretrained.tensors import DTYPES, open_tensors
+from zoo._pretrained.tensors import open_tensors
 from zoo._pretrained.vocabulary import rebuilt
-from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers, refused_by_peft
+from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers
 from zoo.lora._changes import changed_weights, remember_base
-from zoo.lora._layer import adapters, is_adapter
-from zoo.lora._whole import EMBED, PREFIX, cannot_store, of_experts, plan_whole, take_whole
+from zoo.lora._layer import is_adapter
+from zoo.lora._matrices import Reader, as_one, flattened
+from zoo.lora._theirs import adapted_peft_layers, in_memory, keys_of
+from zoo.lora._whole import EMBED, cannot_store, of_experts, plan_whole, take_whole
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
-_FORMATS = "1", "2"  # adapters alone; with whole weights too
+_FORMATS = "1", "2"  # adapters of linear layers alone; also whole weights, or adapters of experts
 
 # Settings that the tensors' names and shapes repeat, or that matter only to training. Any other must be off.
 _HARMLESS = {
@@ -43,45 +42,8 @@ _HARMLESS = {
     "revision", "target_modules", "task_type", "eva_config",
 }  # fmt: skip
 _READ = {"peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"}
-_READ |= {"modules_to_save", "modules_to_tie", "ensure_weight_tying", "bias"}
+_READ |= {"modules_to_save", "modules_to_tie", "ensure_weight_tying", "bias", "target_parameters"}
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # other ways to start also change the base's weights
-
-
-class _PeftLayer(NamedTuple):
-    """One of transformers' linear layers, which may be several of ours side by side."""
-
-    link: Link
-    ours: list[str]  # the names of our layers
-    transposed: bool  # stored as [inputs, outputs]
-
-    def fused(self, parts: list[Tensor]) -> Tensor:
-        """Our layers' [outputs, n] as theirs."""
-        (x,) = self.link.write(*parts)
-        return x.T if self.transposed else x
-
-    def split(self, x: Tensor) -> list[Tensor]:
-        return list(self.link.read(x.T if self.transposed else x))
-
-
-def _peft_layers(model: Model, names: list[str]) -> dict[str, _PeftLayer]:
-    """By transformers' name, the layers that hold any of our layers `names`."""
-    shapes = {name: shape for name, shape in model.shapes.items() if not is_adapter(name)}
-    layers = {}
-    for link in find_family(model.config.family, "The config").links(model.config, shapes):
-        ours = [name.removesuffix(".weight") for name in link.params]
-        if set(ours) & set(names) and len(link.stored) == 1 and all(len(shapes[n]) == 2 for n in link.params):
-            blanks = [torch.empty(shapes[name][0], 1, device="meta") for name in link.params]
-            layers[link.stored[0].removesuffix(".weight")] = _PeftLayer(link, ours, link.write(*blanks)[0].shape[1] > 1)
-    return layers
-
-
-def adapted_peft_layers(model: Model) -> dict[str, _PeftLayer]:
-    found = list(adapters(model._module))
-    layers = _peft_layers(model, found)
-    mapped = {name for layer in layers.values() for name in layer.ours if not refused_by_peft(model, name)}
-    if unmapped := sorted({*found} - mapped):
-        raise InputError(f"peft has no layer for the adapters of {some(unmapped)}. Leave them out, or merge and save.")
-    return layers
 
 
 def _rope(model: Model) -> str:
@@ -129,19 +91,9 @@ def save(
         raise InputError(f"{sharded[0]} is a DTensor. Call parallel.gather(params) on every rank, then save on one.")
     tensors, sizes = whole.tensors(params), {}
     for theirs, layer in layers.items():
-        # The adapters of layers that are stored as one become one adapter, whose rank is the sum of theirs.
-        own = [name for name in layer.ours if name in found]
-        a = torch.cat([params[f"{name}.lora_a"] for name in own])
-        scale = found[own[0]].alpha / found[own[0]].rank
-        blocks = [
-            params[f"{name}.lora_b"] * (found[name].alpha / found[name].rank / scale)
-            if name in found
-            else a.new_zeros(model.shapes[f"{name}.weight"][0], 0)
-            for name in layer.ours
-        ]
-        b = layer.fused(list(torch.block_diag(*blocks).split([len(block) for block in blocks])))
-        sizes[theirs] = len(a), scale * len(a)
-        tensors |= {f"{PREFIX}{theirs}.lora_A.weight": a, f"{PREFIX}{theirs}.lora_B.weight": b}
+        matrices = as_one(layer, found, params)
+        sizes[layer.parameter or theirs] = matrices.rank, matrices.alpha
+        tensors |= zip(keys_of(theirs, layer, layers), flattened(matrices), strict=True)
     tensors = {
         key: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, x in tensors.items()
     }
@@ -154,13 +106,15 @@ def save(
         "lora_alpha": alpha,
         "rank_pattern": {name: size[0] for name, size in sizes.items() if size[0] != rank},
         "alpha_pattern": {name: size[1] for name, size in sizes.items() if size[1] != alpha},
-        "target_modules": list(layers),
-        "fan_in_fan_out": any(layer.transposed for layer in layers.values()),
+        "target_modules": [theirs for theirs, layer in layers.items() if not layer.parameter],
+        "fan_in_fan_out": any(layer.transposed and not layer.parameter for layer in layers.values()),
     }
+    parameters = [layer.parameter for layer in layers.values() if layer.parameter]
+    config |= {"target_parameters": parameters} if parameters else {}
     config |= {"revision": revision} if revision else {}
     config |= {"modules_to_save": whole.modules} if whole.modules else {}
     config |= {"ensure_weight_tying": True} if whole.tied else {}
-    metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names)], "rope": _rope(model)}
+    metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names or parameters)], "rope": _rope(model)}
     path = Path(folder).expanduser()
     stale = [file.relative_to(path).as_posix() for file in tokenizer_files(path)] if tokenizer else []
     try:
@@ -195,6 +149,7 @@ def load(
     stored, metadata = open_tensors(source.fetch(WEIGHTS))
     _check_metadata(metadata, model, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
+    stored = {in_memory(model, key): x for key, x in stored.items()}
     changes, whole = take_whole(model, stored, config, source.name)
     if GENERATION in source.files:
         stopping = with_stops(model.config, as_ids(source.read_json(GENERATION).get("eos_token_id")))
@@ -204,23 +159,10 @@ def load(
     params = like | {name: beside(x.to(like[name].dtype).contiguous(), like[name]) for name, x in whole.items()}
     if changes.get("tie_embeddings") is False:  # a step that donates needs two tensors
         params |= {name: x.clone() for name, x in params.items() if x is base[EMBED]}
-    sizes, new = {}, {}
-    for theirs, layer in _peft_layers(model, linear_layers(model)).items():
-        keys = [f"{PREFIX}{theirs}.lora_{key}.weight" for key in "AB"]
-        if not all(key in stored and stored[key].dtype in DTYPES for key in keys):
-            continue
-        a, b = (stored.pop(key).read().double() for key in keys)
-        shapes = [model.shapes[name] for name in layer.link.params]
-        if a.shape[1:] != shapes[0][1:] or b.shape != (sum(shape[0] for shape in shapes), len(a)):
-            raise InputError(
-                f"The adapter of {theirs} in {source.name} is {list(b.shape)} by {list(a.shape)}, which does not fit "
-                f"this model. It was made for {config.get('base_model_name_or_path') or 'another'}."
-            )
-        patterns = (config.get("alpha_pattern") or {}).items()
-        fitting = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", theirs))
-        alpha = next(fitting, config.get("lora_alpha", 8)) * (len(a) ** 0.5 if config.get("use_rslora") else 1)
-        for ours, part in zip(layer.ours, layer.split(b), strict=True):
-            sizes[ours], new[f"{ours}.lora_a"], new[f"{ours}.lora_b"] = (len(a), alpha), a.clone(), part
+    ours = {"funczoo_format": metadata.get("funczoo_format")}
+    found = Reader(model, stored, config | ours, source.name).adapters()
+    sizes = {name: (x.rank, x.alpha) for name, x in found.items()}
+    new = {f"{name}.lora_{key}": getattr(x, key) for name, x in found.items() for key in "ab"}
     if stored or not sizes:
         raise InputError(
             f"{source.name} holds tensors that are not this model's weights, nor adapters of its linear layers: "
@@ -248,8 +190,9 @@ def _check_config(config: dict[str, Any], origin: str) -> None:
     odd = [key for key, value in config.items() if key not in _HARMLESS | _READ and value and value != "none"]
     odd += ["peft_type"] * (config.get("peft_type") != "LORA")
     odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEP_THE_BASE)
-    saved = config.get("modules_to_save") or []
-    odd += ["modules_to_save"] * (not isinstance(saved, list) or not all(isinstance(name, str) for name in saved))
+    for key in ("modules_to_save", "target_parameters"):
+        names = config.get(key) or []
+        odd += [key] * (not isinstance(names, list) or not all(isinstance(name, str) for name in names))
     if odd:
         raise InputError(
             f"{origin} sets {odd[0]} to {config.get(odd[0])!r}, and only plain LoRA is implemented. "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers._core import Params, some
+from layers._core import Params, is_balancing_bias, some
 from zoo._errors import InputError
 from zoo._models.matrices import routing_layers
 from zoo._models.model import Model
@@ -14,9 +14,8 @@ from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Link
 from zoo._pretrained.tensors import DTYPES, StoredTensor
 from zoo._pretrained.vocabulary import TABLES
-from zoo.lora._layer import is_adapter
+from zoo.lora._theirs import PREFIX, links_in_memory
 
-PREFIX = "base_model.model."
 EMBED, HEAD = TABLES
 
 
@@ -33,7 +32,8 @@ def of_experts(model: Model, names: Collection[str]) -> list[str]:
     """Those of `names` that peft cannot store."""
     routing = routing_layers(model._module)
     owners = {name: model._module.get_submodule(name.rpartition(".")[0]) for name in names}
-    return [name for name in names if ".experts." in name or owners[name] in routing]
+    shapes = model.shapes
+    return [name for name in names if ".experts." in name or owners[name] in routing or is_balancing_bias(name, shapes)]
 
 
 def cannot_store(experts: list[str]) -> str:
@@ -109,8 +109,7 @@ def _listed(key: str, modules: Sequence[str]) -> bool:
 def _by_table(model: Model) -> list[tuple[Link, tuple[str, ...]]]:
     """Each link, and the names for what it reads. A tied head is read apart from the embedding."""
     family = find_family(model.config.family, "The config")
-    shapes = {name: shape for name, shape in model.shapes.items() if not is_adapter(name)}
-    links = [(link, link.params) for link in family.links(model.config, shapes)]
+    links = [(link, link.params) for link in links_in_memory(model)]
     if model.config.tie_embeddings:
         (head,) = (link for link in family.weights(model.config) if link.params == (HEAD,))
         links.append((Link((EMBED,), head.stored), (HEAD,)))

@@ -1,6 +1,6 @@
 """Balancing experts without a loss (Wang et al., arXiv:2408.15664): each step moves their biases against the load."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,8 @@ from parallel._internal import placed_like
 from zoo._errors import InputError
 
 
-def biases_in(params: Mapping[str, Tensor]) -> list[str]:
-    return sorted(name for name in params if is_balancing_bias(name, params))
+def biases_in(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if is_balancing_bias(name, names))
 
 
 def balanced(module: nn.Module, biases: Params, loads: Params) -> Params:
