@@ -53,6 +53,8 @@ class Ring(NamedTuple):
     def hops(self) -> int:
         """Counting a rank's own keys. In the contiguous layout, a short look back needs only the nearest ranks."""
         (ranks, length), (back, ahead) = self.layout.table.shape, self.reach
+        if self.axis.number.device.type == "meta":  # an abstract mesh only measures, and more hops hold no more
+            ranks = min(ranks, 2 * _HOPS_A_PASS)
         if self.layout.name == "contiguous" and ahead == 0 and back < math.inf:
             return min(ranks, 1 + math.ceil(back / length))
         return ranks

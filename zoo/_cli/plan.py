@@ -2,24 +2,30 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
 
+import parallel
 import zoo
-from parallel._internal import abstract_mesh
+from layers._core import OFFLOADING, Remat, lift, tree_flatten_with_path
+from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
-from zoo._cli.model import choose_model
+from zoo._cli.model import ModelChoice, choose_model
+from zoo._cli.sample import layer_of, sample
 from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import printable
+from zoo._patterns import matching
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, policies
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(training.Settings):
-    """Estimate the memory of each rank for `zoo train` with the same flags. It reads no data and no weights."""
+    """Estimate the memory of each rank for `zoo train` with the same flags. It reads only the model's config.json."""
 
     device: Literal["cpu", "cuda"] | None = "cuda"
     """The kind of device to plan for."""
@@ -38,27 +44,42 @@ def run(settings: training.Settings) -> None:
     )
     batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
     count = sum(shape.numel() for shape in chosen.model.shapes.values())
+    print(
+        f"{printable(settings.model)}: {count:,} parameters, {buckets.rows(length)} × {length:,} tokens a step, "
+        f"{precision or 'float32'} products, on {size} {'GPU' if gpu else 'CPU process'}"
+        + ("" if size == 1 else "s" if gpu else "es")
+        + f"\n\n{'--remat':<22}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
+    )
+    fits = False
     with abstract_mesh(**axes) as mesh:
-        optimizer = make_optimizer(settings, chosen)
-        params = {name: torch.empty(shape, device="meta") for name, shape in chosen.model.shapes.items()}
-        over = mesh if settings.shard_params else None
-        state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=chosen.freeze)
-        held = held_bytes((state, batch))
-        print(
-            f"{printable(settings.model)}: {count:,} parameters, {buckets.rows(length)} × {length:,} tokens a step, "
-            f"{precision or 'float32'} products, on {size} {'GPU' if gpu else 'CPU process'}"
-            + ("" if size == 1 else "s" if gpu else "es")
-            + f"\n\n{'--remat':<22}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
-        )
-        fits = False
-        for policy in policies(gpu) if settings.remat == "auto" else [settings.remat]:
-            named = dataclasses.replace(settings, remat=policy, memory_limit=None, compile=True)
-            with torch.no_grad():
-                traced = make_step(named, chosen.model, optimizer, mesh)._step.trace(state, batch)
-            need = traced.peak_bytes(device="cuda" if gpu else "cpu", fused=settings.compile)
+        for policy, held, need in _estimates(settings, chosen, batch, mesh):
             first = not fits and settings.memory_limit is not None and held + need <= settings.memory_limit * GIB
             fits |= first
             sizes = "".join(f"{x / GIB:>9.2f}" for x in (held, need, held + need))
             print(f"{policy:<22}{sizes}" + "   the fastest within --memory-limit" * first, flush=True)
     if settings.memory_limit is not None and not fits:
         print(f"\nNone is within --memory-limit. {ADVICE}")
+
+
+def _estimates(
+    settings: training.Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
+) -> Iterator[tuple[Remat, int, int]]:
+    """Each policy, with the bytes of the state and the batch, and those of the step."""
+    frozen = set(matching(chosen.freeze, chosen.model.shapes, "parameter"))
+    (model, repeats), optimizer = sample(chosen.model, frozen), make_optimizer(settings, chosen)
+    params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
+    over = mesh if settings.shard_params else None
+    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen & params.keys())
+    layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
+    inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
+    layers = [layer[id(x)] for x in inputs]
+    held = held_bytes(batch) + sum(held_bytes(x) * repeats.get(n, 1) for x, n in zip(inputs, layers, strict=True))
+    gpu, latest = settings.device != "cpu", None
+    for policy in policies(gpu) if settings.remat == "auto" else [settings.remat]:
+        if policy in OFFLOADING and latest and latest[0] == OFFLOADING[policy]:
+            add_offloading(latest[1])
+        else:
+            named = dataclasses.replace(settings, remat=policy, memory_limit=None, compile=True)
+            with torch.no_grad():
+                latest = policy, make_step(named, model, optimizer, mesh)._step.trace(state, batch)
+        yield policy, held, peak_with_repeats(latest[1], layers, repeats, (settings.compile, gpu))

@@ -36,20 +36,24 @@ class _Launch(NamedTuple):
 
 def peak_bytes(graph: fx.Graph, target: Target, known: dict[int, int] | None = None) -> int:
     """The most that is held at once, results included and inputs left out."""
+    return max(held for _, held in timeline(graph, target, known))
+
+
+def timeline(graph: fx.Graph, target: Target, known: dict[int, int] | None = None) -> Iterator[tuple[_Launch, int]]:
+    """Each launch, and the bytes that are held while it runs."""
     launches = list(_launches(graph, target, {} if known is None else known, region=known is not None))
     launches.append(_Launch(set(map(_storage, graphs.outputs(graph))), {}))
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     live: dict[Node, int] = {}
-    held = peak = 0
+    held = 0
     for i, launch in enumerate(launches):
         dying = [live[node] for node in launch.reads if last[node] == i and node in live]
         made = sum(launch.makes.values())
-        peak = max(peak, held + launch.scratch + (0 if launch.reuses and made in dying else made))
+        yield launch, held + launch.scratch + (0 if launch.reuses and made in dying else made)
         live |= launch.makes
         held += made - sum(
             live.pop(node) for node in {*launch.reads, *launch.makes} if last[node] == i and node in live
         )
-    return peak
 
 
 def _storage(node: Node) -> Node:

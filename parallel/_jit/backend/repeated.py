@@ -1,0 +1,82 @@
+"""The peak memory of a deep model's step, from the trace of a few of its layers.
+
+Some of the traced layers stand for many. What such a layer only hands to its neighbour, like a weight that is gathered
+ahead or the gradient of its input, is there once however deep the model is. What waits while further blocks run, like
+a saved activation or a weight's gradient, is there once for each layer.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx
+from torch.fx import Node
+
+from layers._core import collecting_rarely
+from parallel._jit.backend.memory import Target, timeline
+from parallel._jit.ir import graphs
+from parallel._jit.ir.calls import REGION
+from parallel._jit.passes.offload import offload
+from parallel._jit.stages import Traced
+
+_WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
+
+
+@collecting_rarely()
+def peak_with_repeats(
+    traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int, int], target: tuple[bool, bool]
+) -> int:
+    """As `Traced.peak_bytes`, for the model in which each layer `n` is there `repeats[n]` times.
+
+    Args:
+        layers: for each of the leading inputs, the layer that it belongs to.
+        repeats: may not name the first two layers or the last two, which lack neighbours.
+        target: whether Inductor fuses operations, and whether the device is a GPU.
+    """
+    owners = _owners(traced._graph, layers)
+    launches, held = zip(*timeline(traced._graph, Target(*target)), strict=True)
+    last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
+    blocks = [i for i, launch in enumerate(launches) if any(_is_from_block(x, owners) for x in launch.makes)]
+    changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
+    for i, launch in enumerate(launches):
+        for node, size in launch.makes.items():
+            later = blocks[bisect.bisect_right(blocks, i) :]
+            waits = sum(j < last[node] and node not in launches[j].reads for j in later)
+            if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
+                changes[layer][i + 1] += size
+                changes[layer][last[node]] -= size
+    totals = list(held)
+    for layer, change in changes.items():
+        for i, waiting in enumerate(itertools.accumulate(change[:-1])):
+            # While a layer's own work runs, its copies are each at another stage. The layers at the ends bound that.
+            if not any(owners[node] == layer for node in (*launches[i].makes, *launches[i].reads)):
+                totals[i] += waiting * (repeats[layer] - 1)
+    return max(totals)
+
+
+def add_offloading(traced: Traced[Any]) -> None:
+    """Make it the graph that the same policy gives with offloading, which spares a trace. It is then only to measure."""
+    offload(traced._graph)
+
+
+def _owners(graph: fx.Graph, layers: Sequence[int | None]) -> dict[Node, int | None]:
+    """The layer whose work each node is: a block's by most of its inputs, and any other's by its largest input."""
+    owners: dict[Node, int | None] = dict.fromkeys(graph.nodes)
+    owners |= zip(graphs.placeholders(graph), layers, strict=False)
+    for node in graph.nodes:
+        if node.target is REGION:
+            votes = Counter(owners[x] for x in node.all_input_nodes if owners[x] is not None)
+            owners[node] = votes.most_common(1)[0][0] if votes else None
+        elif node.all_input_nodes:
+            owners[node] = owners[max(node.all_input_nodes, key=_elements)]
+    return owners
+
+
+def _elements(node: Node) -> int:
+    return sum(x.numel() for x in graphs.values(node))
+
+
+def _is_from_block(node: Node, owners: Mapping[Node, int | None]) -> bool:
+    return graphs.is_item(node) and graphs.source(node).target is REGION and owners[node] is not None

@@ -1,0 +1,56 @@
+"""A few of a model's layers that stand for all of them, so that `zoo plan` takes no longer for a deep one."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+import zoo
+from zoo._models.specs import layer_spec
+
+_ENDS = 2  # layers at each end, which `peak_with_repeats` cannot repeat
+
+
+class Sample(NamedTuple):
+    model: zoo.Model  # its parameters have the names that they have in the whole
+    repeats: dict[int, int]  # for the layers that stand for several
+
+
+def layer_of(name: str) -> int | None:
+    """Of a parameter, or of a path that has a parameter's name in it."""
+    return int(found[1]) if (found := re.search(r"\bblocks\.(\d+)\.", name)) else None
+
+
+def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
+    """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between."""
+    count, kept, repeats = model.config.layers, set[int](), {}
+    for layers in _by_kind(model, frozen):
+        between = [n for n in layers[1:-1] if _ENDS <= n < count - _ENDS]
+        kept |= set(layers) - set(between)
+        if between:
+            repeats[between[len(between) // 2]] = len(between)
+    return Sample(model._with_module(_only(model._module, sorted(kept | repeats.keys()))), repeats)
+
+
+def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:
+    decoder: Any = model._module
+    sources, kinds = getattr(decoder, "sources", None), defaultdict[Hashable, list[int]](list)
+    for n, block in enumerate(decoder.blocks):
+        weights = tuple((name, x.shape, f"blocks.{n}.{name}" in frozen) for name, x in block.named_parameters())
+        shares_keys = sources and sources.count(sources[n]) > 1 and (sources[n], sources[n] == n)
+        kinds[repr(layer_spec(model.config, n)), decoder.rope_of_block[n], weights, shares_keys].append(n)
+    return list(kinds.values())
+
+
+def _only(decoder: Any, layers: list[int]) -> nn.Module:
+    short, blocks = copy.copy(decoder), nn.ModuleList()
+    for n in layers:
+        blocks.add_module(str(n), decoder.blocks[n])
+    short._modules = decoder._modules | {"blocks": blocks}
+    short.rope_of_block = tuple(decoder.rope_of_block[n] for n in layers)
+    if hasattr(decoder, "sources"):  # of Gemma 4's shared keys and values
+        short.sources = tuple(layers.index(decoder.sources[n]) for n in layers)
+    return short
