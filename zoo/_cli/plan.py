@@ -11,7 +11,7 @@ import torch
 
 import parallel
 import zoo
-from layers._core import OFFLOADING, Remat, lift, tree_flatten_with_path
+from layers._core import OFFLOADING, Remat, lift, tree_flatten_with_path, tree_map
 from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
@@ -21,6 +21,8 @@ from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import printable
 from zoo._patterns import matching
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, policies
+
+_PARTS = 3  # of an accumulating step; each further one holds what the third does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +76,9 @@ def _estimates(
     inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
     layers = [layer[id(x)] for x in inputs]
     held = held_bytes(batch) + sum(held_bytes(x) * repeats.get(n, 1) for x, n in zip(inputs, layers, strict=True))
+    if settings.accumulate > _PARTS:
+        rows = len(batch.tokens) // settings.accumulate * _PARTS
+        batch, settings = tree_map(lambda x: x[:rows], batch), dataclasses.replace(settings, accumulate=_PARTS)
     gpu, latest = settings.device != "cpu", None
     for policy in policies(gpu) if settings.remat == "auto" else [settings.remat]:
         if policy in OFFLOADING and latest and latest[0] == OFFLOADING[policy]:
