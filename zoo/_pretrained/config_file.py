@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+import warnings
 from typing import Any
 
 import torch
@@ -9,20 +11,21 @@ import torch
 from zoo._errors import InputError, warn
 from zoo._models.config import Config
 from zoo._pretrained.families import find_family
+from zoo._pretrained.quantised import QUANTISED, block_sizes, unquantised
 from zoo._pretrained.rope import simplest
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.source import Source
+from zoo._pretrained.wrappers import TOKEN_IDS, text_settings, wrapped, wrapper_of
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 FORMAT = 1
+CARRIED = "carried"  # in `Config.extras`: where the weights are that were not loaded
 
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_QUANTISED = ("quantization_config", "quantization", "compression_config")
 _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
-_KEPT = (*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2)
+_KEPT = (*TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2)
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
 _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
@@ -48,8 +51,9 @@ _FIXED: dict[str, tuple] = {
 
 
 def read_config(source: Source, file: str = CONFIG, for_new_weights: bool = False) -> Config:
-    keys = {key: x for key, x in source.read_json(file).items() if not (for_new_weights and key in _QUANTISED)}
-    config = _parse(keys, f"{file} of {source.name}")
+    """Of the text model, where the checkpoint has more."""
+    keys = source.read_json(file)
+    config = _parse(unquantised(keys) if for_new_weights else keys, f"{file} of {source.name}")
     if dropout := [f"{key}={config.extras[key]}" for key in _DROPOUT if config.extras.get(key)]:
         warn(f"{source.name} sets {', '.join(dropout)}, but funczoo has no dropout.")
     if GENERATION in source.files:
@@ -57,32 +61,42 @@ def read_config(source: Source, file: str = CONFIG, for_new_weights: bool = Fals
     return config
 
 
-def write_config(config: Config, dtype: torch.dtype, eos_id: int | None) -> dict[str, str]:
-    """File name -> text. `eos_id` serves where the config records none."""
-    family = find_family(config.family, "The config")
-    dtype_name = str(dtype).removeprefix("torch.")
-    keys = family.write_config(config) | {
-        "architectures": [family.architecture],
-        "model_type": config.family,
-        "dtype": dtype_name,
-        "torch_dtype": dtype_name,
-        "funczoo_format": FORMAT,
-    }
-    # Null, not absent: transformers would fill in the family's ids, which mean nothing in another vocabulary.
-    extras = dict.fromkeys(_TOKEN_IDS) | config.extras
-    if extras["eos_token_id"] is None:
-        extras["eos_token_id"] = eos_id
-    if clash := sorted(extras.keys() & keys.keys()):
+def config_of(keys: dict[str, Any]) -> Config:
+    """For keys that were read before, and gave their warnings then."""
+    with warnings.catch_warnings(action="ignore"):
+        return _parse(keys, "the config to save")
+
+
+def write_config(
+    config: Config, dtype: torch.dtype, eos_id: int | None, beside: dict[str, Any] | None = None
+) -> dict[str, str]:
+    """File name -> text.
+
+    Args:
+        eos_id: serves where the config records none.
+        beside: the config.json of the checkpoint whose other weights are saved with this model's.
+    """
+    family, dtype_name = find_family(config.family, "The config"), str(dtype).removeprefix("torch.")
+    about = {"dtype": dtype_name, "torch_dtype": dtype_name, "funczoo_format": FORMAT}
+    keys = _own_keys(config, eos_id)
+    about_family = {"architectures": [family.architecture], "model_type": config.family}
+    if clash := sorted(config.extras.keys() & (family.write_config(config) | about | about_family).keys()):
         raise InputError(f"config.extras may not set {', '.join(clash)}, which the config decides. Remove that.")
-    generation = extras.pop("generation_config", None)
-    files = {CONFIG: keys | extras} | ({} if generation is None else {GENERATION: generation})
+    if beside and wrapper_of(beside):
+        keys = wrapped(unquantised(beside), _own_keys(config_of(beside), None), keys, dtype_name) | about
+    else:
+        keys |= about | about_family | {key: x for key, x in (beside or {}).items() if re.search("mtp|nextn", key)}
+    generation = config.extras.get("generation_config")
+    files = {CONFIG: keys} | ({} if generation is None else {GENERATION: generation})
     try:
         texts = {name: json.dumps(content, indent=2, sort_keys=True) + "\n" for name, content in files.items()}
     except (TypeError, ValueError) as error:
         raise InputError(f"config.extras must hold only what JSON can store: {error}.") from None
 
     # Reading it back catches any option that the family cannot express, including options added after the family.
-    wanted, stored = _effective(config), _effective(_parse(json.loads(texts[CONFIG]), "the config to save"))
+    written = json.loads(texts[CONFIG])
+    stored = _effective(config_of(written) if beside else _parse(written, "the config to save"))
+    wanted = _effective(config)
     if lost := [f"{name}={getattr(config, name)!r}" for name in wanted if wanted[name] != stored[name]]:
         raise InputError(
             f'A "{config.family}" checkpoint cannot express {", ".join(lost)}, so it would load as another model. '
@@ -91,13 +105,25 @@ def write_config(config: Config, dtype: torch.dtype, eos_id: int | None) -> dict
     return texts
 
 
+def _own_keys(config: Config, eos_id: int | None) -> dict[str, Any]:
+    # Null, not absent: transformers would fill in the family's ids, which mean nothing in another vocabulary.
+    extras = dict.fromkeys(TOKEN_IDS) | config.extras
+    if extras["eos_token_id"] is None:
+        extras["eos_token_id"] = eos_id
+    extras = {key: x for key, x in extras.items() if key not in ("generation_config", CARRIED)}
+    return find_family(config.family, "The config").write_config(config) | extras
+
+
 def _parse(values: dict[str, Any], origin: str) -> Config:
     settings = Settings(values, origin)
     if (version := settings.positive("funczoo_format", int, FORMAT)) > FORMAT:
         raise InputError(f"{origin} has funczoo_format {version}, but this version reads {FORMAT}. Upgrade funczoo.")
-    for key in _QUANTISED:
-        if settings.take([key]).get(key):
-            raise InputError(f'{origin} has a "{key}": the weights are quantised. Load the unquantised model.')
+    block_sizes(values, origin)  # refuses what cannot be dequantised
+    settings.take(QUANTISED)
+    if wrapper_of(values):
+        for key, implemented in _FIXED.items():
+            settings.only(key, *implemented)
+        settings = text_settings(unquantised(values), origin)
     name = settings.get("model_type", str)
     family = find_family(name, origin)
     settings.assume(family.defaults)

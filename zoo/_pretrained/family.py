@@ -46,6 +46,8 @@ class Family:
     prefix: str = "model."  # checkpoints saved without a head leave it out of their names
     # A regular expression for the whole names of stored tensors that are not weights.
     buffers: str = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+    # Likewise for weights that are not loaded, but that `save` carries along, as it does those named "mtp.*".
+    unused: Callable[[Config], str] = lambda config: ""
 
     def links(self, config: Config, shapes: Mapping[str, torch.Size]) -> list[Link]:
         """The links that cover the parameters `shapes`."""

@@ -2,11 +2,13 @@
 
 import functools
 import json
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -18,20 +20,38 @@ from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError
 from zoo._models.model import Model
+from zoo._pretrained.carried import Carried, follow_save, to_carry
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Link
 from zoo._pretrained.progress import progress
 from zoo._pretrained.source import read_json
-from zoo._pretrained.tensors import DTYPES, INDEX, SINGLE, is_shard_name
+from zoo._pretrained.tensors import DTYPES, INDEX, SINGLE, StoredTensor, Weight, is_shard_name
+from zoo._pretrained.wrappers import PROCESSOR_FILES, wrapper_of
 
 _SHARD_BYTES = 2_000_000_000  # one shard at a time is copied to the host
 
 
+class Piece(NamedTuple):
+    """Tensors that go into one shard together, and are only made when it is written."""
+
+    names: tuple[str, ...]
+    nbytes: int
+    make: Callable[[], Iterable[Tensor]]  # on the CPU, contiguous, and sharing no memory
+
+
 def save(
-    model: Model, params: Mapping[str, Tensor], folder: str | os.PathLike[str], *, tokenizer: Tokenizer | None = None
+    model: Model,
+    params: Mapping[str, Tensor],
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Tokenizer | None = None,
+    carry: bool | str | os.PathLike[str] = True,
 ) -> None:
     """Write a checkpoint that `zoo.load` and transformers load. It replaces one in `folder`; other files stay.
+
+    What `load` left in the model's checkpoint, such as a vision tower, is copied from there. `carry` names another
+    checkpoint to take it from, and False saves the text model alone.
 
     >>> import os, tempfile
     >>> model = zoo.Model(zoo.preset("tiny"))
@@ -41,30 +61,46 @@ def save(
     ['config.json', 'model.safetensors']
     """
     folder = Path(os.path.expanduser(folder))
-    check_savable(model, folder, tokenizer)
+    carried = check_savable(model, folder, tokenizer, carry)
     _check_plain(model)
     _check_params(model, params)
     dtype = functools.reduce(torch.promote_types, {p.dtype for p in params.values()})
-    texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None)
+    texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None, carried and carried.keys)
     links = find_family(model.config.family, "The config").links(model.config, model.shapes)
+    pieces, stale = [_of_link(link, params, carried) for link in links], _stale(folder, tokenizer is not None)
+    if carried:
+        pieces += [of_weight(name, weight, dtype) for name, weight in carried.weights().items()]
+        stale += PROCESSOR_FILES * bool(wrapper_of(carried.keys))
     try:
-        with staged(folder, CONFIG, _stale(folder, tokenizer is not None)) as new:
+        with staged(folder, CONFIG, stale) as new:
             for name, text in texts.items():
                 (new / name).write_text(text)
             if tokenizer:
                 tokenizer.save(new)
-            _write_weights(links, params, new, f"Saving {folder}")
+            if carried:
+                carried.copy_files(new)
+            write_weights(pieces, new, f"Saving {folder}")
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
+    if carried and carry is True:
+        follow_save(model.config, folder)
 
 
-def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None) -> None:
+def check_savable(
+    model: Model, folder: Path, tokenizer: Tokenizer | None = None, carry: bool | str | os.PathLike[str] = True
+) -> Carried | None:
     """Raise now what `save` would raise about these arguments, such as before a long run of training."""
     if not isinstance(model, Model):
         raise InputError(f"Only a zoo.Model has a checkpoint format, got {type(model).__name__}. Use safetensors.")
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         raise InputError(f"tokenizer must come from zoo.load_tokenizer, got {type(tokenizer).__name__}.")
-    write_config(model.config, torch.float32, None)
+    carried = to_carry(model.config, carry, folder)
+    write_config(model.config, torch.float32, None, carried and carried.keys)
+    _check_folder(folder)
+    return carried
+
+
+def _check_folder(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file. Name a folder to save to.")
@@ -114,32 +150,42 @@ def _stale(folder: Path, with_tokenizer: bool) -> list[str]:
     return names
 
 
-def _write_weights(links: list[Link], params: Mapping[str, Tensor], folder: Path, title: str) -> None:
+def _of_link(link: Link, params: Mapping[str, Tensor], carried: Carried | None) -> Piece:
+    def make() -> Iterable[Tensor]:  # always a copy: safetensors refuses tensors that are strided or share memory
+        tensors = link.store(params).values()
+        return (x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for x in tensors)
+
+    names = tuple(map(carried.spelt, link.stored)) if carried else link.stored
+    return Piece(names, sum(params[name].nbytes for name in link.params), make)
+
+
+def of_weight(name: str, weight: Weight, dtype: torch.dtype) -> Piece:
+    """`dtype` is for a weight that was quantised. Any other stays as it is stored."""
+    if isinstance(weight, StoredTensor):
+        return Piece((name,), weight.nbytes, lambda: [weight.read()])
+    return Piece((name,), math.prod(weight.shape) * dtype.itemsize, lambda: [weight.read_as(dtype).contiguous()])
+
+
+def write_weights(pieces: list[Piece], folder: Path, title: str) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory  # slow to import
 
-    # Links are split in place of tensors, so that a fused weight is only put together when its shard is written.
-    def size(link: Link) -> int:
-        return sum(params[name].nbytes for name in link.params)
-
-    by_name = {link.stored[0]: link for link in links}
+    by_name = {piece.names[0]: piece for piece in pieces}
     split = split_state_dict_into_shards_factory(
-        by_name, get_storage_size=size, filename_pattern="model{suffix}.safetensors", max_shard_size=_SHARD_BYTES
+        by_name,
+        get_storage_size=lambda piece: piece.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
     )
     with progress(title, split.metadata["total_size"]) as advance:
         for file, names in split.filename_to_tensors.items():
-            _write_shard(shard := [by_name[name] for name in names], params, folder / file)
-            advance(sum(map(size, shard)))
+            _write_shard(shard := [by_name[name] for name in names], folder / file)
+            advance(sum(piece.nbytes for piece in shard))
     if split.is_sharded:
-        files = {name: split.tensor_to_filename[link.stored[0]] for link in links for name in link.stored}
+        files = {name: split.tensor_to_filename[piece.names[0]] for piece in pieces for name in piece.names}
         index = {"metadata": split.metadata, "weight_map": files}
         (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
-def _write_shard(links: list[Link], params: Mapping[str, Tensor], path: Path) -> None:
-    # Always a copy: safetensors refuses tensors that are strided or share memory.
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for link in links
-        for name, tensor in link.store(params).items()
-    }
+def _write_shard(pieces: list[Piece], path: Path) -> None:
+    tensors = {name: x for piece in pieces for name, x in zip(piece.names, piece.make(), strict=True)}
     save_file(tensors, path, metadata={"format": "pt"})

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
+from zoo._data.read.media import media_check
 from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error
 from zoo._data.read.records import Chat, Pair, Record
 from zoo._data.read.rows import cell, chat_of, is_chat, pair_of, parsed, plain, token_ids
@@ -65,6 +66,7 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
+    check_media = media_check(origin, (*prompt, column), named=columns.text is not None)
     cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
     only_chats = any(is_chat(value) or (isinstance(value, str) and _MESSAGES.match(value)) for value in cells)
     synonyms = {name: _SYNONYMS[plain(name)] for row in sample for name in row.value if plain(name) in _SYNONYMS}
@@ -86,6 +88,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
             raise InputError(f"{place} is the text {value!r:.60}, but other records have chats there. Make it a chat.")
         if isinstance(value, Chat | Pair) and not columns.released:
             check(row, where)
+        if not columns.released:
+            check_media(row, value, where)
         yield Record(value, place, size)
 
 

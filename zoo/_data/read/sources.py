@@ -17,6 +17,7 @@ from zoo._data.read import hub
 from zoo._data.read.columns import Columns, documents_of
 from zoo._data.read.decoding import compressed
 from zoo._data.read.files import file_format, find_files, names_files, standard_library
+from zoo._data.read.media import refuse_in_messages
 from zoo._data.read.reading import is_utf8, read_dataset, read_files
 from zoo._data.read.records import Labelled, Reading, Record, document
 from zoo._data.read.rows import chat_of, is_chat
@@ -182,6 +183,8 @@ def _list(items: list[Any], columns: Columns) -> Documents:
         read: Read = partial(documents_of, records, "the list", columns)
         return Documents(read, lambda: [read])
     records = [Record(chat_of({}, value, where) if is_chat(value) else value, where) for value, where, _ in records]
+    for value, where, _ in records if not columns.released else ():
+        refuse_in_messages(value, where)
     return Documents(records.__iter__, lambda: [records.__iter__], plain="a list of documents")
 
 

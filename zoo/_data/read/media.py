@@ -1,0 +1,74 @@
+"""Images, video and sound beside the text. Trained without them, a model would learn to describe what is not there."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from zoo._data.read.records import Chat, Pair
+from zoo._data.read.rows import is_blank, plain
+from zoo._errors import InputError, warn
+
+_COLUMN = re.compile(
+    r"(image|img|picture|photo|video|audio)s?([_ ]?(\d+|(url|path|file|filename|name|byte|list)s?|base64|data))?"
+    r"|pixel_values(_videos)?|input_features"
+)
+# What the common formats and chat templates put where an image goes.
+_PLACEHOLDER = re.compile(
+    r"<(image|video|audio)( ?\d+)?>|<start_of_(image|audio)>|<\|(image|video|audio)(_pad|_\d+)?\|>|\[IMG\]"
+)
+
+
+def media_check(origin: str, used: Collection[str], named: bool) -> Callable[[Mapping[str, Any], Any, str], None]:
+    """A function of (row, its document, where) that refuses a document which needs the row's media.
+
+    A plain text, such as an article, stands without its picture, unless it marks the picture's place. It gets a warning,
+    unless the user `named` its column.
+    """
+    warned = named
+
+    def check(row: Mapping[str, Any], document: Any, where: str) -> None:
+        nonlocal warned
+        refuse_in_messages(document, where)
+        if not (found := _media(row, used)):
+            return
+        marks_place = isinstance(document, str) and _PLACEHOLDER.search(document)
+        if marks_place or isinstance(document, Chat | Pair) or plain(found).startswith("pixel_values"):
+            raise _refusal(where, f"the column {found!r}", found)
+        if not warned:
+            warned = True
+            warn(
+                f"{origin} has {_kind(found)} in the column {found!r}, and only its text is used. If that is meant, "
+                "name the text's column with --text-column."
+            )
+
+    return check
+
+
+def refuse_in_messages(document: Any, where: str) -> None:
+    """Ollama's format has a message's images beside its content."""
+    for message in document.messages if isinstance(document, Chat) else ():
+        if isinstance(message, Mapping) and (found := _media(message, ())):
+            raise _refusal(where, f"a message's {found!r}", found)
+
+
+def _media(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
+    return next((x for x in fields if _COLUMN.fullmatch(plain(x)) and x not in used and _holds_any(fields[x])), None)
+
+
+def _holds_any(value: Any) -> bool:
+    if isinstance(value, list | tuple | Mapping):
+        return any(map(_holds_any, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, str):  # as CSV spells an empty cell
+        return plain(value) not in ("", "[]", "null", "none", "nan", "false", "0")
+    return not is_blank(value) and not (isinstance(value, int) and value == 0)
+
+
+def _kind(name: str) -> str:
+    return "video" if "video" in plain(name) else "audio" if re.match("audio|input_", plain(name)) else "images"
+
+
+def _refusal(where: str, place: str, name: str) -> InputError:
+    return InputError(
+        f"{where} has {_kind(name)} in {place}, and funczoo trains on text only. Remove the records that have any or, "
+        f"if the text stands without them, remove {name!r}."
+    )
