@@ -55,6 +55,8 @@ def write(folder, config=None, shard="1GB", **options):
     for name, buffer in oracle.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
+        elif name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
     oracle.save_pretrained(folder, max_shard_size=shard)
     return oracle
 

@@ -3,23 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import torch
 
 import parallel
 import zoo
-from layers._core import OFFLOADING, Remat, lift, tree_flatten_with_path, tree_map
+from layers._core import OFFLOADING, Remat, is_balancing_bias, lift, tree_flatten_with_path, tree_map
 from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
 from zoo._cli.model import ModelChoice, choose_model
 from zoo._cli.sample import layer_of, sample
 from zoo._cli.step import make_optimizer, make_step
-from zoo._errors import printable
+from zoo._errors import InputError, printable
+from zoo._models.presets import PRESETS
 from zoo._patterns import matching
+from zoo._pretrained.config_file import find_config
+from zoo._pretrained.wrappers import wrapper_of
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, policies
 
 _PARTS = 3  # of an accumulating step; each further one holds what the third does
@@ -39,15 +42,16 @@ def run(settings: training.Settings) -> None:
     axes, gpu = settings._axes() or {"data": 1}, settings.device != "cpu"
     length, size = buckets.lengths[-1], math.prod(axes.values())
     # The model and the step are traced on tensors that have shapes and no memory.
+    settings, has_vision = _from_config_alone(settings)
     chosen = choose_model(settings, 0, device="meta")
     precision = settings.precision or ("bfloat16" if gpu else None)
     settings = dataclasses.replace(
         settings, lr=chosen.default_lr, warmup_steps=0, cooldown_steps=None, precision=precision
     )
     batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
-    count = sum(shape.numel() for shape in chosen.model.shapes.values())
+    count = f"{_count(chosen.model):,} parameters{' in its text model' * has_vision}"
     print(
-        f"{printable(settings.model)}: {count:,} parameters, {buckets.rows(length)} × {length:,} tokens a step, "
+        f"{printable(settings.model)}: {count}, {buckets.rows(length)} × {length:,} tokens a step, "
         f"{precision or 'float32'} products, on {size} {'GPU' if gpu else 'CPU process'}"
         + ("" if size == 1 else "s" if gpu else "es")
         + f"\n\n{'--remat':<22}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
@@ -57,10 +61,27 @@ def run(settings: training.Settings) -> None:
         for policy, held, need in _estimates(settings, chosen, batch, mesh):
             first = not fits and settings.memory_limit is not None and held + need <= settings.memory_limit * GIB
             fits |= first
-            sizes = "".join(f"{x / GIB:>9.2f}" for x in (held, need, held + need))
+            sizes = "".join(f" {x / GIB:>8.2f}" for x in (held, need, held + need))
             print(f"{policy:<22}{sizes}" + "   the fastest within --memory-limit" * first, flush=True)
     if settings.memory_limit is not None and not fits:
         print(f"\nNone is within --memory-limit. {ADVICE}")
+
+
+def _from_config_alone(settings: training.Settings) -> tuple[training.Settings, bool]:
+    """With bytes for a tokenizer that is not there, and whether the checkpoint has more than a text model."""
+    if settings.model.lower() not in PRESETS:
+        with suppress(InputError):  # choosing the model raises it again, with more advice
+            source, file = find_config(settings.model, settings.revision)
+            tokenizer = settings.tokenizer or (None if "tokenizer.json" in source.files else "bytes")
+            return dataclasses.replace(settings, tokenizer=tokenizer), bool(wrapper_of(source.read_json(file)))
+    return settings, False
+
+
+def _count(model: zoo.Model) -> int:
+    """As transformers counts: without what no gradient moves, which it holds as buffers."""
+    shapes = model.shapes
+    fixed = {name for name in shapes if is_balancing_bias(name, shapes) or name.endswith(".constant_gain")}
+    return sum(shape.numel() for name, shape in shapes.items() if name not in fixed)
 
 
 def _estimates(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from layers import Context, Embedding, Experts, Linear, Logits
 from zoo._models.block import Block
 from zoo._models.config import Config, Part
-from zoo._models.experts import EXPERT_LOAD
+from zoo._models.experts import EXPERT_LOAD, name_load
 from zoo._models.specs import layer_spec, norm_spec
 
 Angles = tuple[Tensor, Tensor] | None
@@ -51,8 +51,9 @@ class Decoder(nn.Module):
 
     def _through_blocks(self, x: Tensor, tokens: Tensor, context: Context, angles: list[Angles]) -> Tensor:
         """The residual stream [..., T, dim], from the embeddings on."""
-        for block, own in zip(self.blocks, angles, strict=True):
+        for n, (block, own) in enumerate(zip(self.blocks, angles, strict=True)):
             x = context.block(block, x, context, own)
+            name_load(context, n)
         return x
 
     def _for_head(self, x: Tensor, context: Context) -> Tensor:

@@ -61,8 +61,11 @@ class Carried(NamedTuple):
 
     def note(self) -> dict[str, Any]:
         """All that finds them again, as JSON."""
-        place = {"folder": str(self.source.folder.resolve()), "name": self.source.name, "commit": self.source.commit}
-        return place | {"config": self.keys, "files": self.files(), "digest": self.digest()}
+        return place_of(self.source) | {"config": self.keys, "files": self.files(), "digest": self.digest()}
+
+
+def place_of(source: Source) -> dict[str, Any]:
+    return {"folder": str(source.folder.resolve()), "name": source.name, "commit": source.commit}
 
 
 def is_carried(keys: dict[str, Any], config: Config) -> Callable[[str], object]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from zoo._pretrained.families import find_family
 from zoo._pretrained.quantised import QUANTISED, block_sizes, unquantised
 from zoo._pretrained.rope import simplest
 from zoo._pretrained.settings import Settings
-from zoo._pretrained.source import Source
+from zoo._pretrained.source import Source, find
 from zoo._pretrained.wrappers import TOKEN_IDS, text_settings, wrapped, wrapper_of
 
 CONFIG = "config.json"
@@ -26,6 +27,8 @@ _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
 _KEPT = (*TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2)
+_KEPT += "num_nextn_predict_layers", "num_mtp_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"
+_KEPT += ("mamba_ssm_cache_dtype",)
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.
 _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
@@ -48,6 +51,13 @@ _FIXED: dict[str, tuple] = {
     "pruned_heads": ({},),
     "transformers_weights": (),
 }
+
+
+def find_config(name: str, revision: str | None) -> tuple[Source, str]:
+    """Where a config is enough, `name` may be the JSON file itself. Gives its checkpoint and its name there."""
+    path = Path(name).expanduser()
+    name, file = (str(path.parent), path.name) if path.is_file() else (name, CONFIG)
+    return find(name, revision, file), file
 
 
 def read_config(source: Source, file: str = CONFIG, for_new_weights: bool = False) -> Config:
@@ -147,7 +157,8 @@ def _effective(config: Config) -> dict[str, Any]:
     fields["expert_layers"] = [config._has_experts(n) for n in range(config.layers)]
     fields["expert_dim"] = config.experts and (config.expert_dim or config.mlp_dim)
     fields["mixers"] = [config._mixer(n) for n in range(config.layers)]
-    sizes = config._mixer_sizes() if set(fields["mixers"]) != {"attention"} else (None,) * 4
+    fields["mlps"] = [config._mlp(n) for n in range(config.layers)]
+    sizes = config._mixer_sizes() if {"mamba2", "delta_net"} & set(fields["mixers"]) else (None,) * 4
     fields |= zip(("mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"), sizes, strict=True)
     fields["rope"] = [rope and simplest(rope) for rope in config._ropes()]
     fields["attention_scale"] = f"{config.attention_scale or config.head_dim**-0.5:.12g}"  # stored as 1 / its square

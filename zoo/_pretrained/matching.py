@@ -47,12 +47,12 @@ def match(config: Config, source: Source) -> tuple[Model, Plan]:
     found = regrouped(found, wanted, source.name)
 
     # Files hold a tied weight under either name, or both.
-    if config.tie_embeddings and (twin := found.pop(head, None)):
-        if (first := found.setdefault(embed, twin)) is not twin and not first.equals(twin):
-            raise InputError(
-                f"{source.name} ties its embeddings, but {twin.name} differs from {first.name}. "
-                f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
-            )
+    twin = found.pop(head, None) if config.tie_embeddings else None
+    if twin and (first := found.setdefault(embed, twin)) is not twin and not first.equals(twin):
+        raise InputError(
+            f"{source.name} ties its embeddings, but {twin.name} differs from {first.name}. "
+            f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
+        )
     _check(found, wanted, family, source.name)
     return model, [(link, [found[name] for name in link.stored]) for link in links]
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,8 +24,7 @@ _ADVICE = "Only FP8 and gpt-oss's MXFP4 are dequantised. Load the unquantised mo
 _SCALES = "{name}_scale_inv", "{name}_scale", "{module}.scale", "{module}.qscale_weight"
 _SCALE_DTYPES = {*DTYPES, "U8", "F8_E8M0"}  # the last two hold exponents
 # For kernels that quantise activations or the cache, as ours do not.
-_ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "qscale_act", "output_scale")
-_ACTIVATION_SCALES += (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale")  # type: ignore[assignment]
+_ACTIVATION_SCALES = re.compile(r".*[._]((input|output|activation|q|k|v|kv|prob)_scale(_ub)?|qscale_act)")
 _E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # FP4's magnitudes; its top bit is the sign
 _GROUP = 32  # MXFP4 values that share an exponent
 
@@ -99,11 +99,12 @@ def dequantised(
             found[name] = _float8(x, tensors[scale], blocks, origin)
             del found[scale]
         elif x.dtype == "U8" and name.endswith("_proj_blocks"):
-            if (scale := f"{(weight := name.removesuffix('_blocks'))}_scales") in found and weight not in found:
+            weight = name.removesuffix("_blocks")
+            if (scale := f"{weight}_scales") in found and weight not in found:
                 found[weight] = _mxfp4(x, tensors[scale], origin)
                 del found[name], found[scale]
     if len(found) < len(tensors) or unquantised(keys) != keys:
-        found = {name: x for name, x in found.items() if not name.endswith(_ACTIVATION_SCALES)}
+        found = {name: x for name, x in found.items() if not _ACTIVATION_SCALES.fullmatch(name)}
     plain = DTYPES.keys() | (INDICES.keys() if buffers else set())
     if odd := [
         f"{name} ({x.dtype})" for name, x in found.items() if isinstance(x, StoredTensor) and x.dtype not in plain
@@ -117,7 +118,7 @@ def dequantised(
 
 @dataclass(frozen=True)
 class _Float8(Weight):
-    """Matrices [..., rows, columns], with a scale for each block. Those at the bottom and the right may be cut short."""
+    """Matrices [..., rows, columns], with a scale for each block. Those at the edges may be cut short."""
 
     values: StoredTensor
     scales: StoredTensor  # [..., blocks down, blocks across]

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from layers._core import some
+from layers._core import is_balancing_bias, some
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError
@@ -64,7 +64,9 @@ def save(
     carried = check_savable(model, folder, tokenizer, carry)
     _check_plain(model)
     _check_params(model, params)
-    dtype = functools.reduce(torch.promote_types, {p.dtype for p in params.values()})
+    dtype = functools.reduce(
+        torch.promote_types, {p.dtype for n, p in params.items() if not is_balancing_bias(n, params)}
+    )
     texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None, carried and carried.keys)
     links = find_family(model.config.family, "The config").links(model.config, model.shapes)
     pieces, stale = [_of_link(link, params, carried) for link in links], _stale(folder, tokenizer is not None)

@@ -88,7 +88,7 @@ def text_settings(keys: dict[str, Any], origin: str) -> Settings:
 
 
 def tie_is_in_doubt(keys: dict[str, Any], family: str) -> bool:
-    """transformers 4 goes by the text model's key, and 5 by the outer one, but unties weights that it finds to differ."""
+    """transformers 4 goes by the text model's key, and 5 by the outer one, unless the two weights differ."""
     if not (wrapper := wrapper_of(keys)) or keys.get(_TIE) is False:
         return False
     assumed = keys.get(_TIE, find_family(family, "The config").defaults[_TIE])
@@ -96,7 +96,7 @@ def tie_is_in_doubt(keys: dict[str, Any], family: str) -> bool:
 
 
 def wrapped(keys: dict[str, Any], before: dict[str, Any], now: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """The config.json `keys`, with only what has changed. `before` and `now` are what the text model alone would write."""
+    """The config.json `keys`, with what has changed from `before` to `now`, which are the text model's own keys."""
     wrapper, text = WRAPPERS[keys["model_type"]], dict(keys[_TEXT])
     outer = {key: x for key, x in keys.items() if key != "auto_map"} | {"architectures": [wrapper.architecture]}
     changed = {key: now.get(key) for key in before | now if before.get(key) != now.get(key)}

@@ -57,7 +57,7 @@ def peak_with_repeats(
 
 
 def add_offloading(traced: Traced[Any]) -> None:
-    """Make it the graph that the same policy gives with offloading, which spares a trace. It is then only to measure."""
+    """Make it the graph that the same policy gives with offloading, which spares a trace. It may not be compiled."""
     offload(traced._graph)
 
 

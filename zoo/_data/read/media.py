@@ -21,8 +21,8 @@ _PLACEHOLDER = re.compile(
 def media_check(origin: str, used: Collection[str], named: bool) -> Callable[[Mapping[str, Any], Any, str], None]:
     """A function of (row, its document, where) that refuses a document which needs the row's media.
 
-    A plain text, such as an article, stands without its picture, unless it marks the picture's place. It gets a warning,
-    unless the user `named` its column.
+    A plain text, such as an article, stands without its picture, unless it marks the picture's place. It gets a
+    warning, unless the user `named` its column.
     """
     warned = named
 

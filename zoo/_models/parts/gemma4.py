@@ -30,6 +30,7 @@ class Gemma4(Wiring):
 
     def decoder(self, config: Config) -> nn.Module:
         usual = config.norm_placement == "both" and not (config.parallel_residual or config.shared_expert_dim)
+        usual = usual and config.routing is None and (config.mlp_gated or not config.experts)
         if not (usual and config.mlps == (None,) and all(isinstance(x, Gemma4Attention) for x in config.mixers)):
             raise InputError("Gemma 4's wiring needs its own mixers, MLPs and norms. Leave those fields as they were.")
         if self.embedding_dim and self.embedding_rows < config.vocab_size:

@@ -2,9 +2,11 @@
 
 from zoo._errors import InputError
 from zoo._pretrained.families import (
+    deepseek_v3,
     gemma2,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt2,
     gpt_neox,
     gpt_oss,
@@ -15,6 +17,7 @@ from zoo._pretrained.families import (
     ministral3,
     mistral,
     mixtral,
+    nemotron_h,
     olmo2,
     olmo3,
     phi3,
@@ -27,10 +30,13 @@ from zoo._pretrained.families import (
 from zoo._pretrained.family import Family
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
     "gemma2": gemma2.GEMMA2,
     "gemma3_text": gemma3.GEMMA3,
     "gemma4_text": gemma4.GEMMA4,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4_moe_lite": deepseek_v3.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt_oss": gpt_oss.GPT_OSS,
@@ -41,6 +47,7 @@ FAMILIES: dict[str, Family] = {
     "ministral3": ministral3.MINISTRAL3,
     "mistral": mistral.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
     "olmo2": olmo2.OLMO2,
     "olmo3": olmo3.OLMO3,
     "phi3": phi3.PHI3,
