@@ -29,6 +29,8 @@ from parallel._sharding.layouts import Layout
 
 # Half-precision results of this many hops are added to the float32 total in one pass, which reads a third as much.
 _HOPS_A_PASS = 4
+# A trace on an abstract mesh never runs, and more hops than these would hold no more memory.
+_HOPS_TO_MEASURE = 2 * _HOPS_A_PASS
 
 
 class Hop(NamedTuple):
@@ -53,8 +55,8 @@ class Ring(NamedTuple):
     def hops(self) -> int:
         """Counting a rank's own keys. In the contiguous layout, a short look back needs only the nearest ranks."""
         (ranks, length), (back, ahead) = self.layout.table.shape, self.reach
-        if self.axis.number.device.type == "meta":  # an abstract mesh only measures, and more hops hold no more
-            ranks = min(ranks, 2 * _HOPS_A_PASS)
+        if self.axis.number.device.type == "meta":
+            ranks = min(ranks, _HOPS_TO_MEASURE)
         if self.layout.name == "contiguous" and ahead == 0 and back < math.inf:
             return min(ranks, 1 + math.ceil(back / length))
         return ranks

@@ -61,7 +61,7 @@ def save(
     ['config.json', 'model.safetensors']
     """
     folder = Path(os.path.expanduser(folder))
-    carried = check_savable(model, folder, tokenizer, carry)
+    carried = _checked(model, folder, tokenizer, carry)
     _check_plain(model)
     _check_params(model, params)
     dtype = functools.reduce(
@@ -88,10 +88,14 @@ def save(
         follow_save(model.config, folder)
 
 
-def check_savable(
-    model: Model, folder: Path, tokenizer: Tokenizer | None = None, carry: bool | str | os.PathLike[str] = True
-) -> Carried | None:
+def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None) -> None:
     """Raise now what `save` would raise about these arguments, such as before a long run of training."""
+    _checked(model, folder, tokenizer, carry=True)
+
+
+def _checked(
+    model: Model, folder: Path, tokenizer: Tokenizer | None, carry: bool | str | os.PathLike[str]
+) -> Carried | None:
     if not isinstance(model, Model):
         raise InputError(f"Only a zoo.Model has a checkpoint format, got {type(model).__name__}. Use safetensors.")
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):

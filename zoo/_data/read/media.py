@@ -1,5 +1,6 @@
 """Images, video and sound beside the text. Trained without them, a model would learn to describe what is not there."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -52,7 +53,12 @@ def refuse_in_messages(document: Any, where: str) -> None:
 
 
 def _media(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
-    return next((x for x in fields if _COLUMN.fullmatch(plain(x)) and x not in used and _holds_any(fields[x])), None)
+    return next((x for x in fields if _names_media(x) and x not in used and _holds_any(fields[x])), None)
+
+
+@functools.lru_cache(maxsize=1024)  # it is asked for each key of each message
+def _names_media(name: Any) -> bool:
+    return bool(_COLUMN.fullmatch(plain(name)))
 
 
 def _holds_any(value: Any) -> bool:

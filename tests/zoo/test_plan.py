@@ -1,0 +1,83 @@
+"""`zoo plan` from a config alone, and its short cuts against the whole trace."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+
+from parallel._sharding import ring
+from tests.zoo.published import TEXT, VISION, with_vision
+from tests.zoo.test_families import CASES
+from zoo._cli import plan
+from zoo._cli.main import run
+from zoo._cli.sample import Sample
+
+LLAMA = dict(model_type="llama", vocab_size=2000, hidden_size=256, intermediate_size=1024, num_attention_heads=4)
+HYBRID = dict(LLAMA, model_type="qwen3_5_moe_text", num_experts=4, num_experts_per_tok=2, head_dim=64)
+HYBRID |= dict(full_attention_interval=3, linear_num_key_heads=2, linear_num_value_heads=2)
+SHARING = dict(LLAMA, model_type="gemma4_text", head_dim=32, global_head_dim=64, hidden_size_per_layer_input=16)
+SHARING |= dict(layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 7, num_kv_shared_layers=12)
+
+
+@pytest.fixture
+def planned(tmp_path, capsys, monkeypatch):
+    """(config, flags) -> the first line, and the state and the step of each policy in KiB."""
+    monkeypatch.setattr(plan, "GIB", 1024)
+
+    def planned(keys, flags="", file="config.json"):
+        (tmp_path / file).write_text(json.dumps(keys))
+        run("plan", ["--model", str(tmp_path if file == "config.json" else tmp_path / file), *flags.split()])
+        title, _, table = capsys.readouterr().out.partition("\n")
+        return title, {x[0]: (float(x[1]), float(x[2])) for x in re.findall(r"^(\w+) +([\d.]+) +([\d.]+)", table, re.M)}
+
+    return planned
+
+
+@pytest.fixture
+def title(planned, monkeypatch):
+    monkeypatch.setattr(plan, "_estimates", lambda *args: [])
+    return lambda *args, **kwargs: planned(*args, **kwargs)[0]
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_with_vision_it_counts_the_text_model_as_transformers_does(title, name):
+    with torch.device("meta"):
+        model = with_vision(name)
+    count = sum(p.numel() for p in {*model.model.language_model.parameters(), model.lm_head.weight})
+    assert f": {count:,} parameters in its text model," in title(model.config.to_diff_dict())
+
+
+def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
+    config = transformers.AutoConfig.for_model("glm4_moe", **CASES["glm4_moe"])
+    count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    keys = config.to_diff_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    assert f": {count:,} parameters," in title(keys, file="glm.json")
+    assert "parameters," in title(dict(TEXT, model_type="llama"), "--lora-rank 2 --add-tokens <call>")
+
+
+@pytest.mark.quick("offloading")
+@pytest.mark.parametrize(
+    ("keys", "layers", "flags", "policies"),
+    [
+        (LLAMA, 7, "--max-length 2048", ["offload"]),
+        (LLAMA, 8, "--max-length 4096 --mesh seq=2", ["none", "keep_attention_offload"]),
+        (LLAMA, 8, "--max-length 64 --tokens-per-step 128 --mesh data=2 --optimizer muon", ["full"]),
+        (LLAMA, 8, "--max-length 4096 --lora-rank 4 --mesh heads=2", ["none", "offload"]),
+        (LLAMA, 9, "--max-length 64 --tokens-per-step 320 --accumulate 5 --freeze blocks.[0-3].*", ["keep_attention"]),
+        (LLAMA, 2, "--max-length 65536 --mesh seq=16", ["full"]),
+        (HYBRID, 15, "--max-length 4096", ["none", "full"]),
+        (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),
+    ],
+    ids=["offloading", "ring", "muon", "lora", "parts", "long ring", "hybrid", "shared keys"],
+)
+def test_a_few_layers_hops_and_parts_give_the_estimate_of_all(planned, keys, layers, flags, policies, monkeypatch):
+    keys = keys | {"num_hidden_layers": layers, "num_key_value_heads": 2}
+    monkeypatch.setattr(plan, "policies", lambda gpu: [x for p in policies for x in (plan.OFFLOADING.get(p), p) if x])
+    quick = planned(keys, flags)[1]
+    monkeypatch.setattr(plan, "sample", lambda model, frozen: Sample(model, {}))
+    monkeypatch.setattr(plan, "_PARTS", 1000)
+    monkeypatch.setattr(ring, "_HOPS_TO_MEASURE", 1000)
+    for policy in policies:
+        assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)
