@@ -26,7 +26,7 @@ def documents(source, **options):
         ({"messages": CHAT, "images": ["cat.png"]}, "images in the column 'images'"),
         ({"messages": CHAT, "Image_1": {"bytes": b"PNG", "path": None}}, "images in the column 'Image_1'"),
         ({"prompt": "What?", "completion": "A cat.", "image_url": "cat.png"}, "column 'image_url'"),
-        ({"instruction": "Say.", "output": "Miaow.", "audios": ["cat.wav"]}, "audio in the column 'audios'"),
+        ({"prompt": "Say.", "completion": "Miaow.", "audios": ["cat.wav"]}, "audio in the column 'audios'"),
         ({"text": "<image>\nA cat.", "image": "cat.png"}, "images in the column 'image'"),
         ({"input_ids": [1, 2], "pixel_values": [[0.0, 0.5]]}, "column 'pixel_values'"),
         ({"messages": OLLAMA}, "images in a message's 'images'"),

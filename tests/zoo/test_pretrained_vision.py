@@ -322,7 +322,7 @@ def test_a_run_keeps_its_own_copy_for_every_export(source, oracle, capsys, monke
     for folder in ("elsewhere/adapter", "adapter"):
         agree(peft.PeftModel.from_pretrained(read("moved"), folder), *zoo.load("merged"))
 
-    shutil.rmtree("elsewhere/model/carried")
+    shutil.rmtree("elsewhere/model-files/carried")
     with pytest.raises(SystemExit):
         run("export", "elsewhere --out other".split())
     assert "has gone" in (message := capsys.readouterr().err) and "--model for zoo export" in message

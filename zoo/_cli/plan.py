@@ -25,7 +25,7 @@ from zoo._pretrained.config_file import find_config
 from zoo._pretrained.wrappers import wrapper_of
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, policies
 
-_PARTS = 3  # of an accumulating step; each further one holds what the third does
+_PARTS = 4  # of an accumulating step; more would hold no more
 
 
 @dataclass(frozen=True, kw_only=True)

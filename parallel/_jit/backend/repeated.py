@@ -51,7 +51,7 @@ def peak_with_repeats(
     for layer, change in changes.items():
         for i, waiting in enumerate(itertools.accumulate(change[:-1])):
             # While a layer's own work runs, its copies are each at another stage. The layers at the ends bound that.
-            if not any(owners[node] == layer for node in (*launches[i].makes, *launches[i].reads)):
+            if not any(owners[node] == layer for node in launches[i].makes):
                 totals[i] += waiting * (repeats[layer] - 1)
     return max(totals)
 
