@@ -171,7 +171,7 @@ def test_mxfp4_equals_the_dequantisation_of_transformers(dtype, tmp_path):
     oracle = dequantised_by_transformers(tmp_path, dtype, kind="Mxfp4Config")
     assert_close(read(tmp_path / "out").state_dict(), oracle.state_dict(), **EXACT)
     edit_tensors(tmp_path, lambda t: {key: x[:, 1:].contiguous() if "_scales" in key else x for key, x in t.items()})
-    with pytest.raises(InputError, match="proj_blocks.*a byte of scale for each 16"):
+    with pytest.raises(InputError, match=r"proj_blocks.*a byte of scale for each 16"):
         zoo.load(tmp_path)
 
 
@@ -215,7 +215,8 @@ def test_scales_that_do_not_fit_are_refused(change, message, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_dequantising_takes_little_memory_beside_the_result(name, tmp_path):
+def test_dequantising_takes_little_memory_beside_the_result(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")  # so that these small tensors are freed as real ones are
     sizes = dict(hidden_size=512, num_hidden_layers=12, num_local_experts=8, layer_types=None)
     write_case(
         tmp_path, name, **sizes, intermediate_size=1024, **{"moe_intermediate_size": 1024} if "q" in name else {}

@@ -96,8 +96,8 @@ def test_the_text_model_loads_and_is_saved_as_the_class_it_came_from(source, ora
     agree(oracle, model, params)
     monkeypatch.setattr(saving, "_SHARD_BYTES", 60_000)
     zoo.save(model, trained := {key: x * 0.9 for key, x in params.items()}, "out")
-    assert type(again := read("out")) is type(oracle)
-    agree(again, model, trained)
+    agree(again := read("out"), model, trained)
+    assert type(again) is type(oracle)
     assert_close(towers("out"), towers(source), **EXACT)
     assert tensors("out").keys() == tensors(source).keys() and towers(source)
     assert keys_of("out") == keys_of(source) | {"funczoo_format": 1, "torch_dtype": "float32"}
@@ -216,8 +216,8 @@ def test_a_source_that_has_gone_or_changed_is_named_with_the_ways_out(source, or
     zoo.save(model, params, "out")  # they are there now
     assert_close(towers("out"), towers("copy"), **EXACT)
     zoo.save(model, params, "alone", carry=False)
-    assert type(alone := transformers.AutoModelForCausalLM.from_pretrained("alone")).__name__ == "Gemma3ForCausalLM"
-    agree(alone, model, params)
+    agree(alone := transformers.AutoModelForCausalLM.from_pretrained("alone"), model, params)
+    assert type(alone).__name__ == "Gemma3ForCausalLM"
 
 
 def test_saving_over_the_source_and_from_another_directory(source, oracle, monkeypatch):
@@ -234,7 +234,7 @@ def test_towers_of_another_model_are_refused(source, originals):
     with pytest.raises(InputError, match="family='mistral', and this one has 'gemma3_text'"):
         zoo.save(model, params, "out", carry=originals("mistral3").folder)
     wider = zoo.Model(dataclasses.replace(model.config, dim=48))
-    with pytest.raises(InputError, match="dim=32.*carry=False"):
+    with pytest.raises(InputError, match=r"dim=32.*carry=False"):
         zoo.save(wider, wider.init(), "out")
     zoo.save(model, params, "alone", carry=False)
     with pytest.raises(InputError, match="nothing beside its text model"):
@@ -267,7 +267,7 @@ def test_heads_for_multi_token_prediction_are_carried(family, names, keys, tmp_p
     with pytest.raises(InputError, match="Surplus: model.layers.4"):
         zoo.load(source)
     shutil.rmtree(source)
-    with pytest.raises(InputError, match="multi-token prediction.*has gone"):
+    with pytest.raises(InputError, match=r"multi-token prediction.*has gone"):
         zoo.save(model, params, tmp_path / "other")
 
 
@@ -298,7 +298,7 @@ def test_an_adapter_of_peft_loads_with_its_patterns_and_without_its_part_for_vis
     pattern = {r"language_model\.layers\.1\..*": 40}
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], alpha_pattern=pattern, init_lora_weights=False)
     (adapted := peft.get_peft_model(read(source), config)).save_pretrained("adapter")
-    with pytest.warns(UserWarning, match="for vision or audio.*vision_tower"):
+    with pytest.warns(UserWarning, match=r"for vision or audio.*vision_tower"):
         agree(adapted, *zoo.lora.load(*zoo.load(source), "adapter"))
 
 
@@ -315,7 +315,7 @@ def test_a_run_keeps_its_own_copy_for_every_export(source, oracle, capsys, monke
     monkeypatch.setattr(zoo, "train", lambda *args, **kwargs: source.rename("moved") and real(*args, **kwargs))
     train("--out run --steps 2 --lora-rank 2 --lr 0.02")
     Path("run").rename("elsewhere")
-    run("export", "elsewhere --out merged".split()), run("export", "elsewhere --out adapter --adapter".split())
+    run("export", ["elsewhere", "--out", "merged"]), run("export", ["elsewhere", "--out", "adapter", "--adapter"])
     for folder in ("elsewhere/final", "merged"):
         assert_close(towers(folder), before, **EXACT)
         assert type(read(folder)) is type(oracle) and Path(folder, "preprocessor_config.json").read_bytes() == PROCESSOR
@@ -324,9 +324,9 @@ def test_a_run_keeps_its_own_copy_for_every_export(source, oracle, capsys, monke
 
     shutil.rmtree("elsewhere/model-files/carried")
     with pytest.raises(SystemExit):
-        run("export", "elsewhere --out other".split())
+        run("export", ["elsewhere", "--out", "other"])
     assert "has gone" in (message := capsys.readouterr().err) and "--model for zoo export" in message
-    run("export", "elsewhere --out other --model moved".split())
+    run("export", ["elsewhere", "--out", "other", "--model", "moved"])
     assert_close(tensors("other"), tensors("merged"), **EXACT)
 
 
@@ -344,5 +344,5 @@ def test_a_run_from_python_exports_with_the_towers_of_its_model(source):
     step, state = zoo.train_step(model, optimizer, compile=False), zoo.TrainState.create(params, optimizer)
     zoo.Tokenizer.bytes().save(source)
     zoo.train(step, state, [zoo.Batch.from_tokens(TOKENS)], steps=1, out="run")
-    run("export", "run --out out --model model".split())
+    run("export", ["run", "--out", "out", "--model", "model"])
     assert_close(towers("out"), towers(source), **EXACT)

@@ -1,5 +1,6 @@
 """Check and write the model of a finished run."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -16,6 +17,7 @@ import zoo
 from layers._core import tree_map
 from parallel._internal import Channel, naming_lost_ranks
 from zoo._atomic import temporary_name
+from zoo._cli.carrying import with_copy
 from zoo._cli.data import Data
 from zoo._cli.machine import say
 from zoo._cli.trained import Trained
@@ -66,6 +68,7 @@ def export_model(state: zoo.TrainState, trained: Trained, mesh: parallel.Mesh, o
             if mesh.rank == 0:
                 whole[name] = weight if gathered is weight else _mapped(gathered, spill / str(number))
         if mesh.rank == 0:
+            trained = dataclasses.replace(trained, config=with_copy(trained.config, out))
             where = f"the model in {out / 'final'}"
             if any(map(is_adapter, whole)):
                 trained.save_adapter(whole, state.frozen, out / "adapter")

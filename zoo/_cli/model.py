@@ -13,10 +13,9 @@ from zoo._cli.trained import Trained
 from zoo._errors import InputError
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
-from zoo._pretrained.config_file import CONFIG, read_config
+from zoo._pretrained.config_file import find_config, read_config
 from zoo._pretrained.extend import extended
 from zoo._pretrained.mistaken import base_name
-from zoo._pretrained.source import find
 from zoo._pretrained.vocabulary import TABLES, rebuilt, with_rows, with_tokens
 from zoo._training.checkpoint.identity import as_json
 from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
@@ -133,10 +132,8 @@ def _new(settings: ModelSettings, tokens: tuple[str, ...], seed: int, where: dic
 
 def _shape_of(settings: ModelSettings) -> tuple[zoo.Config, zoo.Tokenizer]:
     """For --from-scratch. --model may be the JSON file itself."""
-    path = Path(settings.model).expanduser()
-    name, file = (str(path.parent), path.name) if path.is_file() else (settings.model, CONFIG)
-    source = find(name, settings.revision, file)
-    config = read_config(source, file, for_new_weights=True)
+    source, file = find_config(settings.model, settings.revision)
+    name, config = source.name, read_config(source, file, for_new_weights=True)
     if tokenizer := _named_tokenizer(settings):  # the config's ids are those of another vocabulary
         named = tokenizer._named_tokens()
         ids = {f"{key}_id": tokenizer._backend.token_to_id(named[key]) for key in named.keys() & _NAMED_TOKENS}
@@ -157,7 +154,8 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
     name, longer = settings.model, (settings.context_length, settings.rope_scaling)
     try:
         if where.get("device") == "meta":  # to plan, the config is enough
-            model = zoo.Model(extended(read_config(find(name, settings.revision, CONFIG)), *longer))
+            source, file = find_config(name, settings.revision)
+            name, model = source.name, zoo.Model(extended(read_config(source, file), *longer))
             params: Params = {}
         else:
             model, params = zoo.load(

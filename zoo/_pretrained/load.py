@@ -1,7 +1,6 @@
 """Load a checkpoint in the format of transformers."""
 
 import os
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,19 +9,19 @@ import torch
 from torch import Tensor
 
 from layers import Rope
-from layers._core import dtype_for, some
+from layers._core import dtype_for
 from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
-from zoo._pretrained.families import find_family
-from zoo._pretrained.family import Family, Link
+from zoo._pretrained.family import Link
+from zoo._pretrained.matching import match
 from zoo._pretrained.mistaken import other_head
 from zoo._pretrained.progress import progress
 from zoo._pretrained.source import find
-from zoo._pretrained.tensors import DTYPES, StoredTensor, find_tensors
+from zoo._pretrained.tensors import DTYPES, Weight
 
 
 def load(
@@ -41,6 +40,8 @@ def load(
     `max_length` extends the context, by the `rope_scaling` "linear", "dynamic", "yarn", "llama3" or "longrope", or with
     a `layers.Rope` of your own. No weight changes, and `save` records it.
 
+    A checkpoint with vision gives its text model, and weights in FP8 or MXFP4 are dequantised.
+
     >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
     >>> params["embed.weight"].shape
     torch.Size([49152, 576])
@@ -56,8 +57,7 @@ def load(
     first_stop = first_stop if mesh is None else torch.device("cpu")
     source = find(name, revision, CONFIG)
     try:
-        model = Model(extended(read_config(source), max_length, rope_scaling))
-        plan = _match(model, find_family(model.config.family, source.name), find_tensors(source), source.name)
+        model, plan = match(extended(read_config(source), max_length, rope_scaling), source)
     except InputError as error:
         if found := other_head(source.name, source.read_json(CONFIG)):
             raise InputError(f"{found} {error}") from None
@@ -91,9 +91,9 @@ def load_tokenizer(
     return tokenizer if chat_template is None else tokenizer._with_template(chat_template)
 
 
-def _read(link: Link, stored: list[StoredTensor], dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:
+def _read(link: Link, stored: list[Weight], dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:
     if not link.stacked:
-        return link.read(*(each.read_into(torch.empty(each.shape, dtype=dtype, device=device)) for each in stored))
+        return link.read(*(each.read_as(dtype, device) for each in stored))
     whole = torch.empty(len(stored), *stored[0].shape, dtype=dtype, device=device)
     for row, each in zip(whole, stored, strict=True):
         each.read_into(row)
@@ -105,44 +105,3 @@ def _dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _match(
-    model: Model, family: Family, found: dict[str, StoredTensor], origin: str
-) -> list[tuple[Link, list[StoredTensor]]]:
-    """Pair the parameters with stored tensors, or refuse, before any is loaded."""
-    skipped = f"{family.buffers}|{family.unused(model.config)}"
-    found = {name: stored for name, stored in found.items() if not re.fullmatch(skipped, name)}
-    if odd := [f"{name} ({stored.dtype})" for name, stored in found.items() if stored.dtype not in DTYPES]:
-        raise InputError(f"{origin} holds quantised or integer tensors: {some(odd)}. Load the unquantised model.")
-    links = family.links(model.config, model.shapes)
-    blanks = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
-    wanted = {name: tuple(blank.shape) for link in links for name, blank in link.store(blanks).items()}
-    if not any(name.startswith(family.prefix) for name in found.keys() & wanted.keys()):
-        found = {family.prefix + name if family.prefix + name in wanted else name: s for name, s in found.items()}
-
-    if model.config.tie_embeddings:  # files hold a tied weight under either name, or both
-        names = {link.params[0]: link.stored[0] for link in family.weights(model.config)}
-        if head := found.pop(names["head.weight"], None):
-            embed = found.setdefault(names["embed.weight"], head)
-            if embed is not head and not torch.equal(embed.read(), head.read()):
-                raise InputError(
-                    f"{origin} ties its embeddings, but {head.name} differs from {embed.name}. "
-                    f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
-                )
-
-    faults = {
-        "Missing": [name for name in wanted if name not in found],
-        "Surplus": sorted(name for name in found if name not in wanted),
-        "Wrong shape": [
-            f"{name} is {list(found[name].shape)} and not {list(shape)}"
-            for name, shape in wanted.items()
-            if name in found and found[name].shape != shape
-        ],
-    }
-    if report := "".join(f"{kind}: {some(names)}. " for kind, names in faults.items() if names):
-        raise InputError(
-            f"The tensors of {origin} do not fit its {CONFIG}. {report}"
-            f"Check that the files are complete and belong to one {family.architecture}."
-        )
-    return [(link, [found[name] for name in link.stored]) for link in links]

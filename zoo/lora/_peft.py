@@ -20,6 +20,7 @@ from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError, warn
 from zoo._models.model import Model
 from zoo._patterns import Patterns, matching
+from zoo._pretrained.adapter_names import for_its_class, for_text_model
 from zoo._pretrained.config_file import GENERATION
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Link
@@ -160,6 +161,7 @@ def save(
     config |= {"revision": revision} if revision else {}
     config |= {"modules_to_save": whole.modules} if whole.modules else {}
     config |= {"ensure_weight_tying": True} if whole.tied else {}
+    tensors, config = for_its_class(model.config, tensors, config)
     metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names)], "rope": _rope(model)}
     path = Path(folder).expanduser()
     stale = [file.relative_to(path).as_posix() for file in tokenizer_files(path)] if tokenizer else []
@@ -194,6 +196,7 @@ def load(
     _check_config(config, source.name)
     stored, metadata = open_tensors(source.fetch(WEIGHTS))
     _check_metadata(metadata, model, source.name)
+    stored, config = for_text_model(stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
     changes, whole = take_whole(model, stored, config, source.name)
     if GENERATION in source.files:
