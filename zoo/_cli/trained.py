@@ -9,6 +9,7 @@ import torch
 import zoo
 from layers._core import Params, dtype_for, some
 from zoo._atomic import staged
+from zoo._cli.carrying import keep_copy
 from zoo._data.tokenize.tokenizer import tokenizer_files
 from zoo._errors import InputError
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
@@ -35,6 +36,7 @@ class Trained:
 
     def save_files(self, run: Path) -> None:
         """So that a checkpoint can be exported wherever the run is taken, and whatever becomes of its --model."""
+        keep_copy(self.config, run)
         origin = {BASE: self.base, REVISION: self.revision}
         config, folder = dataclasses.replace(self.config, extras=self.config.extras | origin), run / MODEL_FILES
         texts = {name: text.encode() for name, text in write_config(config, torch.float32, None).items()}

@@ -19,6 +19,7 @@ from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError, warn
 from zoo._models.model import Model
 from zoo._patterns import Patterns, matching
+from zoo._pretrained.adapter_names import for_its_class, for_text_model
 from zoo._pretrained.config_file import GENERATION
 from zoo._pretrained.mistaken import ADAPTER_CONFIG
 from zoo._pretrained.source import find
@@ -114,6 +115,7 @@ def save(
     config |= {"revision": revision} if revision else {}
     config |= {"modules_to_save": whole.modules} if whole.modules else {}
     config |= {"ensure_weight_tying": True} if whole.tied else {}
+    tensors, config = for_its_class(model.config, tensors, config)
     metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names or parameters)], "rope": _rope(model)}
     path = Path(folder).expanduser()
     stale = [file.relative_to(path).as_posix() for file in tokenizer_files(path)] if tokenizer else []
@@ -148,6 +150,7 @@ def load(
     _check_config(config, source.name)
     stored, metadata = open_tensors(source.fetch(WEIGHTS))
     _check_metadata(metadata, model, source.name)
+    stored, config = for_text_model(stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
     stored = {in_memory(model, key): x for key, x in stored.items()}
     changes, whole = take_whole(model, stored, config, source.name)

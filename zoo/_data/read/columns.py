@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
+from zoo._data.read.media import media_check
 from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error
 from zoo._data.read.records import Chat, Pair, Record
 from zoo._data.read.rows import chat_of, is_chat, pair_of, parsed, plain, token_ids
@@ -76,6 +77,7 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
+    check_media = media_check(origin, (*prompt, column), named=columns.text is not None)
     cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
     only_chats = any(is_chat(value) or (isinstance(value, str) and _MESSAGES.match(value)) for value in cells)
     if not (prompt or holds_ids or holds_chats or columns.text or columns.released):
@@ -101,6 +103,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
                 value = with_notes(
                     given, [*prompt, column], with_reasoning(row, value) if isinstance(value, Chat) else value
                 )
+        if not columns.released:
+            check_media(given, value, where)
         yield Record(value, place, size)
 
 
