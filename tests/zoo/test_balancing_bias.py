@@ -117,6 +117,13 @@ def test_it_has_no_gradient():
     assert [name for name, x in gradient.items() if not x.any()] == list(biases(params))
 
 
+@pytest.mark.slow
+def test_torch_compile_takes_the_loss_in_one_graph():
+    model, params = routed(layers=1, balancing=1.0)
+    f = grad(lambda p: zoo.next_token_loss(model, p, BATCH)[::2], has_aux=True)
+    assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(params), f(params))
+
+
 @pytest.mark.parametrize("why", ["rate", "frozen", "lora", "skipped", "padding"])
 def test_it_stays(why):
     (model, params), options = routed(0 if why == "rate" else RATE), {}

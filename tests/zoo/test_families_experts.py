@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from torch.func import jvp
+from torch.func import grad, jvp
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -84,6 +84,13 @@ def test_other_strategies_and_forward_mode(case, strategy):
 def test_a_step_under_inductor(case):
     got, want = (raw_gradient(case.model, case.wide, BATCH, compile=compile) for compile in (True, False))
     assert_close(got, want)
+
+
+@latent
+@pytest.mark.slow
+def test_torch_compile_takes_it_in_one_graph(case):
+    f = grad(lambda params: zoo.next_token_loss(case.model, params, BATCH)[0])
+    assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(case.wide), f(case.wide))
 
 
 @latent

@@ -14,6 +14,8 @@ import parallel
 import zoo
 from parallel import Mesh
 from tests.ranks import run_ranks
+from tests.zoo import test_pretrained_vision
+from tests.zoo.published import with_vision
 from tests.zoo.small import raw_gradient, small_model
 from tests.zoo.test_families import BATCH, CASES, VARIANTS, case, cases  # noqa: F401 (fixtures)
 from tests.zoo.test_pretrained import TOKENS, agree, edit, read
@@ -69,6 +71,17 @@ def test_some_of_the_experts_layers(case, targets, tmp_path):
     oracle = peft.PeftModel.from_pretrained(read(case.folder), tmp_path)
     agree(oracle, model, params)
     agree(oracle, *zoo.lora.load(case.model, case.params, tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_peft_loads_them_on_a_model_with_vision(name, tmp_path):
+    with_vision(name).save_pretrained(tmp_path / "base")
+    model, params = trained(*(base := zoo.load(tmp_path / "base")), ["*.experts.*", "*.router", "*.q"])
+    zoo.lora.save(model, params, tmp_path / "adapter")
+    oracle = peft.PeftModel.from_pretrained(test_pretrained_vision.read(tmp_path / "base"), tmp_path / "adapter")
+    agree(oracle, model, params)
+    agree(oracle, *zoo.lora.load(*base, tmp_path / "adapter"))
 
 
 def from_peft(case, folder, **options):

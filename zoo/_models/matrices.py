@@ -1,9 +1,11 @@
 """Which parameters are the ordinary matrices of a model, which optimizers and float8 treat apart from the rest."""
 
+from collections.abc import Collection
+
 from torch import Tensor, nn
 
 from layers import Experts, Linear
-from layers._core import MULTIPLE, Float8Linear, replace_in
+from layers._core import MULTIPLE, Float8Linear, is_balancing_bias, replace_in
 
 _ROUTING = "router", "shared_gate"
 
@@ -17,6 +19,12 @@ def is_hidden_matrix(name: str, weight: Tensor) -> bool:
     """A dense map inside a block of the decoder: no embedding, router, convolution or stack of experts."""
     owner = name.split(".")[-2:][0]
     return name.startswith("blocks.") and weight.ndim == 2 and is_matrix(name, weight) and owner not in _ROUTING
+
+
+def has_no_gradient(name: str, names: Collection[str]) -> bool:
+    """A balancing bias, or the gain of a block of Gemma 4. No optimizer may see one, or it would decay."""
+    block, _, own = name.rpartition(".")
+    return is_balancing_bias(name, names) or (own == "constant_gain" and f"{block}.mlp_out_norm.weight" in names)
 
 
 def routing_layers(module: nn.Module) -> list[nn.Module]:

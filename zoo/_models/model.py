@@ -145,7 +145,7 @@ class Model:
 
         def local(params: Params, context: Context, blocks: Sequence[Tensor]) -> Sequence[Any]:
             result = finish(layers.apply(module, params, blocks[0], context), *blocks[1:])
-            return [(result, dict(sorted(context.aux.items()))) if with_aux else result]
+            return [(result, {name: context.aux[name] for name in sorted(context.aux)}) if with_aux else result]
 
         if mesh is None:
             return local(params, context, [x for x, _ in per_token])[0]

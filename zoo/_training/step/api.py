@@ -23,6 +23,7 @@ from parallel._internal import as_mesh, is_dtensor, naming_lost_ranks, placed_li
 from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
+from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
 from zoo._training.step.balance import balanced, biases_in, imbalance
 from zoo._training.step.memory import Fitted, advising
@@ -191,7 +192,7 @@ def _beside(state: TrainState, batch: Any) -> Any:
 def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
     optimizer, parts = recipe.optimizer, recipe.parts
     biases = biases_in(state.params)
-    params = {name: x for name, x in state.params.items() if name not in state.frozen and name not in biases}
+    params = {n: x for n, x in state.params.items() if n not in state.frozen and not has_no_gradient(n, state.params)}
     frozen = parallel.gather({name: x for name, x in state.params.items() if name not in params})
 
     def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:

@@ -9,6 +9,7 @@ from torch import Tensor
 import parallel
 from layers._core import AttributeKey, Params, at_least_float32, register_pytree_node
 from zoo._errors import InputError
+from zoo._models.matrices import has_no_gradient
 from zoo._patterns import Patterns, matching
 from zoo._training.step.balance import biases_in
 from zoo.optim import Optimizer
@@ -55,12 +56,11 @@ class TrainState:
         if not -(2**63) <= seed < 2**63:
             raise InputError(f"seed is {seed}, beyond the limit of int64. Choose a smaller one.")
         own = {name: value.detach() for name, value in params.items()}
-        biases = biases_in(own)
-        own |= {name: own[name].to(at_least_float32(own[name].dtype)) for name in biases}
+        own |= {name: own[name].to(at_least_float32(own[name].dtype)) for name in biases_in(own)}
         own = own if mesh is None else parallel.shard(own, mesh)
         device = next(iter(own.values())).device
         frozen = matching(freeze, own, "parameter")
-        trained = {name: value for name, value in own.items() if name not in frozen and name not in biases}
+        trained = {name: value for name, value in own.items() if name not in frozen and not has_no_gradient(name, own)}
         if not trained:
             raise InputError(f"Freezing {freeze!r} leaves no parameter to train.")
         step, seed_tensor = (torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed))
