@@ -231,7 +231,7 @@ def test_saving_over_the_source_and_from_another_directory(source, oracle, monke
 
 def test_towers_of_another_model_are_refused(source, originals):
     model, params = zoo.load(source)
-    with pytest.raises(InputError, match="family='mistral', and this one has 'gemma3_text'"):
+    with pytest.raises(InputError, match=r"family='mistral', and this one has 'gemma3_text'"):
         zoo.save(model, params, "out", carry=originals("mistral3").folder)
     wider = zoo.Model(dataclasses.replace(model.config, dim=48))
     with pytest.raises(InputError, match=r"dim=32.*carry=False"):
@@ -264,7 +264,7 @@ def test_heads_for_multi_token_prediction_are_carried(family, names, keys, tmp_p
     assert {key: x for key, x in keys_of(source).items() if "mtp" in key}.items() <= keys_of(tmp_path / "out").items()
     agree(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model, params)
     edit_tensors(source, lambda t: t | {"model.layers.4.enorm.weight": torch.ones(1)})
-    with pytest.raises(InputError, match="Surplus: model.layers.4"):
+    with pytest.raises(InputError, match=r"Surplus: model.layers.4"):
         zoo.load(source)
     shutil.rmtree(source)
     with pytest.raises(InputError, match=r"multi-token prediction.*has gone"):

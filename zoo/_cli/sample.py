@@ -16,7 +16,7 @@ _ENDS = 2  # layers at each end, which `peak_with_repeats` cannot repeat
 
 class Sample(NamedTuple):
     model: zoo.Model  # its parameters have the names that they have in the whole
-    repeats: dict[int, int]  # for the layers that stand for several
+    repeats: dict[int | None, int]  # for the layers that stand for several
 
 
 def layer_of(name: str) -> int | None:
@@ -26,13 +26,14 @@ def layer_of(name: str) -> int | None:
 
 def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
     """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between."""
-    count, kept, repeats = model.config.layers, set[int](), {}
+    count, kept, repeats = model.config.layers, set[int](), dict[int | None, int]()
     for layers in _by_kind(model, frozen):
         between = [n for n in layers[1:-1] if _ENDS <= n < count - _ENDS]
         kept |= set(layers) - set(between)
         if between:
-            repeats[between[len(between) // 2]] = len(between)
-    return Sample(model._with_module(_only(model._module, sorted(kept | repeats.keys()))), repeats)
+            kept.add(middle := between[len(between) // 2])
+            repeats[middle] = len(between)
+    return Sample(model._with_module(_only(model._module, sorted(kept))), repeats)
 
 
 def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:

@@ -26,7 +26,7 @@ CARRIED = "carried"  # in `Config.extras`: where the weights are that were not l
 _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
 # Keys that leave the logits alone and still hold after training. They go to `Config.extras`.
-_KEPT = [*_TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2]
+_KEPT = [*TOKEN_IDS, *_DROPOUT, "sep_token_id", "unk_token_id", "use_cache", "output_router_logits", *_MAMBA2]
 _KEPT += "num_nextn_predict_layers", "num_mtp_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"
 _KEPT += ("mamba_ssm_cache_dtype",)
 # Keys that transformers has written for any model: about itself, about other heads, and once about sampling.

@@ -26,7 +26,7 @@ _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most 
 
 @collecting_rarely()
 def peak_with_repeats(
-    traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int, int], target: tuple[bool, bool]
+    traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int | None, int], target: tuple[bool, bool]
 ) -> int:
     """As `Traced.peak_bytes`, for the model in which each layer `n` is there `repeats[n]` times.
 
