@@ -1,6 +1,7 @@
 """`zoo plan` from a config alone, and its short cuts against the whole trace."""
 
 import json
+import os
 import re
 
 import pytest
@@ -11,12 +12,14 @@ from parallel._sharding import ring
 from tests.zoo.published import TEXT, VISION, with_vision
 from tests.zoo.test_families import CASES
 from zoo._cli import plan
+from zoo._cli.forks import side_by_side
 from zoo._cli.main import run
 from zoo._cli.sample import Sample
 
 LLAMA = dict(model_type="llama", vocab_size=2000, hidden_size=256, intermediate_size=1024, num_attention_heads=4)
 HYBRID = dict(LLAMA, model_type="qwen3_5_moe_text", num_experts=4, num_experts_per_tok=2, head_dim=64)
 HYBRID |= dict(full_attention_interval=3, linear_num_key_heads=2, linear_num_value_heads=2)
+BIASED = dict(LLAMA, model_type="glm4_moe", n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
 SHARING = dict(LLAMA, model_type="gemma4_text", head_dim=32, global_head_dim=64, hidden_size_per_layer_input=16)
 SHARING |= dict(layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 7, num_kv_shared_layers=12)
 
@@ -61,23 +64,34 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
 @pytest.mark.parametrize(
     ("keys", "layers", "flags", "policies"),
     [
-        (LLAMA, 7, "--max-length 2048", ["offload"]),
+        (LLAMA, 6, "--max-length 2048", ["offload"]),
         (LLAMA, 8, "--max-length 4096 --mesh seq=2", ["none", "keep_attention_offload"]),
         (LLAMA, 8, "--max-length 64 --tokens-per-step 128 --mesh data=2 --optimizer muon", ["full"]),
         (LLAMA, 8, "--max-length 4096 --lora-rank 4 --mesh heads=2", ["none", "offload"]),
         (LLAMA, 9, "--max-length 64 --tokens-per-step 320 --accumulate 5 --freeze blocks.[0-3].*", ["keep_attention"]),
         (LLAMA, 2, "--max-length 65536 --mesh seq=16", ["full"]),
+        (BIASED, 8, "--max-length 512", ["full"]),
         (HYBRID, 15, "--max-length 4096", ["none", "full"]),
         (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),
     ],
-    ids=["offloading", "ring", "muon", "lora", "parts", "long ring", "hybrid", "shared keys"],
+    ids=["offloading", "ring", "muon", "lora", "parts", "long ring", "biased experts", "hybrid", "shared keys"],
 )
 def test_a_few_layers_hops_and_parts_give_the_estimate_of_all(planned, keys, layers, flags, policies, monkeypatch):
     keys = keys | {"num_hidden_layers": layers, "num_key_value_heads": 2}
     monkeypatch.setattr(plan, "policies", lambda gpu: [x for p in policies for x in (plan.OFFLOADING.get(p), p) if x])
     quick = planned(keys, flags)[1]
-    monkeypatch.setattr(plan, "sample", lambda model, frozen: Sample(model, {}))
+    monkeypatch.setattr(plan, "sample", lambda model, frozen: Sample(model, list(frozen), {}))
     monkeypatch.setattr(plan, "_PARTS", 1000)
     monkeypatch.setattr(ring, "_HOPS_TO_MEASURE", 1000)
     for policy in policies:
         assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux forks")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_traces_run_side_by_side_and_an_error_comes_from_the_caller(monkeypatch):
+    monkeypatch.setattr("zoo._cli.forks._can_fork", lambda: True)
+    numbers, processes = zip(*side_by_side(lambda n: [n * n, os.getpid()], [1, 2, 3]), strict=True)
+    assert numbers == (1, 4, 9) and processes[0] == os.getpid() and len(set(processes)) == 3
+    with pytest.raises(ZeroDivisionError):
+        list(side_by_side(lambda n: [1 // n], [1, 0, 2]))

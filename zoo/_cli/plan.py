@@ -1,6 +1,7 @@
 """`zoo plan`: the memory that a `zoo train` command would need on each rank, found with no GPU and no weights."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from layers._core import OFFLOADING, Remat, is_balancing_bias, lift, tree_flatte
 from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
+from zoo._cli.forks import side_by_side
 from zoo._cli.model import ModelChoice, choose_model
 from zoo._cli.sample import layer_of, sample
 from zoo._cli.step import make_optimizer, make_step
@@ -88,11 +90,11 @@ def _estimates(
     settings: training.Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
 ) -> Iterator[tuple[Remat, int, int]]:
     """Each policy, with the bytes of the state and the batch, and those of the step."""
-    frozen = set(matching(chosen.freeze, chosen.model.shapes, "parameter"))
-    (model, repeats), optimizer = sample(chosen.model, frozen), make_optimizer(settings, chosen)
+    model, frozen, repeats = sample(chosen.model, set(matching(chosen.freeze, chosen.model.shapes, "parameter")))
+    optimizer = make_optimizer(settings, chosen)
     params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
     over = mesh if settings.shard_params else None
-    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen & params.keys())
+    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
     layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
     inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
     layers = [layer[id(x)] for x in inputs]
@@ -100,12 +102,20 @@ def _estimates(
     if settings.accumulate > _PARTS:
         rows = len(batch.tokens) // settings.accumulate * _PARTS
         batch, settings = tree_map(lambda x: x[:rows], batch), dataclasses.replace(settings, accumulate=_PARTS)
-    gpu, latest = settings.device != "cpu", None
-    for policy in policies(gpu) if settings.remat == "auto" else [settings.remat]:
-        if policy in OFFLOADING and latest and latest[0] == OFFLOADING[policy]:
-            add_offloading(latest[1])
-        else:
-            named = dataclasses.replace(settings, remat=policy, memory_limit=None, compile=True)
-            with torch.no_grad():
-                latest = policy, make_step(named, model, optimizer, mesh)._step.trace(state, batch)
-        yield policy, held, peak_with_repeats(latest[1], layers, repeats, (settings.compile, gpu))
+    gpu = settings.device != "cpu"
+
+    def needs(group: list[Remat]) -> list[int]:
+        named = dataclasses.replace(settings, remat=group[0], memory_limit=None, compile=True)
+        with torch.no_grad():
+            traced = make_step(named, model, optimizer, mesh)._step.trace(state, batch)
+        found = [peak_with_repeats(traced, layers, repeats, (settings.compile, gpu))]
+        if group[1:]:
+            add_offloading(traced)
+            found.append(peak_with_repeats(traced, layers, repeats, (settings.compile, gpu)))
+        return found
+
+    # A policy shares its trace with the one after it, which adds offloading.
+    chosen_policies = policies(gpu) if settings.remat == "auto" else [settings.remat]
+    groups = [list(group) for _, group in itertools.groupby(chosen_policies, lambda x: OFFLOADING.get(x, x))]
+    for group, found in zip(groups, side_by_side(needs, groups), strict=True):
+        yield from ((policy, held, need) for policy, need in zip(group, found, strict=True))

@@ -15,8 +15,9 @@ _ENDS = 2  # layers at each end, which `peak_with_repeats` cannot repeat
 
 
 class Sample(NamedTuple):
-    model: zoo.Model  # its parameters have the names that they have in the whole
-    repeats: dict[int | None, int]  # for the layers that stand for several
+    model: zoo.Model
+    frozen: list[str]  # of its parameters
+    repeats: dict[int | None, int]  # for those of its layers that stand for several
 
 
 def layer_of(name: str) -> int | None:
@@ -26,14 +27,18 @@ def layer_of(name: str) -> int | None:
 
 def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
     """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between."""
-    count, kept, repeats = model.config.layers, set[int](), dict[int | None, int]()
+    count, stands_for = model.config.layers, dict[int, int]()
     for layers in _by_kind(model, frozen):
         between = [n for n in layers[1:-1] if _ENDS <= n < count - _ENDS]
-        kept |= set(layers) - set(between)
-        if between:
-            kept.add(middle := between[len(between) // 2])
-            repeats[middle] = len(between)
-    return Sample(model._with_module(_only(model._module, sorted(kept))), repeats)
+        stands_for |= dict.fromkeys(set(layers) - set(between), 1)
+        stands_for |= {between[len(between) // 2]: len(between)} if between else {}
+    short = model._with_module(_only(model._module, kept := sorted(stands_for)))
+
+    def in_the_whole(name: str) -> str:
+        return name if (n := layer_of(name)) is None else name.replace(f".{n}.", f".{kept[n]}.", 1)
+
+    repeats: dict[int | None, int] = {i: stands_for[n] for i, n in enumerate(kept) if stands_for[n] > 1}
+    return Sample(short, [name for name in short.shapes if in_the_whole(name) in frozen], repeats)
 
 
 def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:
@@ -47,10 +52,8 @@ def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:
 
 
 def _only(decoder: Any, layers: list[int]) -> nn.Module:
-    short, blocks = copy.copy(decoder), nn.ModuleList()
-    for n in layers:
-        blocks.add_module(str(n), decoder.blocks[n])
-    short._modules = decoder._modules | {"blocks": blocks}
+    short = copy.copy(decoder)
+    short._modules = decoder._modules | {"blocks": nn.ModuleList(decoder.blocks[n] for n in layers)}
     short.rope_of_block = tuple(decoder.rope_of_block[n] for n in layers)
     if hasattr(decoder, "sources"):  # of Gemma 4's shared keys and values
         short.sources = tuple(layers.index(decoder.sources[n]) for n in layers)
