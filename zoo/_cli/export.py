@@ -12,6 +12,7 @@ import tyro
 
 import zoo
 from layers._core import some
+from zoo._cli.carrying import lacks_copy, with_copy, with_those_of
 from zoo._cli.flags import flag
 from zoo._cli.model import TrainingModelSettings, choose_model
 from zoo._cli.parse import typed
@@ -45,7 +46,7 @@ class Settings:
     adapter: bool = False
     """For a run with --lora-rank: write what was trained, as peft does. By default it is merged into the model."""
     model: str | None = None
-    """The model that the run began with, if it has moved, or if zoo.train made the run. Its weights are not read."""
+    """The model that the run began with, if it has moved, or if zoo.train made the run. Its text model is not read."""
 
 
 def run(settings: Settings) -> None:
@@ -113,14 +114,17 @@ def _trained(run: Path, settings: Settings, identity: dict[str, Any]) -> Trained
     if (run / MODEL_FILES / CONFIG).exists():
         source = find(run / MODEL_FILES, None, CONFIG)
         keys, tokenizer = source.read_json(CONFIG), zoo.load_tokenizer(source.folder)
-        found = Trained(read_config(source), tokenizer, keys.get(BASE), revision=keys.get(REVISION))
+        stands_in = settings.model if lacks_copy(run) and not settings.adapter else None
+        config = with_copy(read_config(source), run, stands_in)
+        found = Trained(config, tokenizer, keys.get(BASE), revision=keys.get(REVISION))
         if settings.model is not None and settings.adapter and found.base:
             return _with_base(found, settings.model, run)
-        if settings.model is not None:
+        if settings.model is not None and stands_in is None:
             warn(f"{run} holds its model's config and tokenizer, so --model is not used.")
         return found
     if settings.model is None and (run / "final" / CONFIG).exists():
         config, tokenizer = read_config(find(run / "final", None, CONFIG)), zoo.load_tokenizer(run / "final")
+        config = with_those_of(config, str(run / "final"), None)
         revision = read_settings(run).get("revision")
         return Trained(config, tokenizer, adapter_base(run / "adapter"), revision=revision).stopping(after_turns=True)
     return _from_flags(run, settings.model, identity).stopping(after_turns=True)
@@ -161,4 +165,7 @@ def _from_flags(run: Path, model: str | None, identity: dict[str, Any]) -> Train
             f"{run} has no {SETTINGS}, so the tokenizer is that of {model}. If the run had --tokenizer or "
             "--chat-template, export from its whole folder."
         )
-    return chosen.trained
+    if TrainingModelSettings(**values).has_new_weights:
+        return chosen.trained
+    config = with_those_of(chosen.model.config, values["model"], values.get("revision"))
+    return dataclasses.replace(chosen.trained, config=config)

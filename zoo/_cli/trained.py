@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 import zoo
-from layers._core import Params, some
+from layers._core import Params, dtype_for, some
 from zoo._atomic import staged
+from zoo._cli.carrying import keep_copy
 from zoo._data.tokenize.tokenizer import tokenizer_files
 from zoo._errors import InputError
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
@@ -35,6 +36,7 @@ class Trained:
 
     def save_files(self, run: Path) -> None:
         """So that a checkpoint can be exported wherever the run is taken, and whatever becomes of its --model."""
+        keep_copy(self.config, run)
         origin = {BASE: self.base, REVISION: self.revision}
         config, folder = dataclasses.replace(self.config, extras=self.config.extras | origin), run / MODEL_FILES
         texts = {name: text.encode() for name, text in write_config(config, torch.float32, None).items()}
@@ -66,12 +68,12 @@ class Trained:
         own = {name: x.shape for name, x in params.items() if not is_adapter(name)}
         if odd := sorted(name for name in own | model.shapes if own.get(name) != model.shapes.get(name)):
             raise InputError(f"The weights do not fit the model's config: {some(odd)}. Name the run's own --model.")
-        ranks = {name.removesuffix(".lora_a"): len(x) for name, x in params.items() if name.endswith(".lora_a")}
+        ranks = {name.removesuffix(".lora_a"): x.shape[-2] for name, x in params.items() if name.endswith(".lora_a")}
         return adapted(model, {name: (r, self.alpha or 2 * r) for name, r in ranks.items()}) if ranks else model
 
 
 def _cast(params: Params, dtype: torch.dtype | None) -> Params:
-    cast = params if dtype is None else {name: x.to(dtype) for name, x in params.items()}
+    cast = params if dtype is None else {name: x.to(dtype_for(name, params, dtype)) for name, x in params.items()}
     if dtype == torch.float16 and (large := [name for name, x in cast.items() if x.isinf().any()]):
         raise InputError(f"There are values too large for float16 in {some(large)}. Use --dtype bfloat16.")
     return cast
