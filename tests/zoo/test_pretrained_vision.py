@@ -346,3 +346,20 @@ def test_a_run_from_python_exports_with_the_towers_of_its_model(source):
     zoo.train(step, state, [zoo.Batch.from_tokens(TOKENS)], steps=1, out="run")
     run("export", ["run", "--out", "out", "--model", "model"])
     assert_close(towers("out"), towers(source), **EXACT)
+
+
+def test_from_the_hub_the_cache_serves_and_then_the_same_commit(source, monkeypatch):
+    def download(name, file, revision):
+        asked.append(revision)
+        Path("cache").mkdir(exist_ok=True)
+        return shutil.copy(source / file, Path("cache", file).absolute())
+
+    asked, files = [], [SimpleNamespace(rfilename=path.name) for path in source.iterdir()]
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="a" * 40, siblings=files))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    model, params = zoo.load("owner/model")
+    asked.clear(), zoo.save(model, params, "cached")
+    assert not asked
+    shutil.rmtree("cache"), zoo.save(model, params, "fetched")
+    assert set(asked) == {"a" * 40} and Path("fetched/preprocessor_config.json").exists()
+    assert_close(towers("fetched"), towers(source), **EXACT)

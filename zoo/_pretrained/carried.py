@@ -46,9 +46,12 @@ class Carried(NamedTuple):
     def files(self) -> list[str]:
         return [file for file in PROCESSOR_FILES if file in self.source.files and wrapper_of(self.keys)]
 
+    def fetch_files(self) -> dict[str, Path]:
+        return {file: self.source.fetch(file) for file in self.files()}
+
     def copy_files(self, folder: Path) -> None:
-        for file in self.files():
-            shutil.copyfile(self.source.fetch(file), folder / file)
+        for file, path in self.fetch_files().items():
+            shutil.copyfile(path, folder / file)
 
     def digest(self) -> str:
         """Of names, shapes and the start, middle and end of each tensor. Training changes those, and they read fast."""
@@ -87,6 +90,7 @@ def noting(config: Config, carried: Carried) -> Config:
     if not (carried.tensors or wrapper_of(carried.keys)):
         return config
     carried.weights()  # refuses now what could not be saved
+    carried.fetch_files()  # so that saving needs no network
     return dataclasses.replace(config, extras=config.extras | {CARRIED: carried.note()})
 
 
@@ -135,8 +139,7 @@ def reopen(note: dict[str, Any], target: Path | None = None) -> Carried:
             elif missing := [file for file in note["files"] if file not in source.files]:
                 faults.append(f"its {missing[0]} has gone")
             else:
-                for file in carried.files():
-                    source.fetch(file)
+                carried.fetch_files()
                 return carried
         except InputError as error:
             faults.append(f"it has gone or cannot be read ({str(error).partition('. ')[0]})")

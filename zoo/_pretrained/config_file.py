@@ -16,12 +16,12 @@ from zoo._pretrained.quantised import QUANTISED, block_sizes, unquantised
 from zoo._pretrained.rope import simplest
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.source import Source, find
-from zoo._pretrained.wrappers import TOKEN_IDS, text_settings, wrapped, wrapper_of
+from zoo._pretrained.wrappers import TOKEN_IDS, WRAPPERS, text_settings, wrapped, wrapper_of
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 FORMAT = 1
-CARRIED = "carried"  # in `Config.extras`: where the weights are that were not loaded
+CARRIED = "funczoo_carried"  # in `Config.extras`: where the weights are that were not loaded
 
 _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
 _MAMBA2 = ("chunk_size", "residual_in_fp32", "time_step_floor", "time_step_max", "time_step_min", "time_step_rank")
@@ -135,7 +135,10 @@ def _parse(values: dict[str, Any], origin: str) -> Config:
             settings.only(key, *implemented)
         settings = text_settings(unquantised(values), origin)
     name = settings.get("model_type", str)
-    family = find_family(name, origin)
+    try:
+        family = find_family(name, origin)
+    except InputError as error:
+        raise InputError(f"{error} Of those with vision, the text models of {', '.join(WRAPPERS)} load.") from None
     settings.assume(family.defaults)
     fields = family.read_config(settings)
     for key, implemented in _FIXED.items():

@@ -20,7 +20,7 @@ from zoo._pretrained.regroup import regrouped
 from zoo._pretrained.source import Source
 from zoo._pretrained.spellings import as_text_model, in_memory, renamed, unwrapped
 from zoo._pretrained.tensors import StoredTensor, Weight, find_tensors
-from zoo._pretrained.wrappers import tie_is_in_doubt
+from zoo._pretrained.wrappers import tie_is_in_doubt, wrapper_of
 
 Plan = list[tuple[Link, list[Weight]]]
 
@@ -53,7 +53,7 @@ def match(config: Config, source: Source) -> tuple[Model, Plan]:
             f"{source.name} ties its embeddings, but {twin.name} differs from {first.name}. "
             f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
         )
-    _check(found, wanted, family, source.name)
+    _check(found, wanted, (wrapper_of(keys) or family).architecture, source.name)
     return model, [(link, [found[name] for name in link.stored]) for link in links]
 
 
@@ -67,7 +67,7 @@ def _of_text_model(
     return dequantised({name: x for name, x in text.items() if not re.fullmatch(family.buffers, name)}, keys, origin)
 
 
-def _check(found: Mapping[str, Weight], wanted: Mapping[str, tuple[int, ...]], family: Family, origin: str) -> None:
+def _check(found: Mapping[str, Weight], wanted: Mapping[str, tuple[int, ...]], kind: str, origin: str) -> None:
     faults = {
         "Missing": [name for name in wanted if name not in found],
         "Surplus": sorted(name for name in found if name not in wanted),
@@ -80,5 +80,5 @@ def _check(found: Mapping[str, Weight], wanted: Mapping[str, tuple[int, ...]], f
     if report := "".join(f"{kind}: {some(names)}. " for kind, names in faults.items() if names):
         raise InputError(
             f"The tensors of {origin} do not fit its {CONFIG}. {report}"
-            f"Check that the files are complete and belong to one {family.architecture}."
+            f"Check that the files are complete and belong to one {kind}."
         )
