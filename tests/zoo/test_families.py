@@ -410,7 +410,7 @@ def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention
         ("mixtral", {"num_experts": 3}, "num_experts.*differ"),
         ("mixtral", {"num_experts_per_tok": 5}, "active_experts must be from 1 to experts"),
         ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantised.*awq"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("mamba2", {"expand": 3}, "expand"),
         ("mamba2", {"time_step_limit": ["0", 1]}, "time_step_limit"),
@@ -428,7 +428,7 @@ def test_stale_masks_are_skipped_and_real_biases_are_not(case, prefix, attention
     ],
 )
 def test_refused_settings(case, keys, message, tmp_path):
-    shutil.copy(case.folder / "config.json", tmp_path)
+    shutil.copytree(case.folder, tmp_path, dirs_exist_ok=True)
     edit(tmp_path / "config.json", **keys)
     with pytest.raises(InputError, match=message):
         zoo.load(tmp_path)

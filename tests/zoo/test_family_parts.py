@@ -1,10 +1,13 @@
 """What the families with parts of their own must also do: recompute, tile, compile, shard, and be read and adapted."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.func import jvp
 from torch.testing import assert_close
 
@@ -13,7 +16,7 @@ import zoo
 from layers import Rope
 from tests.zoo.small import raw_gradient
 from tests.zoo.test_families import BATCH, CASES, case, cases  # noqa: F401 (fixtures)
-from tests.zoo.test_pretrained import TOKENS, agree, read
+from tests.zoo.test_pretrained import TOKENS, agree, edit_tensors, read
 from zoo._errors import InputError
 from zoo._models import block
 from zoo._pretrained.config_file import _parse
@@ -74,6 +77,23 @@ def test_no_optimizer_moves_gemma4s_constant_gains(case):  # noqa: F811
     )
     moved = {name for name, x in state.params.items() if not x.equal(case.params[name])}
     assert case.params.keys() - moved == {f"blocks.{n}.constant_gain" for n in range(4)}
+
+
+@pytest.mark.parametrize("name", ["gemma4_text"])
+def test_gemma4s_unused_keys_and_values_are_carried(case, tmp_path):  # noqa: F811
+    folder = shutil.copytree(case.folder, tmp_path / "published")
+    unused = {f"model.layers.3.self_attn.{name}.weight": torch.randn(4) for name in ("k_proj", "v_proj", "k_norm")}
+    edit_tensors(folder, lambda stored: stored | unused)
+    model, params = zoo.load(folder)
+    assert_close(params, case.params, rtol=0, atol=0)
+    zoo.save(model, params, tmp_path / "saved")
+    saved = load_file(tmp_path / "saved" / "model.safetensors")
+    assert all(saved[name].equal(x) for name, x in unused.items())
+    agree(read(tmp_path / "saved"), model, params)
+
+    unshared = zoo.Model(replace(model.config, wiring=replace(model.config.wiring, sharing_layers=0, double_mlp=False)))
+    with pytest.raises(InputError, match="wiring=.*carry=False"):
+        zoo.save(unshared, unshared.init(), tmp_path / "unshared")
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "olmo3", "ministral3", "qwen3_5_text", "lfm2"])

@@ -143,11 +143,11 @@ def reopen(note: dict[str, Any], target: Path | None = None) -> Carried:
                 return carried
         except InputError as error:
             faults.append(f"it has gone or cannot be read ({str(error).partition('. ')[0]})")
-    what = "weights for vision or audio" if wrapper_of(note["config"]) else "weights for multi-token prediction"
+    what = "vision or audio" if wrapper_of(note["config"]) else "multi-token prediction or other programs"
     raise InputError(
-        f"The model's {what} were left in {note['name']}, to be copied on saving, but {faults[len(places) - 1]}. Put "
-        "that checkpoint back, or name a copy of it: with --model for zoo export, or with carry=NAME for zoo.save. "
-        "There, carry=False saves the text model alone."
+        f"The model's weights for {what} were left in {note['name']}, to be copied on saving, but "
+        f"{faults[len(places) - 1]}. Put that checkpoint back, or name a copy of it: with --model for zoo export, or "
+        "with carry=NAME for zoo.save. There, carry=False saves the text model alone."
     )
 
 
@@ -161,9 +161,9 @@ def follow_save(config: Config, folder: Path) -> None:
 
 def _fitting(carried: Carried, config: Config) -> Carried:
     theirs = config_of(carried.keys)
-    # A projector ends in the text model's width, and some heads are numbered as the layers after its last.
+    # A projector ends in the text model's width, and some weights are numbered by its layers.
     numbered = any(re.match(r"(model\.)?layers\.", as_text_model(name)) for name in carried.tensors)
-    for field in ("family", "dim", *["layers"] * numbered):
+    for field in ("family", "dim", *["layers", "wiring"] * numbered):
         if getattr(config, field) != getattr(theirs, field):
             raise InputError(
                 f"The other weights of {carried.source.name} are for a model with {field}={getattr(theirs, field)!r}, "

@@ -16,7 +16,7 @@ MULTIMODAL = "mrope_section", "mrope_interleaved"
 
 def take_from_rope(settings: Settings, keys: Iterable[str]) -> Settings:
     """Remove these keys from the RoPE settings, in either style, and give them."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in ("rope_parameters", "rope_scaling"):
         if group := settings.get(name, dict, {}):
             found |= {key: group[key] for key in keys if key in group}

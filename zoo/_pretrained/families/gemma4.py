@@ -145,12 +145,20 @@ def _weights(config: Config) -> Iterator[Link]:
         yield Link(halves, (f"{theirs}experts.gate_up_proj",), lambda x: x.chunk(2, 1), lambda *x: [torch.cat(x, 1)])
 
 
+def _unused(config: Config) -> str:
+    """Published checkpoints hold keys and values for the layers that share others'. Some programs insist on them."""
+    sharing = config.wiring.sharing_layers if isinstance(config.wiring, Gemma4) else 0
+    numbers = "|".join(map(str, range(max(config.layers - sharing, 0), config.layers)))
+    return rf"(model\.)?layers\.({numbers})\.self_attn\.[kv]_(proj|norm)\..*"
+
+
 def _family(architecture: str, unified: bool, **defaults: Any) -> Family:
     return Family(
         architecture=architecture,
         read_config=partial(_read_config, unified=unified),
         write_config=partial(_write_config, unified=unified),
         weights=_weights,
+        unused=_unused,
         defaults=_DEFAULTS | defaults,
     )
 
