@@ -92,7 +92,7 @@ def test_gemma4s_unused_keys_and_values_are_carried(case, tmp_path):  # noqa: F8
     agree(read(tmp_path / "saved"), model, params)
 
     unshared = zoo.Model(replace(model.config, wiring=replace(model.config.wiring, sharing_layers=0, double_mlp=False)))
-    with pytest.raises(InputError, match="wiring=.*carry=False"):
+    with pytest.raises(InputError, match=r"wiring=.*carry=False"):
         zoo.save(unshared, unshared.init(), tmp_path / "unshared")
 
 
