@@ -80,7 +80,8 @@ from layers._masks.mask import Node, node_of
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents
 from layers._masks.structure import dense_form, reach
-from layers._nn.basic import Activation, LayerNorm, activate, unit_rms
+from layers._nn import nf4
+from layers._nn.basic import Activation, LayerNorm, activate, linear, unit_rms
 from layers._nn.float8 import MULTIPLE, Float8Linear
 from layers._nn.replace import replace_in
 from layers._nn.weights import Params, check_dtype, check_params, initial_weights, some

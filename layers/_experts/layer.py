@@ -13,6 +13,7 @@ from layers._experts.routing import Routing
 from layers._experts.rules import grouped_product
 from layers._head.logits import Logits
 from layers._nn.basic import MLP, Activation, Linear, activate, check_activation
+from layers._nn.nf4 import is_packed, packed_product
 from layers._nn.weights import weight
 
 SWIGLU_ALPHA = 1.702  # with it, x * sigmoid(alpha * x) is close to GELU
@@ -184,6 +185,8 @@ class _GroupedMLP(nn.Module):
 class GroupedLinear(nn.Module):
     """A `Linear` for each of `count` groups: `weight` is [count, outputs, inputs]."""
 
+    _takes_nf4 = True
+
     def __init__(self, count: int, inputs: int, outputs: int, bias: bool, std: float) -> None:
         super().__init__()
         self.weight = weight(count, outputs, inputs, std=std)
@@ -194,8 +197,8 @@ class GroupedLinear(nn.Module):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Tensor, ends: Tensor) -> Tensor:
-    """x [N, inputs] -> [N, outputs], with weight [G, outputs, inputs] and bias [G, outputs]."""
-    y = grouped_product(x, weight, ends)
+    """x [N, inputs] -> [N, outputs], with weight [G, outputs, inputs], perhaps in NF4, and bias [G, outputs]."""
+    y = (packed_product if is_packed(weight) else grouped_product)(x, weight, ends)
     if bias is None:
         return y
     # Unlike indexing, an embedding adds up its gradient in a fixed order.

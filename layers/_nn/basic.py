@@ -7,9 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._core.dtypes import at_least_float32
+from layers._nn.nf4 import is_packed, packed_product
 from layers._nn.weights import weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x [..., inputs] -> [..., outputs], with weight [outputs, inputs], which may be in NF4."""
+    if is_packed(weight):
+        y = packed_product(x, weight)
+        return y if bias is None else y + bias.to(y.dtype)
+    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 class Linear(nn.Module):
@@ -19,6 +28,8 @@ class Linear(nn.Module):
     Linear(4, 8, bias=True)
     """
 
+    _takes_nf4 = True
+
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False, std: float = 0.02) -> None:
         super().__init__()
         self.weight = weight(outputs, inputs, std=std)
@@ -26,7 +37,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs], in the dtype of `x`."""
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return linear(x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]}, {self.weight.shape[0]}" + (", bias=True" if self.bias is not None else "")

@@ -16,6 +16,8 @@ MULTIPLE = 16  # of the sizes that the hardware takes
 
 
 class Float8Linear(Linear):
+    _takes_nf4 = False
+
     def forward(self, x: Tensor) -> Tensor:
         y = _linear(x.reshape(-1, x.shape[-1]), self.weight).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias.to(y.dtype)

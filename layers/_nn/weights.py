@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from layers._experts.routing import dtype_for
+from layers._nn.nf4 import is_packed, packed_shape
 from layers._nn.replace import replace_in
 
 Params = dict[str, Tensor]
@@ -124,11 +125,16 @@ def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
         raise TypeError(
             f"params must be a dict of tensors, as `init` or `zoo.load` gives, got {type(params).__name__}."
         )
-    shapes = {name: p.shape for name, p in module.named_parameters()}
+    declared = dict(module.named_parameters())
+    packed = [name for name, p in declared.items() if _is_nf4(params.get(name), p)]
+    shapes = {name: p.shape for name, p in declared.items()} | {name: params[name].shape for name in packed}
     problems = {
         "missing": [name for name in shapes if name not in params],
         "unknown": [name for name in params if name not in shapes],
         "not tensors": [name for name, x in params.items() if not isinstance(x, Tensor)],
+        "in 4 bits, which only the zoo's linear layers take, and not in float8": [
+            name for name in packed if not getattr(module.get_submodule(name.rpartition(".")[0]), "_takes_nf4", False)
+        ],
         "wrong shape": [
             f"{name} is {tuple(params[name].shape)}, not {tuple(shape)}"
             for name, shape in shapes.items()
@@ -138,6 +144,12 @@ def check_params(module: nn.Module, params: Mapping[str, Tensor]) -> None:
     if any(problems.values()):
         found = "; ".join(f"{kind}: {some(names)}" for kind, names in problems.items() if names)
         raise ValueError(f"params do not fit {type(module).__name__}: {found}.")
+
+
+def _is_nf4(x: Any, declared: Tensor) -> bool:
+    if not (isinstance(x, Tensor) and is_packed(x) and declared.is_floating_point() and declared.dim() > 1):
+        return False
+    return x.shape == packed_shape(declared.shape)
 
 
 def apply(module: nn.Module, params: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -42,7 +42,7 @@ class Settings:
     step: str | None = None
     """A step that has a checkpoint, or best. By default the newest."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Of the weights. By default as they were trained."""
+    """Of the weights. By default that of the trained ones."""
     adapter: bool = False
     """For a run with --lora-rank: write what was trained, as peft does. By default it is merged into the model."""
     model: str | None = None

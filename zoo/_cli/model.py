@@ -6,15 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 import zoo
 from layers._core import Params
 from zoo._cli.flags import flag
 from zoo._cli.trained import Trained
 from zoo._errors import InputError
+from zoo._models.frozen import Dtypes, FrozenDtype, narrow_dtypes
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import find_config, read_config
 from zoo._pretrained.extend import extended
+from zoo._pretrained.load import load_as
 from zoo._pretrained.mistaken import base_name
 from zoo._pretrained.vocabulary import TABLES, rebuilt, with_rows, with_tokens
 from zoo._training.checkpoint.identity import as_json
@@ -67,6 +71,13 @@ class TrainingModelSettings(ModelSettings):
     experts need a pattern with that word, such as '*.experts.*'."""
     unfreeze: tuple[str, ...] = ()
     """Parameters to train in full beside the adapters, by patterns such as '*norm.*': peft's modules_to_save."""
+    frozen_dtype: FrozenDtype | None = None
+    """Of the matrices that --lora-rank or --freeze leaves alone. By default bfloat16 on a GPU; nf4 has 4 bits."""
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Of a checkpoint."""
+        return not self.has_new_weights and bool(self.lora_rank or self.freeze)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,7 @@ class ModelChoice:
     base: str | None = None  # as in `Trained`
     alpha: float | None = None
     revision: str | None = None
+    dtypes: Dtypes = field(default_factory=dict)  # of the frozen matrices
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -95,6 +107,7 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
     """`where` is `mesh=` or `device=`. For the device "meta", no weights are read."""
     if isinstance(settings, TrainingModelSettings):
         _check_adapter_flags(settings)
+        _check_frozen_flags(settings)
     if settings.rope_scaling and settings.context_length is None:
         settings = dataclasses.replace(settings, context_length=getattr(settings, "max_length", None))
         if settings.context_length is None:
@@ -105,7 +118,9 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
         chosen = dataclasses.replace(chosen, tokenizer=chosen.tokenizer._with_template(settings.chat_template))
     if not isinstance(settings, TrainingModelSettings):
         return chosen
-    chosen = dataclasses.replace(chosen, freeze=settings.freeze)
+    chosen = dataclasses.replace(chosen, freeze=settings.freeze, dtypes=_frozen_dtypes(settings, chosen.model))
+    if settings.frozen_dtype == "nf4" and torch.uint8 not in chosen.dtypes.values():
+        raise InputError("--frozen-dtype nf4 is for the blocks' matrices, and none of those is frozen. Leave it out.")
     if settings.balancing is not None:
         if not chosen.model.config.experts:
             raise InputError(f"{settings.model} has no experts to balance. Leave out --balancing.")
@@ -122,6 +137,7 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
     flags = {name: getattr(settings, name) for name in ("freeze", "lora_rank", "lora_alpha", "lora_targets")}
     # Earlier runs did not record these, so they count only where they are given.
     flags |= {name: x for name in ("from_scratch", "add_tokens", "unfreeze") if (x := getattr(settings, name))}
+    flags |= {"frozen_dtype": settings.frozen_dtype} if settings.frozen_dtype not in (None, "float32") else {}
     return dataclasses.replace(chosen, flags=as_json({flag(name): x for name, x in flags.items()}))
 
 
@@ -166,9 +182,8 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
             name, model = source.name, zoo.Model(extended(read_config(source, file), *longer))
             params: Params = {}
         else:
-            model, params = zoo.load(
-                name, revision=settings.revision, max_length=longer[0], rope_scaling=longer[1], **where
-            )
+            how = {"revision": settings.revision, "max_length": longer[0], "rope_scaling": longer[1]}
+            model, params = load_as(lambda model: _frozen_dtypes(settings, model), name, **how | where)
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None
@@ -178,6 +193,27 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
         model = rebuilt(model, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))
         params = with_rows(params, old, tokens)
     return ModelChoice(model, tokenizer, lambda: params, 5e-5)
+
+
+def _frozen_dtypes(settings: ModelSettings, model: zoo.Model) -> Dtypes:
+    """For the checkpoint's model, without adapters."""
+    if not isinstance(settings, TrainingModelSettings) or settings.frozen_dtype is None:
+        return {}
+    if settings.lora_rank is None:
+        frozen = set(matching(settings.freeze, model.shapes, "parameter"))
+    else:
+        frozen = model.shapes.keys() - _unfrozen(settings, model)
+    return narrow_dtypes(model._module, frozen, settings.frozen_dtype, embeddings=settings.lora_rank is not None)
+
+
+def _check_frozen_flags(settings: TrainingModelSettings) -> None:
+    if settings.frozen_dtype and not settings.has_frozen_weights:
+        raise InputError("--frozen-dtype is for a checkpoint's weights under --lora-rank or --freeze. Leave it out.")
+
+
+def _unfrozen(settings: TrainingModelSettings, model: zoo.Model) -> list[str]:
+    names = matching(settings.unfreeze, model.shapes, "parameter")
+    return names + [name for name in TABLES if settings.add_tokens and name in model.shapes and name not in names]
 
 
 def _with_bias_rate(model: zoo.Model, settings: TrainingModelSettings) -> zoo.Model:
@@ -206,8 +242,7 @@ def _check_adapter_flags(settings: TrainingModelSettings) -> None:
 def _with_adapters(chosen: ModelChoice, settings: TrainingModelSettings, seed: int) -> ModelChoice:
     assert settings.lora_rank is not None
     model = with_adapters(chosen.model, settings.lora_rank, settings.lora_alpha, settings.lora_targets or None)
-    unfrozen = matching(settings.unfreeze, chosen.model.shapes, "parameter")
-    unfrozen += [name for name in TABLES if settings.add_tokens and name in model.shapes and name not in unfrozen]
+    unfrozen = _unfrozen(settings, chosen.model)
     plan_whole(model, unfrozen, adapted_peft_layers(model))  # both refuse what peft cannot store, before the training
     # Given its name, peft would silently load the unscaled RoPE.
     base = None if settings.rope_scaling else base_name(settings.model)

@@ -21,6 +21,7 @@ from zoo._cli.model import ModelChoice, choose_model
 from zoo._cli.sample import layer_of, sample
 from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import InputError, printable
+from zoo._models.frozen import stored_as
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import find_config
@@ -45,6 +46,7 @@ def run(settings: training.Settings) -> None:
     length, size = buckets.lengths[-1], math.prod(axes.values())
     # The model and the step are traced on tensors that have shapes and no memory.
     settings, has_vision = _from_config_alone(settings)
+    settings = settings._with_frozen_dtype(gpu)
     chosen = choose_model(settings, 0, device="meta")
     precision = settings.precision or ("bfloat16" if gpu else None)
     settings = dataclasses.replace(
@@ -90,11 +92,13 @@ def _estimates(
     settings: training.Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
 ) -> Iterator[tuple[Remat, int, int]]:
     """Each policy, with the bytes of the state and the batch, and those of the step."""
-    model, frozen, repeats = sample(chosen.model, set(matching(chosen.freeze, chosen.model.shapes, "parameter")))
+    fixed = dict.fromkeys(matching(chosen.freeze, chosen.model.shapes, "parameter")) | chosen.dtypes
+    model, frozen, repeats = sample(chosen.model, fixed)
     optimizer = make_optimizer(settings, chosen)
     params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
+    params |= {name: stored_as(params[name], x) for name, x in frozen.items() if x}
     over = mesh if settings.shard_params else None
-    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
+    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=list(frozen))
     layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
     inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
     layers = [layer[id(x)] for x in inputs]

@@ -86,6 +86,21 @@ def may_have_old_reading(settings: Settings) -> bool:
     return any(has_old_reading(out) and read_settings(out).get("data", data) == data for out in waiting)
 
 
+def earlier_frozen_dtype(settings: Settings) -> str | None:
+    """Of the run that this command may resume, which keeps it on any machine. Version 0.1 had only float32."""
+    same = as_json({"--lora-rank": settings.lora_rank, "--freeze": settings.freeze})
+    for out in [settings.out.expanduser()] if settings.out else _numbered(settings).values():
+        if not (record := read_record(out)):
+            continue
+        found, data = record["identity"].get("--frozen-dtype", "float32"), list(map(str, settings.data))
+        if settings.out:
+            return found
+        alike = all(record["identity"].get(key) == x for key, x in same.items()) and not record.get("exported")
+        if alike and found != "nf4" and read_settings(out).get("data", data) == data:  # 4 bits only by request
+            return found
+    return None
+
+
 def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     """The hyperparameters of the last start, if that left a checkpoint or a model."""
     check_same_run(out, identity)

@@ -1,8 +1,9 @@
 """The flags of `zoo train`."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from layers._core import Remat
 from zoo._cli.data import TrainingDataSettings
@@ -83,6 +84,8 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
         if self.memory_limit is not None and self.remat != "auto":
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
+        if self.frozen_dtype == "nf4" and self.precision == "float8":
+            raise InputError("--frozen-dtype nf4 has no float8 products. Leave out one of the two flags.")
         if self.save_every and not self.keep:
             raise InputError("--save-every asks for checkpoints, and --keep 0 for none. Leave one of them out.")
         if self.keep_best and self.held_out_tokens == 0 and not self.eval_data:
@@ -98,6 +101,13 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
                 f"--epochs does not go with {flag(unknown[0])}: {_WITHOUT_EPOCHS[unknown[0]]}. Use --steps."
             )
         chosen_trackers(tensorboard=self.tensorboard, wandb=self.wandb, mlflow=self.mlflow)
+
+    def _with_frozen_dtype(self, gpu: bool, earlier: Any = None) -> "Settings":
+        """With the default filled in. Products in bfloat16 would round the weights to that anyway."""
+        if self.frozen_dtype or not self.has_frozen_weights:
+            return self
+        narrow = gpu and self.precision != "float32"
+        return dataclasses.replace(self, frozen_dtype=earlier or ("bfloat16" if narrow else "float32"))
 
     def _check_schedule(self) -> None:
         warmup, end = self.warmup_steps or 0, self.decay_steps or self.steps

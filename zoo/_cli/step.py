@@ -38,7 +38,7 @@ def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimiz
         mesh if mesh.size > 1 else None,
         remat="none" if settings.remat == "auto" and not mode else settings.remat,
         memory_limit=settings.memory_limit,
-        precision=settings.precision,
+        precision=settings.precision or ("float32" if settings.frozen_dtype and mesh.device.type == "cpu" else None),
         accumulate=settings.accumulate,
         donate=True,
         compile=mode,

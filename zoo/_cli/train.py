@@ -11,7 +11,7 @@ import torch
 
 import parallel
 import zoo
-from layers._core import Params, some
+from layers._core import Params, nf4, some
 from parallel._internal import Channel, agree, share
 from zoo._cli import resume
 from zoo._cli.data import Data, check_data, training_data
@@ -44,6 +44,9 @@ def run(settings: Settings) -> None:
         given = settings.out and settings.out.expanduser()
         if given and on_rank_zero(channel, given.exists):
             stack.enter_context(locked(given, channel))
+        if settings.has_frozen_weights:
+            earlier = on_rank_zero(channel, lambda: resume.earlier_frozen_dtype(settings))
+            settings = settings._with_frozen_dtype(mesh.device.type == "cuda", earlier)
         chosen = choose_model(settings, settings.seed, **settings.where(mesh))
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
@@ -57,6 +60,7 @@ def run(settings: Settings) -> None:
 
         size = sum(shape.numel() for shape in model.shapes.values())
         where = f"{mesh.device.type}, {mesh}" if mesh.size > 1 else mesh.device.type
+        where += f", the frozen ones in {settings.frozen_dtype}" * (settings.frozen_dtype not in (None, "float32"))
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
         say(mesh, f"{data.summary}\nfolder: {out}")
         if epochs:
@@ -179,6 +183,8 @@ def _unused(settings: Settings, chosen: ModelChoice, data: Data) -> list[str]:
 def _checksum(params: Params, channel: Channel) -> str:
     """Identifies the first weights. It sums their bits as integers, which gives the same on any mesh."""
     names = sorted(name for name in params if not is_adapter(name))
-    shares = (share(params[name], channel.rank, channel.size)[1].reshape(-1) for name in names)
+    rows = (share(params[name], channel.rank, channel.size)[1] for name in names)
+    # Devices may round a weight to different codes, but find the same scales.
+    shares = ((nf4.scales_of(x) if nf4.is_packed(x) else x).reshape(-1) for x in rows)
     sums = [sum(int(part.view(torch.int16).sum()) for part in x.split(2**24)) if len(x) else 0 for x in shares]
     return f"{zlib.crc32(repr([sum(each) for each in zip(*channel.exchange(sums), strict=True)]).encode()):08x}"

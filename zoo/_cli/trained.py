@@ -1,22 +1,26 @@
 """A run's model without its weights: all that is needed to write a checkpoint's weights for transformers or peft."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import zoo
-from layers._core import Params, dtype_for, some
+from layers._core import Params, at_least_float32, dtype_for, is_balancing_bias, nf4, some
 from zoo._atomic import staged
 from zoo._cli.carrying import keep_copy
 from zoo._data.tokenize.tokenizer import tokenizer_files
 from zoo._errors import InputError
+from zoo._models.frozen import check_nf4
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
+from zoo._pretrained.save import save_lazily
 from zoo._pretrained.stops import with_stops
 from zoo._training.run.folder import MODEL_FILES
 from zoo.lora._adapt import adapted
-from zoo.lora._layer import is_adapter
+from zoo.lora._layer import adapters, is_adapter, merged
 
 BASE, REVISION = "_name_or_path", "_commit_hash"  # transformers' keys for where a config came from
 
@@ -50,10 +54,26 @@ class Trained:
             self.tokenizer.save(new)
 
     def save_model(self, params: Params, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """Any adapters are merged first, so the sum is rounded once."""
-        model = self._model(params)
-        model, params = zoo.lora.merge(model, params) if any(map(is_adapter, params)) else (model, params)
-        zoo.save(model, _cast(params, dtype), folder, tokenizer=self.tokenizer)
+        """By default in the widest dtype of `params`. Adapters are merged before a weight is rounded to it."""
+        layers, model = adapters(self._model(params)._module), zoo.Model(self.config)
+        shapes, floats = model.shapes, (name for name in params if not nf4.is_packed(params[name]))
+        dtype = dtype or functools.reduce(
+            torch.promote_types, {params[name].dtype for name in floats if not is_balancing_bias(name, shapes)}
+        )
+        dtypes = {name: dtype_for(name, shapes, dtype) for name in shapes}
+        if any(map(nf4.is_packed, params.values())):
+            check_nf4()
+
+        def make(name: str) -> Tensor:
+            x, (owner, _, leaf) = params[name], name.rpartition(".")
+            if nf4.is_packed(x):
+                x = nf4.as_dense(x, shapes[name][-1], torch.float32)
+            if leaf == "weight" and owner in layers:
+                a, b = params[f"{owner}.lora_a"], params[f"{owner}.lora_b"]
+                x = merged(x.to(at_least_float32(x.dtype)), a, b, layers[owner].alpha)
+            return _cast({name: x}, dtypes[name])[name]
+
+        save_lazily(model, dtypes, make, folder, self.tokenizer)
 
     def save_adapter(
         self, params: Params, frozen: tuple[str, ...], folder: Path, dtype: torch.dtype | None = None
@@ -66,7 +86,9 @@ class Trained:
     def _model(self, params: Params) -> zoo.Model:
         model = zoo.Model(self.config)
         own = {name: x.shape for name, x in params.items() if not is_adapter(name)}
-        if odd := sorted(name for name in own | model.shapes if own.get(name) != model.shapes.get(name)):
+        packed = {name for name in own if nf4.is_packed(params[name])}
+        shapes = {name: nf4.packed_shape(x) if name in packed else x for name, x in model.shapes.items()}
+        if odd := sorted(name for name in own | shapes if own.get(name) != shapes.get(name)):
             raise InputError(f"The weights do not fit the model's config: {some(odd)}. Name the run's own --model.")
         ranks = {name.removesuffix(".lora_a"): x.shape[-2] for name, x in params.items() if name.endswith(".lora_a")}
         return adapted(model, {name: (r, self.alpha or 2 * r) for name, r in ranks.items()}) if ranks else model

@@ -13,6 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from layers import Context, Linear, RMSNorm, Rope, sliding_window
+from layers._core import nf4
 from zoo._errors import InputError
 from zoo._models.config import Config, Part
 
@@ -109,7 +110,8 @@ class LatentAttention(nn.Module):
             return attend(torch.cat([q, q_rotary], -1), k, v, mask, scale=self.scale, softcap=self.softcap)
 
         def absorbed(attend: Callable[..., Tensor]) -> Tensor:
-            to_keys, to_values = self.kv.weight.to(x.dtype).unflatten(0, (self.heads, -1)).split(widths, 1)
+            weight = nf4.as_dense(self.kv.weight, self.rank, x.dtype)
+            to_keys, to_values = weight.unflatten(0, (self.heads, -1)).split(widths, 1)
             query = torch.cat([torch.einsum("...hd,hdr->...hr", q, to_keys), q_rotary], -1)
             found = attend(query, latent, latent[..., : self.rank], mask, scale=self.scale, softcap=self.softcap)
             return torch.einsum("...hr,hdr->...hd", found, to_values)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits, Mask
-from layers._core import Params, Remat, check_dtype, check_params, check_remat, dtype_for, initial_weights
+from layers._core import Params, Remat, check_dtype, check_params, check_remat, dtype_for, initial_weights, nf4
 from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, check_strategy, map_with_context
 from zoo._head_start import head_start
 from zoo._models.batch import NO_TARGET
@@ -165,7 +165,7 @@ class Model:
     def _dtype(self, params: Params) -> torch.dtype:
         """Of matrix products."""
         precision = "bfloat16" if self._options["precision"] == "float8" else self._options["precision"]
-        return getattr(torch, precision) if precision else _narrowest_matrix(params)
+        return getattr(torch, precision) if precision else narrowest_matrix(params)
 
     def __repr__(self) -> str:
         size = sum(shape.numel() for shape in self.shapes.values())
@@ -191,8 +191,8 @@ def place(x: Tensor, device: Any, mesh: Any) -> Tensor:
     return parallel.shard(x, mesh)
 
 
-def _narrowest_matrix(params: Params) -> torch.dtype:
-    dtypes = [x.dtype for x in params.values() if x.dim() > 1] or [torch.float32]
+def narrowest_matrix(params: Params) -> torch.dtype:
+    dtypes = [x.dtype for x in params.values() if x.dim() > 1 and not nf4.is_packed(x)] or [torch.float32]
     return sorted(dtypes, key=lambda dtype: dtype.itemsize)[0]
 
 

@@ -1,18 +1,20 @@
 """Load a checkpoint in the format of transformers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from layers import Rope
 from layers._core import dtype_for
+from parallel._internal import as_mesh
 from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
+from zoo._models.frozen import Dtypes, check_nf4, narrow_dtypes, stored_as
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.extend import extended
@@ -33,6 +35,7 @@ def load(
     mesh: Any = None,
     max_length: int | None = None,
     rope_scaling: str | Rope | None = None,
+    quantize: Literal["nf4"] | None = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     """The model and the parameters in a folder, or on the Hugging Face Hub at the branch, tag or commit `revision`.
 
@@ -40,7 +43,9 @@ def load(
     `max_length` extends the context, by the `rope_scaling` "linear", "dynamic", "yarn", "llama3" or "longrope", or with
     a `layers.Rope` of your own. No weight changes, and `save` records it.
 
-    A checkpoint with vision gives its text model, and weights in FP8 or MXFP4 are dequantised.
+    A checkpoint with vision gives its text model, and weights in FP8 or MXFP4 are dequantised. With
+    `quantize="nf4"`, the blocks' matrices are packed into 4 bits as they are read. They can take adapters, but cannot
+    be trained themselves.
 
     >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
     >>> params["embed.weight"].shape
@@ -48,6 +53,27 @@ def load(
     """
     if dtype not in DTYPES.values():
         raise InputError(f"dtype must be one of {', '.join(map(str, DTYPES.values()))}; got {dtype!r}.")
+    if quantize not in (None, "nf4"):
+        raise InputError(f'quantize must be "nf4" or None; got {quantize!r}.')
+
+    def packed(model: Model) -> Dtypes:
+        narrow = narrow_dtypes(model._module, model.shapes, quantize) if quantize else {}
+        return {key: x for key, x in narrow.items() if x == torch.uint8}
+
+    return load_as(packed, name, dtype, device, revision, mesh, max_length, rope_scaling)
+
+
+def load_as(
+    choose: Callable[[Model], Dtypes],
+    name: str | os.PathLike[str],
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device | None = None,
+    revision: str | None = None,
+    mesh: Any = None,
+    max_length: int | None = None,
+    rope_scaling: str | Rope | None = None,
+) -> tuple[Model, dict[str, Tensor]]:
+    """`load`, with other dtypes for some parameters."""
     try:
         first_stop = torch.empty(0, device=device or "cpu").device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -64,10 +90,22 @@ def load(
         raise
     params: dict[str, Tensor] = {}
     size = sum(each.nbytes for _, stored in plan for each in stored)
-    with head_start(shapes := model.shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
+    shapes = model.shapes
+    dtypes = {key: dtype_for(key, shapes, dtype) for key in shapes} | choose(model)
+    if torch.uint8 in dtypes.values():
+        check_nf4()
+
+    def kept(key: str, x: Tensor) -> Tensor:
+        if dtypes[key] == torch.uint8 and mesh is not None:  # a GPU quantises far faster than the host
+            x = x.to(as_mesh(mesh).device)
+        return place(_dense(stored_as(x, dtypes[key])), device, mesh)
+
+    with head_start(shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
         for link, stored in plan:
-            tensors = _read(link, stored, dtype_for(link.params[0], shapes, dtype), first_stop)
-            params |= {key: place(_dense(x), device, mesh) for key, x in zip(link.params, tensors, strict=True)}
+            wanted = {dtypes[key] for key in link.params}
+            exact = len(wanted) > 1 or torch.uint8 in wanted
+            tensors = _read(link, stored, torch.float32 if exact else wanted.pop(), first_stop)
+            params |= {key: kept(key, x) for key, x in zip(link.params, tensors, strict=True)}
             del tensors  # free the unsharded copies before the next read
             advance(sum(each.nbytes for each in stored))
     return model, {key: params[key] for key in model.shapes}

@@ -15,10 +15,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from layers._core import is_balancing_bias, some
+from layers._core import is_balancing_bias, nf4, some
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError
+from zoo._models.frozen import Dtypes
 from zoo._models.model import Model
 from zoo._pretrained.carried import Carried, follow_save, to_carry
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
@@ -64,12 +65,32 @@ def save(
     carried = _checked(model, folder, tokenizer, carry)
     _check_plain(model)
     _check_params(model, params)
-    dtype = functools.reduce(
-        torch.promote_types, {p.dtype for n, p in params.items() if not is_balancing_bias(n, params)}
-    )
+    dtypes = {name: p.dtype for name, p in params.items()}
+    _write(model, dtypes, params.__getitem__, folder, tokenizer, carried)
+    if carried and carry is True:
+        follow_save(model.config, folder)
+
+
+def save_lazily(
+    model: Model, dtypes: Dtypes, make: Callable[[str], Tensor], folder: Path, tokenizer: Tokenizer | None
+) -> None:
+    """`save` for parameters that are made by name as each is written, so that no second model is ever in memory."""
+    _write(model, dtypes, make, folder, tokenizer, _checked(model, folder, tokenizer, carry=True))
+
+
+def _write(
+    model: Model,
+    dtypes: Dtypes,
+    make: Callable[[str], Tensor],
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    carried: Carried | None,
+) -> None:
+    dtype = functools.reduce(torch.promote_types, {x for n, x in dtypes.items() if not is_balancing_bias(n, dtypes)})
+    sizes = {name: shape.numel() * dtypes[name].itemsize for name, shape in model.shapes.items()}
     texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None, carried and carried.keys)
     links = find_family(model.config.family, "The config").links(model.config, model.shapes)
-    pieces, stale = [_of_link(link, params, carried) for link in links], _stale(folder, tokenizer is not None)
+    pieces, stale = [_of_link(link, make, sizes, carried) for link in links], _stale(folder, tokenizer is not None)
     if carried:
         pieces += [of_weight(name, weight, dtype) for name, weight in carried.weights().items()]
         stale += PROCESSOR_FILES * bool(wrapper_of(carried.keys))
@@ -84,8 +105,6 @@ def save(
             write_weights(pieces, new, f"Saving {folder}")
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
-    if carried and carry is True:
-        follow_save(model.config, folder)
 
 
 def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None) -> None:
@@ -136,6 +155,11 @@ def _check_params(model: Model, params: Mapping[str, Tensor]) -> None:
     if report := "".join(f" {kind}: {some(sorted(names))}." for kind, names in faults.items() if names):
         raise InputError(f"params must have the names in `model.shapes`.{report}")
     for name, p in params.items():
+        if isinstance(p, Tensor) and nf4.is_packed(p) and p.shape == nf4.packed_shape(model.shapes[name]):
+            raise InputError(
+                f"{name} is in 4 bits, which a checkpoint has no place for. Write the adapters with zoo.lora.save, and "
+                "merge them into the model as it loads without quantize."
+            )
         if not isinstance(p, Tensor) or p.dtype not in DTYPES.values() or p.is_meta:
             found = f"{p.dtype} on {p.device}" if isinstance(p, Tensor) else type(p).__name__
             raise InputError(f"{name} must be a tensor with floating-point data of 16 bits or more, got {found}.")
@@ -156,13 +180,13 @@ def _stale(folder: Path, with_tokenizer: bool) -> list[str]:
     return names
 
 
-def _of_link(link: Link, params: Mapping[str, Tensor], carried: Carried | None) -> Piece:
+def _of_link(link: Link, param: Callable[[str], Tensor], sizes: Mapping[str, int], carried: Carried | None) -> Piece:
     def make() -> Iterable[Tensor]:  # always a copy: safetensors refuses tensors that are strided or share memory
-        tensors = link.store(params).values()
+        tensors = link.store({name: param(name) for name in link.params}).values()
         return (x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for x in tensors)
 
     names = tuple(map(carried.spelt, link.stored)) if carried else link.stored
-    return Piece(names, sum(params[name].nbytes for name in link.params), make)
+    return Piece(names, sum(sizes[name] for name in link.params), make)
 
 
 def of_weight(name: str, weight: Weight, dtype: torch.dtype) -> Piece:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 import layers
 import parallel
-from layers._core import GroupedLinear, Params, at_least_float32, check_params, replace_in, some
+from layers._core import GroupedLinear, Params, at_least_float32, check_params, nf4, replace_in, some
 from parallel._internal import beside, placed_like
 from zoo._errors import InputError
 from zoo._models.decoder import Decoder
 from zoo._models.matrices import routing_layers
-from zoo._models.model import Model, as_model
+from zoo._models.model import Model, as_model, narrowest_matrix
 from zoo._patterns import Patterns, matching
 from zoo.lora._changes import remember_base
 from zoo.lora._layer import Adapted, adapters, merged, with_adapter
@@ -135,16 +135,20 @@ def joined(model: Model, params: Mapping[str, Tensor], new: Params) -> Params:
 def merge(model: Model, params: Mapping[str, Tensor]) -> tuple[Model, Params]:
     """The plain model, and weights that include the adapters. `zoo.save` takes the pair.
 
+    An adapted weight in 4 bits is dequantised, to the dtype of the other matrices.
+
     >>> plain = Model(preset("tiny", layers=1))
     >>> model, params = merge(*add(plain, plain.init()))
     >>> params.keys() == plain.shapes.keys()
     True
     """
     found, params = adapters_of(model, params), dict(params)
+    dense = narrowest_matrix(params)
     for name, layer in found.items():
         old = params[f"{name}.weight"]
         whole = parallel.gather([old, params.pop(f"{name}.lora_a"), params.pop(f"{name}.lora_b")])
-        params[f"{name}.weight"] = placed_like(merged(whole[0], whole[1], whole[2], layer.alpha), old)
+        new = merged(whole[0], whole[1], whole[2], layer.alpha)
+        params[f"{name}.weight"] = beside(new.to(dense), old) if nf4.is_packed(old) else placed_like(new, old)
     return exchanged(model, {name: layer.plain() for name, layer in found.items()}), params
 
 

@@ -4,11 +4,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import layers
-from layers._core import GroupedLinear, at_least_float32, grouped_linear
+from layers._core import GroupedLinear, at_least_float32, grouped_linear, linear, nf4
 
 
 class Adapted(nn.Module):
     """`x @ (weight + alpha / rank * lora_b @ lora_a).T + bias`, without forming that sum or its gradient."""
+
+    _takes_nf4 = True
 
     def __init__(self, base: nn.Module, rank: int, alpha: float) -> None:
         super().__init__()
@@ -30,8 +32,7 @@ class Adapted(nn.Module):
         return self._parameters["weight"]  # type: ignore[return-value]
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = self._parameters["bias"]
-        out = F.linear(x, self._own_weight().to(x.dtype), None if bias is None else bias.to(x.dtype))
+        out = linear(x, self._own_weight(), self._parameters["bias"])
         return out + F.linear(F.linear(x, self.lora_a.to(x.dtype)) * (self.alpha / self.rank), self.lora_b.to(x.dtype))
 
     def plain(self) -> nn.Module:
@@ -65,8 +66,12 @@ def with_adapter(base: nn.Module, rank: int, alpha: float) -> Adapted:
 
 
 def merged(weight: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """weight [..., outputs, inputs], a [..., rank, inputs], b [..., outputs, rank]; rounded once, as weight is."""
+    """weight [..., outputs, inputs], a [..., rank, inputs], b [..., outputs, rank]; rounded once, as weight is.
+
+    A weight in NF4 gives float32.
+    """
     wide = at_least_float32(weight.dtype)
+    weight = nf4.as_dense(weight, a.shape[-1], wide) if nf4.is_packed(weight) else weight
     return (weight + alpha / a.shape[-2] * (b.to(wide) @ a.to(wide))).to(weight.dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers._core import some
+from layers._core import nf4, some
 from parallel._internal import Channel, to_local
 from zoo._training.step.state import TrainState
 
@@ -18,7 +18,8 @@ def not_finite(params: Mapping[str, Tensor], channel: Channel) -> list[str]:
 
     The latter make the next norm layer output zeros, so the loss is finite although the model is useless.
     """
-    shares = zip(params, to_local(list(params.values()))[0], strict=True)
+    local = (nf4.scales_of(x) if nf4.is_packed(x) else x for x in to_local(list(params.values()))[0])
+    shares = zip(params, local, strict=True)
     own = [name for name, x in shares if not torch.linalg.vector_norm(x if x.is_complex() else x.float()).isfinite()]
     return sorted({name for names in channel.exchange(own) for name in names})
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import parallel
-from layers._core import AttributeKey, Params, at_least_float32, register_pytree_node
+from layers._core import AttributeKey, Params, at_least_float32, nf4, register_pytree_node, some
 from zoo._errors import InputError
 from zoo._models.matrices import has_no_gradient
 from zoo._patterns import Patterns, matching
@@ -63,6 +63,11 @@ class TrainState:
         trained = {name: value for name, value in own.items() if name not in frozen and not has_no_gradient(name, own)}
         if not trained:
             raise InputError(f"Freezing {freeze!r} leaves no parameter to train.")
+        if packed := [name for name, value in trained.items() if nf4.is_packed(value)]:
+            raise InputError(
+                f"Weights in 4 bits cannot be trained: {some(packed)}. Add adapters with zoo.lora.add, and pass "
+                'freeze=["*", "!*.lora_?"].'
+            )
         step, seed_tensor = (torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed))
         return cls(own, optimizer.init(trained), step, seed_tensor, tuple(frozen))
 
