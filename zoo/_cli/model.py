@@ -1,7 +1,7 @@
 """The flags that choose the model, and the model that they give."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -79,6 +79,10 @@ class TrainingModelSettings(ModelSettings):
         """Of a checkpoint."""
         return not self.has_new_weights and bool(self.lora_rank or self.freeze)
 
+    def _narrow_dtypes(self, model: zoo.Model, frozen: Collection[str]) -> Dtypes:
+        kind = self.frozen_dtype
+        return narrow_dtypes(model._module, frozen, kind, embeddings=self.lora_rank is not None) if kind else {}
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -92,7 +96,6 @@ class ModelChoice:
     base: str | None = None  # as in `Trained`
     alpha: float | None = None
     revision: str | None = None
-    dtypes: Dtypes = field(default_factory=dict)  # of the frozen matrices
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -118,8 +121,8 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
         chosen = dataclasses.replace(chosen, tokenizer=chosen.tokenizer._with_template(settings.chat_template))
     if not isinstance(settings, TrainingModelSettings):
         return chosen
-    chosen = dataclasses.replace(chosen, freeze=settings.freeze, dtypes=_frozen_dtypes(settings, chosen.model))
-    if settings.frozen_dtype == "nf4" and torch.uint8 not in chosen.dtypes.values():
+    chosen = dataclasses.replace(chosen, freeze=settings.freeze)
+    if settings.frozen_dtype == "nf4" and torch.uint8 not in _frozen_dtypes(settings, chosen.model).values():
         raise InputError("--frozen-dtype nf4 is for the blocks' matrices, and none of those is frozen. Leave it out.")
     if settings.balancing is not None:
         if not chosen.model.config.experts:
@@ -197,13 +200,11 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
 
 def _frozen_dtypes(settings: ModelSettings, model: zoo.Model) -> Dtypes:
     """For the checkpoint's model, without adapters."""
-    if not isinstance(settings, TrainingModelSettings) or settings.frozen_dtype is None:
+    if not isinstance(settings, TrainingModelSettings):
         return {}
     if settings.lora_rank is None:
-        frozen = set(matching(settings.freeze, model.shapes, "parameter"))
-    else:
-        frozen = model.shapes.keys() - _unfrozen(settings, model)
-    return narrow_dtypes(model._module, frozen, settings.frozen_dtype, embeddings=settings.lora_rank is not None)
+        return settings._narrow_dtypes(model, set(matching(settings.freeze, model.shapes, "parameter")))
+    return settings._narrow_dtypes(model, model.shapes.keys() - _unfrozen(settings, model))
 
 
 def _check_frozen_flags(settings: TrainingModelSettings) -> None:

@@ -92,13 +92,12 @@ def _estimates(
     settings: training.Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
 ) -> Iterator[tuple[Remat, int, int]]:
     """Each policy, with the bytes of the state and the batch, and those of the step."""
-    fixed = dict.fromkeys(matching(chosen.freeze, chosen.model.shapes, "parameter")) | chosen.dtypes
-    model, frozen, repeats = sample(chosen.model, fixed)
+    model, frozen, repeats = sample(chosen.model, set(matching(chosen.freeze, chosen.model.shapes, "parameter")))
     optimizer = make_optimizer(settings, chosen)
     params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
-    params |= {name: stored_as(params[name], x) for name, x in frozen.items() if x}
+    params |= {name: stored_as(params[name], x) for name, x in settings._narrow_dtypes(model, frozen).items()}
     over = mesh if settings.shard_params else None
-    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=list(frozen))
+    state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
     layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
     inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
     layers = [layer[id(x)] for x in inputs]

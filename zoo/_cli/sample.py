@@ -3,22 +3,20 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 import zoo
 from zoo._models.specs import layer_spec
 
 _ENDS = 2  # layers at each end, which `peak_with_repeats` cannot repeat
-Frozen = Mapping[str, torch.dtype | None]  # by name, with any dtype of its own
 
 
 class Sample(NamedTuple):
     model: zoo.Model
-    frozen: Frozen  # of its parameters
+    frozen: list[str]  # of its parameters
     repeats: dict[int | None, int]  # for those of its layers that stand for several
 
 
@@ -27,7 +25,7 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if (found := re.search(r"\bblocks\.(\d+)\.", name)) else None
 
 
-def sample(model: zoo.Model, frozen: Frozen) -> Sample:
+def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
     """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between."""
     count, stands_for = model.config.layers, dict[int, int]()
     for layers in _by_kind(model, frozen):
@@ -40,8 +38,7 @@ def sample(model: zoo.Model, frozen: Frozen) -> Sample:
         return name if (n := layer_of(name)) is None else name.replace(f".{n}.", f".{kept[n]}.", 1)
 
     repeats: dict[int | None, int] = {i: stands_for[n] for i, n in enumerate(kept) if stands_for[n] > 1}
-    own = {name: frozen[in_the_whole(name)] for name in short.shapes if in_the_whole(name) in frozen}
-    return Sample(short, own, repeats)
+    return Sample(short, [name for name in short.shapes if in_the_whole(name) in frozen], repeats)
 
 
 def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from layers import Embedding, Linear
-from layers._core import GroupedLinear, nf4
+from layers import Embedding
+from layers._core import nf4
 from zoo._errors import InputError
 from zoo._models.matrices import routing_layers
 
@@ -22,7 +22,7 @@ def narrow_dtypes(module: nn.Module, frozen: Collection[str], kind: FrozenDtype,
     """
     exact, found = set(routing_layers(module)), Dtypes()
     for name, layer in module.named_modules():
-        wanted = isinstance(layer, Linear | GroupedLinear) or (embeddings and isinstance(layer, Embedding))
+        wanted = hasattr(layer, "_takes_nf4") or (embeddings and isinstance(layer, Embedding))
         if wanted and layer not in exact and f"{name}.weight" in frozen:
             dense = torch.float32 if kind == "float32" else torch.bfloat16
             found[f"{name}.weight"] = torch.uint8 if kind == "nf4" and name.startswith("blocks.") else dense
