@@ -185,7 +185,7 @@ def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[st
             name, model = source.name, zoo.Model(extended(read_config(source, file), *longer))
             params: Params = {}
         else:
-            how = {"revision": settings.revision, "max_length": longer[0], "rope_scaling": longer[1]}
+            how: dict[str, Any] = {"revision": settings.revision, "max_length": longer[0], "rope_scaling": longer[1]}
             model, params = load_as(lambda model: _frozen_dtypes(settings, model), name, **how | where)
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."

@@ -62,7 +62,8 @@ def _of_text_model(
 ) -> dict[str, Weight]:
     # A family that a user added may have any names, even those that would be taken for a wrapper's.
     own, carried = {name for link in family.weights(config) for name in link.stored}, is_carried(keys, config)
-    own -= set(filter(re.compile(family.unused(config)).fullmatch, own))
+    unused = re.compile(family.unused(config))
+    own = {name for name in own if not unused.fullmatch(name)}
     text = {name: x for name, x in stored.items() if name in own or not carried(name)}
     text = renamed(text, lambda name: name if name in own else as_text_model(unwrapped(name)), origin)
     return dequantised({name: x for name, x in text.items() if not re.fullmatch(family.buffers, name)}, keys, origin)
