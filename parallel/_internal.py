@@ -1,5 +1,6 @@
 """What `zoo` may use of `parallel` beside its public names. None of it is public, and any of it may change."""
 
+from parallel._host_memory import is_from_to_host, on_accelerator, to_device, to_host
 from parallel._jit.api import Jitted
 from parallel._jit.backend.check import Miscompiled, refuse_idle_check
 from parallel._jit.backend.executable import NoCompiler, check_compiler
@@ -11,6 +12,7 @@ from parallel._sharding.context import map_with_context
 from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.mesh import abstract_mesh, as_mesh
 from parallel._sharding.placement import Strategy, check_strategy
+from parallel._sharding.rows import as_rows_of, first_row, local_rows
 from parallel._sharding.sharded import beside, placed_like
 from parallel._sharding.shares import from_rows, mesh_of, rows_held, share
 from parallel._sharding.tokens import AXES

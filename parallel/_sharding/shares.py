@@ -35,7 +35,7 @@ def rows_held(x: Any) -> range:
 
 def from_rows(rows: Tensor, like: Any) -> Tensor:
     """A tensor with the device and the sharding of `like`, from the rows that `rows_held` named."""
-    rows = rows.to(like.device)
+    rows = rows.pin_memory() if like.is_cpu and to_local([like])[0][0].is_pinned() else rows.to(like.device)
     if is_sharded_by_rows(like):
         return from_local([rows], to_local([like])[1])[0]
     return placed_like(rows.reshape(like.shape), like)

@@ -80,7 +80,7 @@ def test_narrow_parameters_get_float32_arithmetic(optimizer, dtype):
     expected, _ = optimizer.update(wide_grads, optimizer.init(wide_params), wide_params)
     assert_close(updates, tree_map(torch.Tensor.float, expected), rtol=2e-6, atol=1e-8)
     assert {x.dtype for x in tree_leaves(state)} <= {torch.float32, torch.int64}
-    assert {p.dtype for p in optim.apply_updates(params, updates).values()} == {dtype}
+    assert {p.dtype for p in optim.apply_updates(params, updates, seed=0).values()} == {dtype}
 
 
 @every_optimizer

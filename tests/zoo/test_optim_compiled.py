@@ -49,7 +49,8 @@ EVERY = [
 
 def test_no_option_is_left_out():
     makers = {f for f in map(vars(optim).get, optim.__all__) if "lr" in inspect.signature(f).parameters}
-    assert {f: set(inspect.signature(f).parameters) - {"lr"} for f in makers} == {f: set(o) for f, o in OPTIONS.items()}
+    others = {"lr", "moment_dtype", "compensate", "offload", "seed"}  # test_step_lean.py compiles those of the state
+    assert {f: set(inspect.signature(f).parameters) - others for f in makers} == {f: set(o) for f, o in OPTIONS.items()}
 
 
 def ours(make, options, lr, clip):

@@ -14,6 +14,7 @@ import parallel
 import zoo
 from layers._core import OFFLOADING, Remat, is_balancing_bias, lift, tree_flatten_with_path, tree_map
 from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
+from zoo._cli import lean
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
 from zoo._cli.forks import side_by_side
@@ -50,6 +51,7 @@ def run(settings: training.Settings) -> None:
     settings = dataclasses.replace(
         settings, lr=chosen.default_lr, warmup_steps=0, cooldown_steps=None, precision=precision
     )
+    settings = dataclasses.replace(settings, offload_optimizer=settings.offload_optimizer and gpu)
     batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
     count = f"{_count(chosen.model):,} parameters{' in its text model' * has_vision}"
     print(
@@ -93,6 +95,7 @@ def _estimates(
     model, frozen, repeats = sample(chosen.model, set(matching(chosen.freeze, chosen.model.shapes, "parameter")))
     optimizer = make_optimizer(settings, chosen)
     params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
+    params = lean.with_weight_dtype(settings, params)
     over = mesh if settings.shard_params else None
     state = zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
     layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}

@@ -56,6 +56,16 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """What the backward pass recomputes, to save memory. auto takes the fastest choice that fits."""
     memory_limit: float | None = None
     """For --remat auto, in GiB on each rank. By default most of the device's memory."""
+    weight_dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the weights, by default float32. In bfloat16 their updates are rounded stochastically."""
+    compensate: bool = False
+    """Keep a further byte of each bfloat16 weight in the optimizer's state, which makes small updates more exact."""
+    moment_dtype: Literal["float32", "bfloat16", "int8"] | None = None
+    """In which the optimizer stores its moments, by default float32. Its arithmetic stays in float32."""
+    grad_dtype: Literal["float32", "bfloat16"] | None = None
+    """In which gradients wait for the optimizer, and --accumulate adds them up. By default that of the weights."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in the host's memory. Each step then takes it to the GPU and back."""
     eval_every: int = 100
     """Steps between measurements of the held-out loss."""
     save_every: int | None = None
@@ -83,6 +93,8 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
         if self.memory_limit is not None and self.remat != "auto":
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
+        if self.compensate and self.weight_dtype != "bfloat16":
+            raise InputError("--compensate is for --weight-dtype bfloat16. Add that, or leave it out.")
         if self.save_every and not self.keep:
             raise InputError("--save-every asks for checkpoints, and --keep 0 for none. Leave one of them out.")
         if self.keep_best and self.held_out_tokens == 0 and not self.eval_data:

@@ -13,7 +13,7 @@ import parallel
 import zoo
 from layers._core import Params, some
 from parallel._internal import Channel, agree, share
-from zoo._cli import resume
+from zoo._cli import lean, resume
 from zoo._cli.data import Data, check_data, training_data
 from zoo._cli.epochs import in_steps
 from zoo._cli.finish import export_model, why_unusable
@@ -44,7 +44,7 @@ def run(settings: Settings) -> None:
         given = settings.out and settings.out.expanduser()
         if given and on_rank_zero(channel, given.exists):
             stack.enter_context(locked(given, channel))
-        chosen = choose_model(settings, settings.seed, **settings.where(mesh))
+        chosen = choose_model(settings, settings.seed, **settings.where(mesh), **lean.loading(settings))
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
         epochs, (out, data, settings, identity) = settings.epochs, _find_run(settings, chosen, mesh, channel)
@@ -59,6 +59,8 @@ def run(settings: Settings) -> None:
         where = f"{mesh.device.type}, {mesh}" if mesh.size > 1 else mesh.device.type
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
         say(mesh, f"{data.summary}\nfolder: {out}")
+        if settings.offload_optimizer and mesh.device.type == "cpu":
+            say(mesh, "warning: --offload-optimizer saves nothing on a CPU, whose memory is the host's.")
         if epochs:
             say(mesh, f"--epochs {epochs:g} is {settings.steps:,} step{'s' * (settings.steps > 1)}")
         if notice := on_rank_zero(channel, lambda: resume.schedule_notice(out, old, settings)):
@@ -138,7 +140,8 @@ def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Da
 def _first_state(
     settings: Settings, chosen: ModelChoice, optimizer: zoo.optim.Optimizer, data: Data, mesh: parallel.Mesh
 ) -> zoo.TrainState:
-    state = zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze)
+    params = lean.with_weight_dtype(settings, chosen.params())
+    state = zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze)
     if data.batches._has_answers and (notice := untrained_end_notice(state, chosen.tokenizer)):
         say(mesh, notice)
     return state
@@ -153,6 +156,7 @@ def _identity(
 ) -> dict[str, Any]:
     """What must not change on a resume."""
     identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
+    identity |= lean.identity(settings)
     agree(mesh, identity)
     identity = model_identity(chosen.model) | {name: x for name, x in identity.items() if name != "the model"}
     if settings.has_new_weights:

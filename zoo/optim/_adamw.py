@@ -11,6 +11,7 @@ from zoo.optim import _base as base
 from zoo.optim._base import Optimizer, Params, Selector
 from zoo.optim._rates import with_rates
 from zoo.optim._schedules import LearningRate, check_rate, rate_at
+from zoo.optim._storage import Storage
 
 
 def adamw(
@@ -20,10 +21,22 @@ def adamw(
     eps: float = 1e-8,
     weight_decay: float = 0.01,
     decay: Selector | None = None,
+    moment_dtype: torch.dtype | None = None,
+    compensate: bool = False,
+    offload: bool = False,
+    seed: int = 0,
 ) -> Optimizer:
     """AdamW, with the defaults and the numbers of `torch.optim.AdamW`.
 
     `lr` is a number or a schedule. `decay(name, p)` says which parameters decay; by default all do.
+
+    Args:
+        moment_dtype: in which the moments are stored: torch.bfloat16, or torch.int8 for blocks of 8-bit codes. The
+            arithmetic is in float32 at least.
+        compensate: keep a further byte of each bfloat16 parameter, so that it is far more exact than stochastic
+            rounding leaves it. The optimizer must then be the last of its chain.
+        offload: keep the state in the host's memory between steps.
+        seed: for the stochastic rounding of the state.
 
     >>> optimizer, params = adamw(0.1, decay=lambda name, p: p.ndim > 1), {"bias": torch.ones(2)}
     >>> updates, state = optimizer.update({"bias": torch.tensor([5.0, -2.0])}, optimizer.init(params), params)
@@ -36,9 +49,7 @@ def adamw(
     base.check_range("betas[1]", beta2, below=1)
     base.check_range("eps", eps)
     base.check_decay(weight_decay, decay)
-
-    def init(params: Params) -> dict[str, Any]:
-        return {"step": base.zero_step(params), "mean": base.zero_moments(params), "square": base.zero_moments(params)}
+    storage = Storage("adamw", ("mean", "square"), moment_dtype, compensate, offload, seed)
 
     def scalars(step: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         # Both bias corrections are folded into scalars, which spares each parameter two operations.
@@ -47,26 +58,27 @@ def adamw(
         return rate * root / _correction(beta1, count), eps * root, rate * weight_decay
 
     def update(grads: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
-        base.check_state("adamw", state, {"step", "mean", "square"})
-        base.check_alike(params, grads=grads, state=state["mean"])
-        updates, mean, square, shared = {}, {}, {}, {}
+        stored = storage.open(grads, state, params)
+        updates, shared = {}, {}
         guard_root = differentiating()  # the slope of sqrt at 0 would turn every unused weight into NaN
         with base.untracked():
             for name in sorted(params):
-                dtype = state["mean"][name].dtype
-                if dtype not in shared:
+                m, v = stored.read("mean", name), stored.read("square", name)
+                if (dtype := m.dtype) not in shared:
                     shared[dtype] = scalars(state["step"], dtype)
                 size, floor, shrink = shared[dtype]
                 g, p = grads[name].to(dtype), params[name]
-                mean[name] = m = torch.lerp(state["mean"][name], g, 1 - beta1)
-                square[name] = v = torch.lerp(state["square"][name], g * g, 1 - beta2)
+                m, v = torch.lerp(m, g, 1 - beta1), torch.lerp(v, g * g, 1 - beta2)
+                stored.write("mean", name, m)
+                stored.write("square", name, v)
                 root = (v.clamp_min(torch.finfo(dtype).tiny) if guard_root else v).sqrt()
-                updates[name] = m / (root + floor) * size
+                change = m / (root + floor) * size
                 if weight_decay and (decay is None or decay(name, p)):
-                    updates[name] = torch.addcmul(updates[name], p.to(dtype), shrink)
-        return updates, {"step": state["step"] + 1, "mean": mean, "square": square}
+                    change = torch.addcmul(change, p.to(dtype), shrink)
+                updates[name] = stored.finished(name, change)
+        return updates, stored.state()
 
-    return Optimizer(init, with_rates(update, lambda state: [(lr, state["step"])]))
+    return Optimizer(storage.init, with_rates(update, lambda state: [(lr, state["step"])]))
 
 
 def _correction(beta: float, count: Tensor) -> Tensor:

@@ -1,15 +1,18 @@
 """What an optimizer is, and the rules that all of them share."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from layers._core import Params, at_least_float32, differentiating
+from layers._core import Params, at_least_float32, at_trace_time, differentiating
+from parallel._internal import as_rows_of, first_row, local_rows
 from zoo._errors import InputError
 from zoo.optim._rates import Rates, rates_of, with_rates
+from zoo.optim._rounding import HALVES, hashed, noise_for, random_bits, rounded
 
 Selector = Callable[[str, Tensor], bool]
 
@@ -27,15 +30,48 @@ class Optimizer(NamedTuple):
     update: Callable[[Params, Any, Params], tuple[Params, Any]]
 
 
-def apply_updates(params: Params, updates: Params) -> Params:
+def apply_updates(params: Params, updates: Params, *, seed: Tensor | int | None = None) -> Params:
     """`params + updates`, name by name, in the dtypes and the order of `params`.
+
+    16-bit parameters need a `seed` that is new for each step, such as the step's number, as an int64 tensor []. They
+    are then rounded stochastically, so that small updates count on average.
 
     >>> apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([1.0, -1.0])})
     {'w': tensor([2., 0.])}
     """
     check_alike(params, updates=updates)
+    short, key = [name for name, p in params.items() if p.dtype in HALVES], None
+    if seed is not None:
+        _check_seed(seed)
+        key = hashed(torch.as_tensor(seed, device=params[short[0]].device)) if short else None
+    elif short:
+        _warn_of_lost_updates(short[0], str(params[short[0]].dtype))
+
+    def one(name: str, p: Tensor) -> Tensor:
+        if key is None or p.dtype not in HALVES:
+            return (p + updates[name]).to(p.dtype)
+        total = local_rows(p.float() + updates[name].float(), p)
+        noise = noise_for("weight", random_bits(key, name, total.shape, first_row(p)))
+        return as_rows_of(p, rounded(total, p.dtype, noise))
+
     with untracked():
-        return {name: (p + updates[name]).to(p.dtype) for name, p in params.items()}
+        return {name: one(name, p) for name, p in params.items()}
+
+
+def _check_seed(seed: Any) -> None:
+    if isinstance(seed, Tensor) and (seed.dim() or seed.dtype != torch.int64):
+        raise InputError(f"seed must be an int64 tensor [], got {seed.dtype} {list(seed.shape)}.")
+    if not isinstance(seed, Tensor) and (type(seed) is not int or not -(2**63) <= seed < 2**63):
+        raise InputError(f"seed must be an int64 tensor [] or a whole number that fits one, got {seed!r}.")
+
+
+@at_trace_time
+def _warn_of_lost_updates(name: str, dtype: str) -> None:
+    warnings.warn(
+        f"{name!r} is {dtype}, and rounding to the nearest value loses its small updates. Pass apply_updates a seed= "
+        "that is new for each step, which rounds stochastically, or keep the parameters in float32.",
+        stacklevel=3,
+    )
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:
@@ -88,10 +124,6 @@ def zero_step(params: Params) -> Tensor:
             found = p.dtype if isinstance(p, Tensor) else type(p).__name__
             raise InputError(f"params must be a flat dict of floating-point tensors, but {name!r} is {found}.")
     return torch.zeros((), dtype=torch.int64, device=params[min(params)].device)
-
-
-def zero_moments(params: Params) -> Params:
-    return {name: torch.zeros_like(params[name], dtype=at_least_float32(params[name].dtype)) for name in sorted(params)}
 
 
 def check_alike(params: Params, **trees: Params) -> None:

@@ -12,6 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from layers._core import KERNELS
+from parallel._host_memory import TO_HOST
 from parallel._jit.backend.pieces import Piece, pieces
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
@@ -89,7 +90,7 @@ def _is_loop(node: Node) -> bool:
 
 
 def _bytes(node: Node, target: Target) -> int:
-    on_host = target.gpu and moves_to_host(node)
+    on_host = target.gpu and (moves_to_host(node) or node.target is TO_HOST)
     return 0 if on_host or node.target is aten.copy_.default else sum(x.nbytes for x in graphs.values(node))
 
 

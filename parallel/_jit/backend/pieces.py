@@ -13,9 +13,10 @@ from typing import NamedTuple
 from torch import Tensor, fx
 from torch.fx import Node
 
+from parallel._host_memory import TO_DEVICE, TO_HOST
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
-from parallel._jit.ir.graphs import Copier, aten, base, is_alias, is_item, is_scalar, readers, source
+from parallel._jit.ir.graphs import Copier, aten, base, is_alias, is_item, is_scalar, is_store, readers, source
 from parallel._jit.passes.offload import MOVE
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
@@ -46,6 +47,8 @@ def _stands_alone(node: Node) -> bool:
     node = source(node) if is_item(node) else node
     if node.target in _BY_STRIDES and _has_gaps(node.meta["val"]) and _is_read_by_strides(node):
         return True
+    if node.target in (TO_DEVICE, TO_HOST):
+        return True
     return node.target in (REGION, MOVE, *_LEFT_TO_TORCH) or graphs.has_effect(node) or graphs.is_collective(node)
 
 
@@ -63,7 +66,7 @@ def pieces(graph: fx.Graph, region: bool) -> Iterator[Piece]:
             yield Piece(run, compiled=not _is_trivial(run))
         else:
             for stage in _stages(run):
-                yield from _repeats(_components(stage))
+                yield from _repeats(graphs.components(stage))
 
 
 def extract(nodes: list[Node]) -> tuple[fx.Graph, list[Node], list[Node]]:
@@ -72,12 +75,8 @@ def extract(nodes: list[Node]) -> tuple[fx.Graph, list[Node], list[Node]]:
     copier = Copier(lambda node: node not in members and not is_alias(node) and node.op != "get_attr")
     for node in nodes:
         copier.copy(node)
-    given = [node for node in nodes if not _is_store(node) and any(user not in members for user in readers(node))]
+    given = [node for node in nodes if not is_store(node) and any(user not in members for user in readers(node))]
     return copier.finish(given), copier.inputs, given
-
-
-def _is_store(node: Node) -> bool:
-    return node.target is aten.copy_.default
 
 
 def _reads(node: Node) -> list[Node]:
@@ -100,7 +99,7 @@ def _stages(run: list[Node]) -> list[list[Node]]:
     before_end: dict[Node, int] = {}
     for node in reversed(run):
         # A scalar is stored last of all, since the work on any weight may still read the old value.
-        stage = -1 if _is_store(node) and is_scalar(node) else 0
+        stage = -1 if is_store(node) and is_scalar(node) else 0
         for user in readers(node):
             if user in before_end:
                 crossing = is_scalar(node) and not is_item(user) and not (_on_scalars(node) and _on_scalars(user))
@@ -110,26 +109,6 @@ def _stages(run: list[Node]) -> list[list[Node]]:
     for node in run:
         stages[before_end[source(node) if is_item(node) else node]].append(node)
     return [stages[i] for i in sorted(stages, reverse=True)]
-
-
-def _components(stage: list[Node]) -> list[list[Node]]:
-    """Connected components, by union-find. An input that is stored into joins its readers to the store."""
-    parent = {node: node for node in (*stage, *(source(node) for node in stage if _is_store(node)))}
-
-    def find(node: Node) -> Node:
-        while parent[node] is not node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
-
-    for node in stage:
-        for read in _reads(node):
-            if read in parent:
-                parent[find(read)] = find(node)
-    found = defaultdict(list)
-    for node in stage:
-        found[find(node)].append(node)
-    return list(found.values())
 
 
 def _repeats(components: list[list[Node]]) -> Iterator[Piece]:

@@ -19,6 +19,7 @@ from parallel._jit.backend.memory import Target, timeline
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.passes.offload import offload
+from parallel._jit.passes.updates import IN_TURN
 from parallel._jit.stages import Traced
 
 _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
@@ -42,6 +43,8 @@ def peak_with_repeats(
     changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
     for i, launch in enumerate(launches):
         for node, size in launch.makes.items():
+            if IN_TURN in node.meta:
+                continue
             later = blocks[bisect.bisect_right(blocks, i) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):

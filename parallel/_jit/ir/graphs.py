@@ -1,6 +1,7 @@
 """Small operations on fx graphs."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -38,6 +39,10 @@ def readers(node: Node) -> Iterator[Node]:
     """The operations that read a node, directly or through views."""
     for user in node.users:
         yield from readers(user) if is_alias(user) else (user,)
+
+
+def is_store(node: Node) -> bool:
+    return node.target is aten.copy_.default
 
 
 def is_collective(node: Node) -> bool:
@@ -195,6 +200,26 @@ def depending_on(graph: fx.Graph, roots: Iterable[Node], opaque: Callable[[Node]
         if not found.isdisjoint(node.all_input_nodes) and not opaque(node):
             found.add(node)
     return found
+
+
+def components(nodes: list[Node]) -> list[list[Node]]:
+    """Connected components, by union-find. An input that is stored into joins its readers to the store."""
+    parent = {node: node for node in (*nodes, *(source(node) for node in nodes if is_store(node)))}
+
+    def find(node: Node) -> Node:
+        while parent[node] is not node:
+            parent[node] = parent[parent[node]]
+            node = parent[node]
+        return node
+
+    for node in nodes:
+        for read in map(base, node.all_input_nodes):
+            if read in parent:
+                parent[find(read)] = find(node)
+    found = defaultdict(list)
+    for node in nodes:
+        found[find(node)].append(node)
+    return list(found.values())
 
 
 def rewired(graph: fx.Graph, inputs: Sequence[Node], results: Sequence[Node], checks: bool = True) -> fx.Graph:

@@ -15,9 +15,11 @@ from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
 from parallel._jit.passes.donation import donate
 from parallel._jit.passes.fusions import fuse_products
+from parallel._jit.passes.narrowing import narrow_early
 from parallel._jit.passes.offload import offload
 from parallel._jit.passes.products import decompose_thin_products, zero_ignored_addends
 from parallel._jit.passes.schedule import schedule
+from parallel._jit.passes.updates import cancel_round_trips, update_in_turn
 
 Stage = Literal["whole", "order", "piece"]
 
@@ -38,10 +40,16 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("whole", lambda graph, _: move_casts(graph)),
     # Blocks' inputs wait for the backward pass in the host's memory.
     ("whole", lambda graph, options: offload(graph) if options.offloads else None),
+    # State that waits on the host is fetched once, and goes back once.
+    ("whole", lambda graph, _: cancel_round_trips(graph)),
     # Results are stored into donated inputs.
     ("whole", lambda graph, options: donate(graph, options.donated, options.stored) if options.donated else None),
+    # Updates that transfers or gathers would cut into layers run one weight at a time.
+    ("whole", lambda graph, _: update_in_turn(graph)),
     # Gathers start a block early, sums become reduce-scatters, and waits move as late as they can.
     ("order", lambda graph, _: schedule(graph)),
+    # What waits for a cast to bfloat16 is cast before the next block runs.
+    ("order", lambda graph, _: narrow_early(graph)),
     # addmm with beta=0 must not read its first operand, which Inductor would.
     ("piece", lambda graph, _: zero_ignored_addends(graph)),
     # On a CPU, a few rows times a large matrix become sums.

@@ -26,6 +26,7 @@ from zoo._models.losses import next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
 from zoo._training.step.balance import balanced, biases_in, imbalance
+from zoo._training.step.lean import check_grad_dtype, chosen, kept_in
 from zoo._training.step.memory import Fitted, advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
@@ -49,6 +50,7 @@ def train_step(
     donate: bool = False,
     compile: bool | Literal["trace"] = True,
     check: bool = False,
+    grad_dtype: torch.dtype | None = None,
 ) -> "TrainStep":
     """`step(state, batch) -> (state, metrics)`, compiled once for each shape of batch.
 
@@ -69,6 +71,7 @@ def train_step(
         donate: write the new state over the old one, which then raises if used.
         compile: False runs eagerly. "trace" runs the traced graph on torch's own kernels, which needs no compiler.
         check: compare each new executable's first step with torch's own kernels, as `parallel.jit` does.
+        grad_dtype: in which gradients wait for the optimizer, and parts are added up. By default their parameter's.
 
     >>> model, optimizer = Model(preset("tiny")), optim.adamw(1e-3)
     >>> step = train_step(model, optimizer, compile=False)
@@ -83,13 +86,14 @@ def train_step(
     if remat == "auto" and not compile:
         raise ValueError('remat="auto" measures the traced step. Use compile=True or "trace", or name a policy.')
     refuse_idle_check(check, compile)
+    check_grad_dtype(grad_dtype)
     model = as_model(model) if precision is None else as_model(model).with_options(precision=precision)
     mesh = None if mesh is None else as_mesh(mesh)
 
     def recipe(policy: Remat | None) -> _Recipe:
         own = model if policy is None else model.with_options(remat=policy)
         on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
-        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate)
+        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype)
 
     def step(policy: Remat | None) -> Any:
         eager = functools.partial(_step, recipe(policy))
@@ -107,6 +111,7 @@ class _Recipe(NamedTuple):
     mesh: Mesh | None
     loss: Loss
     parts: int
+    grad_dtype: torch.dtype | None
 
     def sums(self, whole: Params, part: Any, seed: Tensor) -> Metrics:
         model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
@@ -210,6 +215,7 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
         )
         # Sorted, so that no rank's order of names changes the order of the collectives.
         more = params | {name: placed_like(more[name], params[name]) for name in sorted(params)}
+        more = kept_in(recipe.grad_dtype, more, parts)
         grads, sums = tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums)
     count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
     moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
@@ -221,7 +227,8 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     metrics = parallel.gather(metrics | ({"imbalance": imbalance(loads)} if loads else {}))
 
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    new = state.replace(params=state.params | apply_updates(params, updates) | moved, opt_state=opt_state)
+    updated = apply_updates(params, updates, seed=_mix(state.seed, ~state.step))  # no seed that a loss gets
+    new = state.replace(params=state.params | updated | moved, opt_state=opt_state)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
         new = _match(placed_like, new, state)
     # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.
@@ -232,7 +239,7 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
 def _if(finite: Tensor, new: Any, old: Any) -> Any:
     if new is old or not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
-    return torch.where(finite, new, old.to(new.dtype))
+    return chosen(finite, new, old)
 
 
 def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:

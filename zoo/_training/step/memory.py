@@ -13,7 +13,7 @@ from torch import Tensor
 
 from layers._core import OFFLOADING, Remat, tree_leaves
 from parallel import Mesh
-from parallel._internal import Channel, Jitted, to_local
+from parallel._internal import Channel, Jitted, on_accelerator, to_local
 from zoo._errors import InputError
 from zoo._training.step.state import TrainState
 
@@ -33,7 +33,7 @@ def policies(gpu: bool) -> list[Remat]:
 
 def held_bytes(tree: Any) -> int:
     """On this rank."""
-    return sum(x.nbytes for x in to_local([x for x in tree_leaves(tree) if isinstance(x, Tensor)])[0])
+    return sum(x.nbytes for x in to_local(on_accelerator([x for x in tree_leaves(tree) if isinstance(x, Tensor)]))[0])
 
 
 def usable_bytes(device: torch.device) -> float:
