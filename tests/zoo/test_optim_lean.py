@@ -211,7 +211,7 @@ def test_bad_options_and_states_are_named():
         with pytest.raises(InputError, match=message):
             call()
     for made, used in (None, BF16), (INT8, None), (BF16, INT8):
-        with pytest.raises(InputError, match="keeps the mean of 'w' in .* but the state has"):
+        with pytest.raises(InputError, match=r"keeps the mean of 'w' in .* but the state has"):
             optim.adamw(0.1, moment_dtype=used).update(params, optim.adamw(0.1, moment_dtype=made).init(params), params)
 
 

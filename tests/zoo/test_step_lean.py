@@ -192,7 +192,7 @@ def test_parts_are_added_up_in_grad_dtype_and_too_many_are_warned_of():
     assert (summed(4), summed(4, grad_dtype=BF16)) == (1 + 3 * 2**-9, 1)
     with pytest.warns(UserWarning, match="128 parts are added up in bfloat16.*--grad-dtype float32"):
         summed(128, grad_dtype=BF16)
-    with pytest.raises(ValueError, match="grad_dtype must be torch.float32 or torch.bfloat16"):
+    with pytest.raises(ValueError, match=r"grad_dtype must be torch.float32 or torch.bfloat16"):
         summed(1, grad_dtype="bfloat16")
 
 
@@ -231,8 +231,8 @@ def test_auto_counts_the_lean_state():
     ids=["bfloat16", "int8", "offloaded", "muon"],
 )
 def test_under_inductor_it_is_one_step_that_never_holds_a_float32_copy(kind, options):
-    model, params = lean_model(layers=16, dim=128, head_dim=32, mlp_dim=128, kv_heads=4, init_std=0.02)
-    count, optimizer = sum(x.numel() for x in params.values()), clipped(kind, **options)
+    model, params = lean_model(layers=16, dim=128, head_dim=32, mlp_dim=128, kv_heads=4)
+    count, optimizer = sum(x.numel() for x in params.values()), clipped(kind, 0.1, **options)
     state = zoo.TrainState.create(params, optimizer)
     expected, _ = zoo.train_step(model, optimizer, compile=False)(state, BATCH)
     first = tree_map(torch.clone, params)
@@ -243,5 +243,4 @@ def test_under_inductor_it_is_one_step_that_never_holds_a_float32_copy(kind, opt
     moved, off = (optim.global_norm(tree_map(torch.sub, expected.params, x)) for x in (first, state.params))
     assert off < 0.1 * moved
     measured = allocated(lambda: step(state, BATCH))
-    print(estimate / count, measured / count, off / moved)
     assert measured < 3 * count and estimate == pytest.approx(measured, rel=0.15) and step.compiles == 1

@@ -1,0 +1,89 @@
+"""How far the held-out loss falls with each lean state, beside float32's fall from the same weights and batches.
+
+    python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [any flags of zoo train]
+
+By default it tunes SmolLM2-135M for 200 steps at 2e-5, on the source of Python's standard library, with the optimizer
+and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run's weights are widened to
+float32 before they are measured, so that only the training differs. It exits with 1 if a mean is over 3% off.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import zoo
+from zoo._cli import lean, resume
+from zoo._cli.data import training_data
+from zoo._cli.model import choose_model
+from zoo._cli.parse import parse
+from zoo._cli.settings import Settings
+from zoo._cli.step import make_optimizer, make_step
+
+DEFAULTS = "--model HuggingFaceTB/SmolLM2-135M --steps 200 --lr 2e-5 --buckets 1 --remat none"
+STATES = {
+    "float32": "",
+    "moments": "--moment-dtype bfloat16",
+    "int8": "--moment-dtype int8",
+    "gradients": "--grad-dtype bfloat16",
+    "weights": "--weight-dtype bfloat16",
+    "compensated": "--weight-dtype bfloat16 --compensate",
+    "bfloat16": "--weight-dtype bfloat16 --moment-dtype bfloat16",
+    "smallest": "--weight-dtype bfloat16 --moment-dtype int8",
+    "lean": "--weight-dtype bfloat16 --compensate --moment-dtype int8",
+    "offloaded": "--weight-dtype bfloat16 --compensate --moment-dtype bfloat16 --offload-optimizer",
+}
+ALLOWED = 0.03
+
+
+def fall(settings):
+    """Of the held-out loss, and the median seconds of a step."""
+    settings.validate()
+    mesh = settings.connect()
+    chosen = choose_model(settings, settings.seed, device=mesh.device, **lean.loading(settings))
+    data = training_data(settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate)
+    settings = resume.resolved(settings, chosen.default_lr, data.identity, {})
+    optimizer = make_optimizer(settings, chosen)
+    step = make_step(settings, chosen.model, optimizer, mesh)
+    state = zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed)
+
+    def held_out(state):
+        wide = {name: x.float() for name, x in state.params.items()}
+        return step.evaluate(state.replace(params=wide, opt_state={}), data.held_out)
+
+    before, seconds = held_out(state), []
+    for number in range(settings.steps):
+        batch, start = data.batches[number], time.perf_counter()
+        state, metrics = step(state, batch)
+        metrics["loss"].item()
+        seconds.append(time.perf_counter() - start)
+    return before - held_out(state), statistics.median(seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
+    own, flags = parser.parse_known_args()
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "with torch", torch.__version__)
+    print("\n| flags | fall | against float32 | by seed | seconds a step |\n" + "|---" * 5 + "|")
+    falls = {}
+    for name in dict.fromkeys(["float32", *own.states]):
+        settings = parse(Settings, [*DEFAULTS.split(), *STATES[name].split(), *flags], parser.prog)
+        runs = [fall(dataclasses.replace(settings, seed=seed)) for seed in range(own.seeds)]
+        each, seconds = zip(*runs, strict=True)
+        falls[name] = statistics.mean(each)
+        cells = f"{falls[name]:.4f}", f"{falls[name] / falls['float32'] - 1:+.1%}", ", ".join(f"{x:.4f}" for x in each)
+        print(f"| {STATES[name] or 'none'} | {' | '.join(cells)} | {statistics.median(seconds):.3f} |", flush=True)
+    sys.exit(any(abs(x / falls["float32"] - 1) > ALLOWED for x in falls.values()))
+
+
+if __name__ == "__main__":
+    main()
