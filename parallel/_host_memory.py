@@ -43,7 +43,7 @@ def _on_share(move: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _empty_on_host(x: Tensor, pinned: bool) -> Tensor:
-    device = x.device if x.is_meta else "cpu"
+    device = "meta" if x.device.type == "meta" else "cpu"
     return torch.empty(x.shape, dtype=x.dtype, device=device, pin_memory=pinned)
 
 

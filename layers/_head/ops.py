@@ -97,6 +97,12 @@ def _scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
     return logits * (hidden.itemsize + widened) + (weight.dtype != hidden.dtype) * weight[0].numel() * hidden.itemsize
 
 
+def _scratch_of_gradients(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
+    """A 16-bit weight's gradient is added up in float32. The result is made from that once the logits are gone."""
+    result = weight.nbytes * (weight.itemsize < 4)
+    return max(_scratch(gpu, hidden, weight) + result, 2 * result)
+
+
 def _losses_shape(hidden: Tensor, weight: Tensor, targets: Tensor, *_: Any) -> Tensor:
     return hidden.new_empty(targets.shape, dtype=at_least_float32(hidden.dtype))
 
@@ -114,4 +120,4 @@ torch.library.register_fake(
     lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(w.shape)),
 )
 register_kernel(torch.ops.funczoo.head.default, _scratch)
-register_kernel(torch.ops.funczoo.head_gradients.default, _scratch)
+register_kernel(torch.ops.funczoo.head_gradients.default, _scratch_of_gradients)

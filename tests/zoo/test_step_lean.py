@@ -5,16 +5,22 @@ import re
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import parallel
 import zoo
-from parallel._internal import abstract_mesh
+from layers import Logits
+from layers._core import TensorSpec
+from parallel._internal import abstract_mesh, is_from_to_host
+from parallel._jit.ir.calls import traced as trace_flat
+from parallel._jit.ir.listing import listing
+from parallel._jit.passes import Options, run_passes
 from tests.ranks import run_ranks
 from tests.zoo.small import packed_batch, small_model
 from tests.zoo.test_memory import allocated
 from zoo import optim
 from zoo._models.matrices import is_hidden_matrix
+from zoo._training.step.lean import chosen
 from zoo._training.step.memory import GIB, held_bytes
 
 BF16, INT8 = torch.bfloat16, torch.int8
@@ -196,17 +202,31 @@ def test_parts_are_added_up_in_grad_dtype_and_too_many_are_warned_of():
         summed(1, grad_dtype="bfloat16")
 
 
-def test_offloaded_state_is_fetched_once_and_stored_while_the_next_weight_is_fetched():
-    """The meta device stands in for a GPU beside a real host, so an operation that mixed the two would raise."""
-    optimizer = clipped("adamw", offload=True)
-    state = first_state(optimizer, device="meta")
-    on_host = tree_map(lambda x: torch.empty_like(x, device="cpu") if x.dim() else x, state.opt_state)
-    step = zoo.train_step(torch.nn.Identity(), optimizer, loss=given_gradients, donate=True)
-    with torch.no_grad():
-        traced = step._step.trace(state, tree_map(lambda x: x.to("meta"), drawn(0)))
-    order = "".join(x[0] for x in re.findall(r"to_device|to_host|start_store|await_store", traced.graph))
-    assert order == "ttss" + "ttaass" * 3 + "aa" and traced.graph.count("True)") >= 2
-    assert held_bytes(state.replace(opt_state=on_host)) == held_bytes(state) == held_bytes(state.params) + 24
+def test_on_a_gpu_the_state_is_fetched_once_and_stored_while_the_next_weight_is_fetched():
+    """Traced for a GPU that need not be there. An operation that mixed its tensors with the host's would raise."""
+    optimizer, params = clipped("adamw", offload=True), drawn(0)
+    given, structure = tree_flatten((params, optimizer.init(params), drawn(1)))
+
+    def step(*tensors):
+        params, state, grads = tree_unflatten(tensors, structure)
+        updates, new = optimizer.update(grads, state, params)
+        finite, new = optim.global_norm(grads).isfinite(), (optim.apply_updates(params, updates), new)
+        return tree_leaves(tree_map(lambda *pair: chosen(finite, *pair), new, (params, state)))
+
+    devices = [torch.device("cpu" if is_from_to_host(x) else "cuda:0") for x in given]
+    graph = trace_flat(step, [TensorSpec.of(x)._replace(device=at) for x, at in zip(given, devices, strict=True)])
+    graph = run_passes("whole", graph, Options(donated=range(len(given) - len(params))))
+    order = "".join(x[0] for x in re.findall(r"to_device|to_host|start_store|await_store", listing(graph)))
+    assert order == "ttss" + "ttaass" * 3 + "aa"
+    waits = [node.args[1] for node in graph.nodes if "await_store" in str(node.target)]
+    assert waits == [False] * 6 + [True] * 2  # only the last makes the host wait
+
+
+def test_the_estimate_has_the_float32_sum_of_a_bfloat16_heads_gradient():
+    hidden, weight, targets = torch.ones(8, 64), torch.ones(4096, 64, dtype=BF16), torch.arange(8)
+    gradient = parallel.jit(torch.func.grad(lambda w: Logits(hidden, w).total_loss(targets)), compile="trace")
+    gradient(weight)
+    assert gradient.trace(weight).peak_bytes() == pytest.approx(allocated(lambda: gradient(weight)), rel=0.2)
 
 
 @pytest.mark.slow

@@ -60,11 +60,6 @@ def update_in_turn(graph: fx.Graph) -> None:
             end.prepend(node)
 
 
-def state_on_host(graph: fx.Graph) -> list[Node]:
-    """The inputs that a graph fetches from the host."""
-    return [node for node in graphs.placeholders(graph) if any(user.target is TO_DEVICE for user in node.users)]
-
-
 def _is_cut_update(nodes: list[Node]) -> bool:
     targets = {node.target for node in nodes}
     return TO_HOST in targets or (ALL_GATHER in targets and any(map(is_store, nodes)))

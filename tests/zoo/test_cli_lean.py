@@ -1,0 +1,91 @@
+"""The flags for lean state, in `zoo train`, `zoo export` and `zoo plan`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from torch.testing import assert_close
+
+import zoo
+from tests.forked import Job, metrics
+from tests.zoo.test_cli_runs import SETTINGS, TEXT, save_model, train
+from tests.zoo.test_plan import LLAMA, planned  # noqa: F401 (a fixture)
+from zoo._cli import plan
+from zoo._cli.main import run
+from zoo._cli.sample import Sample
+from zoo._errors import InputError
+
+LEAN = "--weight-dtype bfloat16 --compensate --moment-dtype int8"
+SHORT = "--lr 0.01 --decay-steps 4 --warmup-steps 0"
+
+
+@pytest.fixture(autouse=True)
+def _with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model("model", dim=32)
+    Path("text.txt").write_text(TEXT), Path("run.toml").write_text(SETTINGS)
+
+
+def losses(out):
+    return [line["loss"] for line in metrics(out)]
+
+
+@pytest.mark.quick("plain")
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--optimizer muon --grad-dtype float32 --accumulate 2", "--lora-rank 32"],
+    ids=["plain", "muon", "lora"],
+)
+def test_a_lean_run_learns_as_float32_does_resumes_exactly_and_exports(flags):
+    for out, more in ("wide", "--steps 4"), ("whole", f"{LEAN} --steps 4"), ("cut", f"{LEAN} --steps 2"):
+        train(f"{SHORT} {flags} --out {out} {more}")
+    run("train", ["--config", "cut/settings.toml", "--steps", "4"])
+    assert losses("cut") == losses("whole") == pytest.approx(losses("wide"), rel=0.01)
+    whole, cut = map(zoo.load_state, ("whole", "cut"))
+    assert_close((cut.params, cut.opt_state), (whole.params, whole.opt_state), rtol=0, atol=0)
+    stored = json.loads(Path("cut/checkpoints/step-00000004/state.json").read_text())["tensors"]
+    assert {x["dtype"] for x in stored.values()} == {"bfloat16", "int8", "uint8", "int64"}
+    run("export", ["cut", "--out", "exported"])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("exported", dtype="auto")
+    assert_close(theirs.model.norm.weight, cut.params["norm.weight"], rtol=0, atol=0)
+
+
+def test_a_resume_may_offload_but_not_change_the_stored_dtypes(capsys):
+    train(f"{SHORT} --out a --steps 1 --weight-dtype float32")
+    with pytest.raises(InputError, match="--moment-dtype was unset and is now bfloat16"):
+        train(f"{SHORT} --out a --steps 2 --moment-dtype bfloat16")
+    with pytest.raises(InputError, match="--compensate is for --weight-dtype bfloat16"):
+        train("--compensate")
+    train(f"{SHORT} --out a --steps 3 --offload-optimizer"), train(f"{SHORT} --out b --steps 3")
+    assert "saves nothing on a CPU" in capsys.readouterr().err and losses("a") == pytest.approx(losses("b"), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_compiled_lean_run_goes_on_on_another_mesh():
+    flags = f"{SHORT} {LEAN} --offload-optimizer --compile --buckets 1"
+    train(f"{flags} --out one --steps 4"), train(f"{flags} --out two --steps 2")
+    Job(run, "train", ["--config", "two/settings.toml", "--steps", "4", "--mesh", "seq=2"], world=2, limit=500).finish()
+    assert losses("two") == pytest.approx(losses("one"), rel=1e-3)
+    assert {line["compiles"] for line in metrics("two")} == {1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "held"),
+    [
+        ("--weight-dtype bfloat16 --moment-dtype bfloat16", 6),
+        (LEAN, 3 + 2 * 33 / 32),
+        (f"{LEAN} --offload-optimizer", 2),
+        ("--offload-optimizer --optimizer muon --grad-dtype bfloat16 --mesh data=2", 2),
+    ],
+    ids=["bfloat16", "int8", "offloaded", "muon on a mesh"],
+)
+def test_the_plan_counts_the_state_and_a_few_layers_stand_for_all(planned, flags, held, monkeypatch):  # noqa: F811
+    keys = LLAMA | {"num_hidden_layers": 9, "num_key_value_heads": 2}
+    flags += " --max-length 32 --tokens-per-step 64 --remat full"
+    title, quick = planned(keys, flags)
+    count = int(title.split(": ")[1].split()[0].replace(",", ""))
+    assert quick["full"][0] * 1024 == pytest.approx(held * count, rel=0.002)
+    monkeypatch.setattr(plan, "sample", lambda model, frozen, *_: Sample(model, list(frozen), {}))
+    assert quick["full"] == pytest.approx(planned(keys, flags)[1]["full"], rel=0.01)
