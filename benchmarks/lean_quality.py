@@ -1,6 +1,6 @@
 """How far the held-out loss falls with each lean state, beside float32's fall from the same weights and batches.
 
-    python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [any flags of zoo train]
+    python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [zoo train's flags for the model, data and step]
 
 By default it tunes SmolLM2-135M for 200 steps at 2e-5, on the source of Python's standard library, with the optimizer
 and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run's weights are widened to
@@ -50,7 +50,8 @@ def fall(settings):
     settings = resume.resolved(settings, chosen.default_lr, data.identity, {})
     optimizer = make_optimizer(settings, chosen)
     step = make_step(settings, chosen.model, optimizer, mesh)
-    state = zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed)
+    params = lean.with_weight_dtype(settings, chosen.params())
+    state = zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze)
 
     def held_out(state):
         wide = {name: x.float() for name, x in state.params.items()}

@@ -18,6 +18,7 @@ from layers._core import collecting_rarely
 from parallel._jit.backend.memory import Target, timeline
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
+from parallel._jit.passes.narrowing import NARROWED
 from parallel._jit.passes.offload import offload
 from parallel._jit.passes.updates import IN_TURN
 from parallel._jit.stages import Traced
@@ -40,6 +41,7 @@ def peak_with_repeats(
     launches, held = zip(*timeline(traced._graph, Target(*target)), strict=True)
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     blocks = [i for i, launch in enumerate(launches) if any(_is_from_block(x, owners) for x in launch.makes)]
+    made = {node: i for i, launch in enumerate(launches) for node in launch.makes}
     changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
     for i, launch in enumerate(launches):
         for node, size in launch.makes.items():
@@ -48,7 +50,8 @@ def peak_with_repeats(
             later = blocks[bisect.bisect_right(blocks, i) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
-                changes[layer][i + 1] += size
+                # The copies of a layer that ran before it have made their casts while it still holds the wide value.
+                changes[layer][(min(made[x] for x in launch.reads) if NARROWED in node.meta else i) + 1] += size
                 changes[layer][last[node]] -= size
     totals = list(held)
     for layer, change in changes.items():

@@ -9,6 +9,8 @@ from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten, is_alias, source
 
+NARROWED = "narrowed"  # marks a cast that takes over a value's waiting
+
 
 def narrow_early(graph: fx.Graph) -> None:
     """Gradients are such values: each block's backward pass makes some, and the optimizer comes after all blocks."""
@@ -26,4 +28,4 @@ def narrow_early(graph: fx.Graph) -> None:
         for node in chain if tick < len(regions) else ():
             if place[node] > clock[tick]:
                 regions[tick].prepend(node)
-                place[node] = clock[tick] - 1
+                place[node], cast.meta[NARROWED] = clock[tick] - 1, True
