@@ -1,6 +1,6 @@
 """How far the held-out loss falls with each lean state, beside float32's fall from the same weights and batches.
 
-    python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [zoo train's flags for the model, data and step]
+    python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [--data, --steps and the like]
 
 By default it tunes SmolLM2-135M for 200 steps at 2e-5, on the source of Python's standard library, with the optimizer
 and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run's weights are widened to

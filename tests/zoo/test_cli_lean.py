@@ -14,7 +14,6 @@ from tests.zoo.test_plan import LLAMA, planned  # noqa: F401 (a fixture)
 from zoo._cli import plan
 from zoo._cli.main import run
 from zoo._cli.sample import Sample
-from zoo._errors import InputError
 
 LEAN = "--weight-dtype bfloat16 --compensate --moment-dtype int8"
 SHORT = "--lr 0.01 --decay-steps 4 --warmup-steps 0"
@@ -53,19 +52,23 @@ def test_a_lean_run_learns_as_float32_does_resumes_exactly_and_exports(flags):
 
 def test_a_resume_may_offload_but_not_change_the_stored_dtypes(capsys):
     train(f"{SHORT} --out a --steps 1 --weight-dtype float32")
-    with pytest.raises(InputError, match="--moment-dtype was unset and is now bfloat16"):
-        train(f"{SHORT} --out a --steps 2 --moment-dtype bfloat16")
-    with pytest.raises(InputError, match="--compensate is for --weight-dtype bfloat16"):
-        train("--compensate")
+    for flags, message in [
+        ("--moment-dtype bfloat16", "--moment-dtype was unset and is now bfloat16"),
+        ("--compensate", "--compensate is for --weight-dtype bfloat16"),
+    ]:
+        with pytest.raises(SystemExit):
+            train(f"{SHORT} --out a --steps 2 {flags}")
+        assert message in capsys.readouterr().err
     train(f"{SHORT} --out a --steps 3 --offload-optimizer"), train(f"{SHORT} --out b --steps 3")
     assert "saves nothing on a CPU" in capsys.readouterr().err and losses("a") == pytest.approx(losses("b"), rel=1e-6)
 
 
 @pytest.mark.slow
-def test_a_compiled_lean_run_goes_on_on_another_mesh():
-    flags = f"{SHORT} {LEAN} --offload-optimizer --compile --buckets 1"
+def test_a_lean_run_goes_on_compiled_on_another_mesh():
+    flags = f"{SHORT} {LEAN} --offload-optimizer --buckets 1 --freeze *attention* *norm*"
     train(f"{flags} --out one --steps 4"), train(f"{flags} --out two --steps 2")
-    Job(run, "train", ["--config", "two/settings.toml", "--steps", "4", "--mesh", "seq=2"], world=2, limit=500).finish()
+    more = ["--config", "two/settings.toml", "--steps", "4", "--mesh", "seq=2", "--compile"]
+    Job(run, "train", more, world=2, limit=500).finish()
     assert losses("two") == pytest.approx(losses("one"), rel=1e-3)
     assert {line["compiles"] for line in metrics("two")} == {1}
 
