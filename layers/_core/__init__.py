@@ -12,7 +12,7 @@ from layers._attention.rules import Maybe
 from layers._attention.scores import Dense
 from layers._attention.stacking import stacked, unstacked
 from layers._core.batched import Batched, BatchedLoop
-from layers._core.call import parts_by_name
+from layers._core.call import FlatCall, parts_by_name
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import Choice, Flat, Tensors, autocast_as, autocast_state, cut, is_inexact, replace, select
 from layers._core.kernels import KERNELS

@@ -10,6 +10,7 @@ from torch import Tensor
 from layers._core.flat import Flat, Tensors, autocast_as, autocast_state, is_inexact
 from layers._core.lift import Build, lift, lift_result
 from layers._core.python_state.effects import as_it_was, describe, moved, recording, replay, standing_in
+from layers._core.python_state.findings import spoken
 from layers._core.python_state.places import Write
 from layers._core.python_state.stored import stored_in
 from layers._core.python_state.survey import Survey
@@ -109,10 +110,31 @@ class FlatCall:
         replay([write._replace(value=write.value * steps) for write in written], self.state)
         return result
 
+    def iterator(self) -> str | None:
+        """Says so if f takes values from an iterator, for then no run of it can be taken back."""
+        paths = [path for path, what in self.state.unwatchable.items() if what == "an iterator"]
+        return f"takes values from the iterator {spoken(paths[0])}" if paths else None
+
+    def unrepeatable(self, outputs: Tensors) -> str | None:
+        """After a run of `flat`: what f does that keeps this run from standing for several."""
+        if changed := _changes(self._built[0](outputs)[1]):
+            return f"changes {describe(changed[0])}"
+        return next((f"reads {what}, {path}" for path, what in moved(self.state).items()), None)
+
+    def rewind(self) -> None:
+        """Take back what a run has drawn from random generators."""
+        for each in self.state.polled:
+            if each.restore:
+                each.restore(each.saved)
+
+
+def _changes(written: list[Write]) -> list[Write]:
+    return [write for write in written if not write.is_tally or lift(write.value).tensors]
+
 
 def _check_step(written: list[Write], state: Survey) -> None:
     """One run stands for all the steps, or for those that the backward pass repeats."""
-    if changed := [write for write in written if not write.is_tally or lift(write.value).tensors]:
+    if changed := _changes(written):
         raise ChangesState(
             f"scan's body changes {describe(changed[0])}, but under jit or with `checkpoint` it does not run once for "
             "each step. Keep state in the carry, and return what you collect as y."

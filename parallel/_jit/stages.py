@@ -11,6 +11,7 @@ from parallel._jit.backend.memory import Target, peak_bytes
 from parallel._jit.backend.pieces import extract, pieces
 from parallel._jit.ir import graphs
 from parallel._jit.ir.listing import listing, sections
+from parallel._jit.loops.summation import summations
 from parallel._jit.passes.fusions import explain_fusions
 from parallel._jit.passes.offload import pinned_bytes
 
@@ -46,10 +47,11 @@ class Traced(Generic[F]):
 
     def fusions(self) -> list[str]:
         """For each gated MLP's activation, whether compiling fuses it into its matrix products, or why not."""
+        whole = [self._graph, *(loop.graph for loop in summations(self._graph))]
         return [
             f"{title}, {line}"
             for title, graph, _ in sections(self._graph)
-            for piece in pieces(graph, region=graph is not self._graph)
+            for piece in pieces(graph, region=graph not in whole)
             for line in explain_fusions(extract(piece.nodes)[0])
         ]
 

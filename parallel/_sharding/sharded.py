@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers._core import needs_gradient, transforms_active, tree_map, tree_map_only, unwrap
+from layers._core import needs_gradient, outside_transforms, transforms_active, tree_map, tree_map_only, unwrap
 from parallel._sharding.mesh import Mesh, as_mesh
 from parallel._sharding.specs import P
 from parallel._torch import collectives
@@ -71,6 +71,9 @@ def _is_dict(x: Any) -> bool:
 
 
 def _whole(x: Any) -> Tensor:
+    if transforms_active() and is_dtensor(x) and not x.requires_grad:  # a constant, such as a reference model's
+        with outside_transforms():
+            return _whole(x)
     if transforms_active() and is_dtensor(unwrap(x)[0]):
         raise TypeError(
             "A torch.func transform met a DTensor, which it cannot handle. Make the tensors whole first with "

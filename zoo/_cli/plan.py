@@ -12,7 +12,7 @@ import torch
 
 import parallel
 import zoo
-from layers._core import OFFLOADING, Remat, is_balancing_bias, lift, tree_flatten_with_path, tree_map
+from layers._core import OFFLOADING, Remat, is_balancing_bias, lift, tree_flatten_with_path
 from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
@@ -26,8 +26,6 @@ from zoo._patterns import matching
 from zoo._pretrained.config_file import find_config
 from zoo._pretrained.wrappers import wrapper_of
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, policies
-
-_PARTS = 4  # of an accumulating step; more would hold no more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +97,6 @@ def _estimates(
     inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
     layers = [layer[id(x)] for x in inputs]
     held = held_bytes(batch) + sum(held_bytes(x) * repeats.get(n, 1) for x, n in zip(inputs, layers, strict=True))
-    if settings.accumulate > _PARTS:
-        rows = len(batch.tokens) // settings.accumulate * _PARTS
-        batch, settings = tree_map(lambda x: x[:rows], batch), dataclasses.replace(settings, accumulate=_PARTS)
     gpu = settings.device != "cpu"
 
     def needs(group: list[Remat]) -> list[int]:

@@ -17,6 +17,7 @@ from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import Copier
 from parallel._jit.loops.step import LoopCall
+from parallel._jit.loops.summation import Summation
 from parallel._jit.passes import run_passes
 from parallel._torch.collectives import ALL_GATHER, all_gather
 from parallel._torch.tracing import has_cpp_compiler
@@ -73,7 +74,10 @@ def _build(
             elif node.target is REGION:
                 region = node.meta["region"]
                 if region.number not in built:
-                    run = region.link(part) if isinstance(region, LoopCall) else part(region.graph)
+                    if isinstance(region, Summation):  # its body is scheduled, and is cut as the function is
+                        run = region.link(_build(region.graph, warm_up, checker, built, place, lean))
+                    else:
+                        run = region.link(part) if isinstance(region, LoopCall) else part(region.graph)
                     built[region.number] = _named(run, "region")
                 copied.target, copied.args = built[region.number], tuple(copied.args[0])  # type: ignore[arg-type]
             elif may_change_strides(node):

@@ -18,6 +18,7 @@ from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten, is_alias, is_item, source
 from parallel._jit.ir.partition import is_cheap, reduces
 from parallel._jit.loops.step import LoopCall
+from parallel._jit.loops.summation import summation_of
 from parallel._jit.passes.offload import moves_to_host
 from parallel._torch.collectives import WAIT
 
@@ -69,6 +70,11 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bo
         fused: dict[Node, set[Node]] = {}  # what is never stored, and what it is computed from
         for node in piece.nodes:
             if is_item(node) or node.target is WAIT:
+                continue
+            if loop := summation_of(node):  # its totals are there from the start, and its inputs until the end
+                yield _Launch(set(), {x: _bytes(x, target) for x in node.users})
+                yield from _launches(loop.graph, target, known, region)
+                yield _Launch({*map(_storage, node.all_input_nodes), *node.users}, {})
                 continue
             reads = {x for read in map(_storage, node.all_input_nodes) for x in fused.get(read, {read})}
             if piece.compiled and _is_loop(node) and not reduces(node) and all(

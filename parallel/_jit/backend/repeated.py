@@ -8,7 +8,7 @@ a saved activation or a weight's gradient, is there once for each layer.
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -18,6 +18,7 @@ from layers._core import collecting_rarely
 from parallel._jit.backend.memory import Target, timeline
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
+from parallel._jit.loops.summation import summation_of, summations
 from parallel._jit.passes.offload import offload
 from parallel._jit.stages import Traced
 
@@ -58,19 +59,30 @@ def peak_with_repeats(
 
 def add_offloading(traced: Traced[Any]) -> None:
     """Make it the graph that the same policy gives with offloading, which spares a trace. It may not be compiled."""
-    offload(traced._graph)
+    for graph in (traced._graph, *(loop.graph for loop in summations(traced._graph))):
+        offload(graph)
 
 
-def _owners(graph: fx.Graph, layers: Sequence[int | None]) -> dict[Node, int | None]:
-    """The layer whose work each node is: a block's by most of its inputs, and any other's by its largest input."""
+def _owners(graph: fx.Graph, layers: Sequence[int | None], totals: Collection[Node] = ()) -> dict[Node, int | None]:
+    """The layer whose work each node is: a block's by most of its inputs, and any other's by its largest input.
+
+    The `totals` of a summation's body belong to the layers whose terms are added to them.
+    """
     owners: dict[Node, int | None] = dict.fromkeys(graph.nodes)
     owners |= zip(graphs.placeholders(graph), layers, strict=False)
     for node in graph.nodes:
-        if node.target is REGION:
+        if loop := summation_of(node):
+            own = graphs.placeholders(loop.graph)[: len(loop.outputs)]
+            owners |= _owners(loop.graph, [*[None] * len(own), *map(owners.get, node.args[0])], set(own))  # type: ignore[arg-type]
+            owners |= {item: owners[next(iter(own[item.args[1]].users))] for item in node.users}  # type: ignore[index]
+        elif graphs.is_item(node) and summation_of(graphs.source(node)):
+            continue
+        elif node.target is REGION:
             votes = Counter(owners[x] for x in node.all_input_nodes if owners[x] is not None)
             owners[node] = votes.most_common(1)[0][0] if votes else None
         elif node.all_input_nodes:
-            owners[node] = owners[max(node.all_input_nodes, key=_elements)]
+            reads = [x for x in node.all_input_nodes if x not in totals] or node.all_input_nodes
+            owners[node] = owners[max(reads, key=_elements)]
     return owners
 
 
@@ -79,4 +91,5 @@ def _elements(node: Node) -> int:
 
 
 def _is_from_block(node: Node, owners: Mapping[Node, int | None]) -> bool:
-    return graphs.is_item(node) and graphs.source(node).target is REGION and owners[node] is not None
+    call = graphs.source(node) if graphs.is_item(node) else node
+    return call.target is REGION and not summation_of(call) and owners[node] is not None

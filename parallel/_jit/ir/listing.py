@@ -9,6 +9,7 @@ from torch.fx import Node
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION, Opaque
 from parallel._jit.loops.step import LoopCall
+from parallel._jit.loops.summation import Summation
 
 
 class Text(str):
@@ -47,8 +48,11 @@ def sections(graph: fx.Graph) -> list[tuple[str, fx.Graph, list[str]]]:
 
     def name_of(called: Opaque) -> str:
         if called.number not in names:
-            name = names[called.number] = f"{'loop' if isinstance(called, LoopCall) else 'block'}{len(names)}"
-            if isinstance(called, LoopCall):
+            kind = "loop" if isinstance(called, LoopCall | Summation) else "block"
+            name = names[called.number] = f"{kind}{len(names)}"
+            if isinstance(called, Summation):
+                parts.append((f"{name}, each of its {called.length} parts", called.graph))
+            elif isinstance(called, LoopCall):
                 parts.append((f"{name}, once before its {called.length} steps", called.step.before))
                 parts.append((f"{name}, each step", called.step.graph))
             else:

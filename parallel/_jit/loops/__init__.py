@@ -1,1 +1,1 @@
-"""A `scan` under `jit`: a loop on the host around its compiled step."""
+"""Loops under `jit`, each run by the host around its compiled body: a `scan`, and a sum over parts."""

@@ -2,7 +2,7 @@
 
 A graph goes through three stages. "whole" is the traced function, in which blocks and loops are opaque calls. "order"
 is that graph and then each block's, once it is known that the trace needs an executable. "piece" is each run of
-ordinary operations that goes to Inductor.
+ordinary operations that goes to Inductor. A summation's body goes through the first two stages with its caller.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 from torch import fx
 
 from parallel._jit.ir import graphs
+from parallel._jit.loops.summation import summations
+from parallel._jit.passes.accumulation import accumulate_early
 from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
 from parallel._jit.passes.donation import donate
@@ -26,6 +28,7 @@ class Options(NamedTuple):
     donated: Sequence[int] = ()  # the places of these among the graph's inputs
     offloads: bool = False  # whether a block has asked for it
     stored: int = 0  # how many of the last results go into Python state, and so not into a donated input
+    summing: bool = False  # whether the graph is a summation's body
 
 
 # A pass changes its graph, or returns another.
@@ -42,6 +45,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("whole", lambda graph, options: donate(graph, options.donated, options.stored) if options.donated else None),
     # Gathers start a block early, sums become reduce-scatters, and waits move as late as they can.
     ("order", lambda graph, _: schedule(graph)),
+    # A gradient is added to its total right after the block that made it.
+    ("order", lambda graph, options: accumulate_early(graph) if options.summing else None),
     # addmm with beta=0 must not read its first operand, which Inductor would.
     ("piece", lambda graph, _: zero_ignored_addends(graph)),
     # On a CPU, a few rows times a large matrix become sums.
@@ -52,6 +57,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
 
 
 def run_passes(stage: Stage, graph: fx.Graph, options: Options = Options()) -> fx.Graph:  # noqa: B008
+    for loop in summations(graph):
+        loop.graph = run_passes(stage, loop.graph, Options(offloads=options.offloads, summing=True))
     for _, rewrite in (each for each in _PASSES if each[0] == stage):
         graph = rewrite(graph, options) or graph
     return graph

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
+from parallel._jit.loops.summation import summations
 
 _SHORTEST_GAP = 3  # regions from one use to the next; with fewer, the copy back would start at once
 
@@ -41,7 +42,8 @@ def offload(graph: fx.Graph) -> None:
 
 def pinned_bytes(graph: fx.Graph) -> int:
     """What a graph keeps in the host's memory. torch rounds each allocation up to a power of two."""
-    return sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in filter(moves_to_host, graph.nodes))
+    own = sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in filter(moves_to_host, graph.nodes))
+    return own + sum(pinned_bytes(loop.graph) for loop in summations(graph))
 
 
 def moves_to_host(node: Node) -> bool:

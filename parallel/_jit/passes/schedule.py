@@ -16,6 +16,7 @@ from torch.fx import Node
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten, is_alias, source
+from parallel._jit.loops.summation import calls_of_regions
 from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
 
 _PREPARATIONS = aten.constant_pad_nd.default, aten.clone.default
@@ -66,7 +67,7 @@ def _form_reduce_scatters(graph: fx.Graph) -> None:
 def _timeline(graph: fx.Graph) -> tuple[dict[Node, int], list[Node], list[int]]:
     """Each node's place in the graph, the calls of regions, and their places. A `tick` is an index into those."""
     place = {node: i for i, node in enumerate(graph.nodes)}
-    regions = [node for node in place if node.target is REGION]
+    regions = calls_of_regions(graph)
     return place, regions, [place[node] for node in regions]
 
 

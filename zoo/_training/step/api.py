@@ -1,7 +1,7 @@
 """Forward, backward, collectives and optimizer, as one compiled function."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -9,17 +9,27 @@ from torch import Tensor, nn
 
 import parallel
 from layers._core import (
+    COMPILER,
     Params,
     Remat,
     lift,
+    replace,
+    select,
+    tree_flatten,
     tree_flatten_with_path,
-    tree_leaves,
-    tree_map,
     tree_map_only,
     tree_unflatten,
 )
 from parallel import Mesh
-from parallel._internal import as_mesh, is_dtensor, naming_lost_ranks, placed_like, refuse_idle_check, refuse_shared
+from parallel._internal import (
+    as_mesh,
+    is_dtensor,
+    naming_lost_ranks,
+    placed_like,
+    refuse_idle_check,
+    refuse_shared,
+    summed,
+)
 from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
@@ -193,24 +203,7 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     optimizer, parts = recipe.optimizer, recipe.parts
     biases = biases_in(state.params)
     params = {n: x for n, x in state.params.items() if n not in state.frozen and not has_no_gradient(n, state.params)}
-    frozen = parallel.gather({name: x for name, x in state.params.items() if name not in params})
-
-    def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:
-        sums = recipe.sums(state.params | whole | frozen, part, seed)  # in the caller's order
-        # With one part, dividing here spares a pass over every gradient.
-        return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
-
-    # Under `jit` this is no more than a promise: each weight is gathered when a block needs it.
-    whole = parallel.gather(params)
-    grads: Params = {}
-    sums: Metrics = {}
-    for number, part in enumerate(_split(batch, parts)):
-        more, more_sums = torch.func.grad(objective, has_aux=True)(
-            whole, part, _mix(state.seed, state.step * parts + number)
-        )
-        # Sorted, so that no rank's order of names changes the order of the collectives.
-        more = params | {name: placed_like(more[name], params[name]) for name in sorted(params)}
-        grads, sums = tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums)
+    grads, sums = _gradients(recipe, state, params, batch)
     count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
     moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
     if parts > 1:
@@ -227,6 +220,31 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.
     finite = metrics["loss"].isfinite() & metrics["grad_norm"].isfinite()
     return _match(functools.partial(_if, finite), new, state).replace(step=state.step + 1), metrics
+
+
+def _gradients(recipe: _Recipe, state: TrainState, params: Params, batch: Any) -> tuple[Params, Metrics]:
+    """The gradient for the trained `params`, and the loss's sums. With several parts, it is not yet divided."""
+    parts = recipe.parts
+    # An eager step gathers each weight once. Under `jit` each part does, when a block needs it.
+    weights = state.params if COMPILER.get() else parallel.gather(state.params)
+
+    def gradient(part: Any, seed: Tensor) -> tuple[Params, Metrics]:
+        frozen = parallel.gather({name: x for name, x in weights.items() if name not in params})
+
+        def objective(whole: Params) -> tuple[Tensor, Metrics]:
+            sums = recipe.sums(weights | whole | frozen, part, seed)  # in the caller's order
+            # With one part, dividing here spares a pass over every gradient.
+            return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
+
+        grads, sums = torch.func.grad(objective, has_aux=True)(parallel.gather({n: weights[n] for n in params}))
+        # Sorted, so that no rank's order of names changes the order of the collectives.
+        return params | {name: placed_like(grads[name], params[name]) for name in sorted(params)}, sums
+
+    if parts == 1:
+        return gradient(batch, _mix(state.seed, state.step))
+    stacks, part_of = _split(batch, parts)
+    seeds = _mix(state.seed, state.step * parts + torch.arange(parts, device=state.step.device))
+    return summed(lambda rows: gradient(part_of(rows[1:]), rows[0]), [seeds, *stacks], "The loss")
 
 
 def _if(finite: Tensor, new: Any, old: Any) -> Any:
@@ -261,20 +279,19 @@ def _or_one(count: Tensor) -> Tensor:
     return torch.where(count == 0, 1, count)
 
 
-def _split(batch: Any, parts: int) -> list[Any]:
-    if parts == 1:
-        return [batch]
-    shapes = [tuple(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
+def _split(batch: Any, parts: int) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The batch's tensors as [parts, rows, ...], and how to make a part from one row of each."""
+    leaves, structure = tree_flatten(batch)
+    is_tensor = [isinstance(x, Tensor) for x in leaves]
+    shapes = [tuple(x.shape) for x in select(leaves, is_tensor)]
     rows = {shape[0] if shape else 1 for shape in shapes}
     if len(rows) != 1 or rows.pop() % parts or (isinstance(batch, Batch) and batch.tokens.dim() < 2):
         raise ValueError(
             f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}."
         )
-
-    def part(number: int) -> Any:
-        return tree_map_only(Tensor, lambda x: x.unflatten(0, (parts, -1))[number], batch)
-
-    return list(map(part, range(parts)))
+    others = replace(leaves, is_tensor, [None] * len(shapes))
+    stacks = [x.unflatten(0, (parts, -1)) for x in select(leaves, is_tensor)]
+    return stacks, lambda tensors: tree_unflatten(list(replace(others, is_tensor, tensors)), structure)
 
 
 def _mix(seed: Tensor, counter: Tensor) -> Tensor:
