@@ -27,7 +27,7 @@ from layers._core.python_state.places import Place, Write
 from layers._core.python_state.stored import stored_in
 from layers._core.python_state.survey import Survey
 from layers._core.python_state.traits import Traits
-from layers._core.regions import KEEP, OFFLOADING, Loop, Remat, Shortcut, keep
+from layers._core.regions import KEEP, OFFLOADING, Loop, Mix, Remat, Shortcut, keep
 from layers._core.remat import check_remat, recomputed, run_region
 from layers._core.scan.loop import accumulator
 from layers._core.state import ACTIVATION_TAPE, AMBIENT, CACHE_TAPE, COMPILER, TEMPLATE_STEPS, setting

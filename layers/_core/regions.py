@@ -17,6 +17,19 @@ Remat = Literal["none", "keep_attention", "keep_attention_offload", "full", "off
 # With these, the inputs wait in the host's memory. Each recomputes what another policy does.
 OFFLOADING: dict[str, Remat] = {"keep_attention_offload": "keep_attention", "offload": "full"}
 
+
+class Mix(NamedTuple):
+    """Recomputation chosen for each block. The early blocks hold their values longest, so they get the leaner policy.
+
+    Blocks of one kind and policy still compile once. Offloading is a pass over the graph, and adds no kind.
+    """
+
+    policy: Remat  # of the model, and one that does not offload
+    host: int = 0  # bytes of the host's memory for blocks' inputs, the earliest first
+    count: int = 0  # with `rest`: how many of the outermost blocks keep `policy`
+    rest: Remat | None = None  # for those after them
+
+
 # (cotangents, which floating outputs they are for) -> gradients, from what the forward pass kept; None if it cannot
 # serve these cotangents.
 Shortcut = Callable[[Tensors, Choice], Tensors | None]
@@ -34,7 +47,13 @@ class Loop(NamedTuple):
 
 
 class RegionCompiler(Protocol):
-    offloads: bool  # whether a region has asked for a policy that offloads
+    offloads: float  # bytes of the host's memory that regions' inputs may take
+
+    def follow(self, mix: Mix) -> None:
+        """Apply it to the blocks that the function being traced calls from now on."""
+
+    def policy_of_block(self, policy: Remat) -> Remat:
+        """For the next block, whose context has this policy."""
 
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         """flat.fn(*tensors) as one opaque call, with no derivatives."""

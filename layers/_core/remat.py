@@ -1,6 +1,7 @@
 """Recomputation in the backward pass, to any order of derivative."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ def run_region(f: Callable[..., R], args: Any, kwargs: Any, policy: Remat) -> R:
     """f(*args, **kwargs). Under `jit`, calls of the same structure share one compiled forward and backward."""
     if policy in OFFLOADING:
         if not torch.compiler.is_dynamo_compiling() and (tracing := COMPILER.get()):
-            tracing.offloads = True
+            tracing.offloads = math.inf
         elif torch.is_grad_enabled():
             raise ValueError(
                 f'remat="{policy}" works only under parallel.jit, as in a compiled or traced step. Use "full".'

@@ -13,6 +13,7 @@ from layers._attention.api import attention
 from layers._core.dtypes import at_least_float32
 from layers._core.regions import Remat
 from layers._core.remat import check_remat, run_region
+from layers._core.state import COMPILER
 from layers._masks.mask import Mask, Node, causal, node_of
 from layers._masks.segments import check_integers, last_in_documents, positions_in_documents
 from layers._masks.structure import documents_or_dense
@@ -161,10 +162,13 @@ class Context:
 
     def block(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """module(*args, **kwargs), recomputed as `remat` says. Under `jit`, blocks of one kind compile once."""
+        compiler = None if torch.compiler.is_dynamo_compiling() else COMPILER.get()
+        if compiler and (policy := compiler.policy_of_block(self.remat)) != self.remat:
+            self, (args, kwargs) = replace(self, remat=policy), _with_contexts(args, kwargs, remat=policy)
         if not any(isinstance(x, Context) for x in (*args, *kwargs.values())):
             return self._run_block(module, args, kwargs)
         # What was sown so far is no input of the block, and what it sows is one of its results.
-        result, aux = self._run_block(functools.partial(_reaping, module), *_with_aux({}, args, kwargs))
+        result, aux = self._run_block(functools.partial(_reaping, module), *_with_contexts(args, kwargs, aux={}))
         for name, value in aux.items():
             self._add_aux(name, value)
         return result
@@ -199,16 +203,16 @@ class Context:
         return Context(unknown, segments, unknown, unknown, self.dtype, self.remat, unknown, False, aux={})
 
 
-def _with_aux(aux: dict[str, Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _with_contexts(args: Any, kwargs: Any, **fields: Any) -> tuple[Any, Any]:
     def changed(x: Any) -> Any:
-        return replace(x, aux=aux) if isinstance(x, Context) else x
+        return replace(x, **fields) if isinstance(x, Context) else x
 
     return tuple([changed(x) for x in args]), {name: changed(x) for name, x in kwargs.items()}
 
 
 def _reaping(module: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor]]:
     aux: dict[str, Tensor] = {}
-    args, kwargs = _with_aux(aux, args, kwargs)
+    args, kwargs = _with_contexts(args, kwargs, aux=aux)
     return module(*args, **kwargs), aux
 
 

@@ -114,6 +114,7 @@ class _Trace(NamedTuple):
     spans: list[tuple[int, bool]]  # for `check_unshared`; empty if nothing is donated
     writes: list[Write]  # without their values
     unwatchable: dict[str, str]  # if there is any, the trace serves one call
+    blocks: int  # that followed a `Mix`
     number: int = -1  # of its entry, once that is built
 
 
@@ -245,7 +246,7 @@ class Jitted(Generic[P, R]):
                 self._add(key, graph, trace, facts, described, layouts)
             return self
 
-        return Traced(graph, self._inductor, compile)
+        return Traced(graph, self._inductor, compile, trace.blocks)
 
     def _check_donated(self, args: Sequence[Any]) -> None:
         if self._donated and max(self._donated) >= len(args):
@@ -317,7 +318,7 @@ class Jitted(Generic[P, R]):
         known_by = digest(graph)  # before the order of the operations has a say in that of the collectives
         graph = run_passes("order", graph)
         checks = list(compiler.checks.values())
-        return graph, _Trace(known_by, result, results_placed, checks, spans, writes, moved(state))
+        return graph, _Trace(known_by, result, results_placed, checks, spans, writes, moved(state), compiler.blocks)
 
 
 def _steps_aside() -> bool:

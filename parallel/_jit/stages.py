@@ -21,8 +21,8 @@ F = TypeVar("F")
 class Traced(Generic[F]):
     """What `jit(f).trace(...)` returns. Nothing has been compiled, and no tensor's values have been read."""
 
-    def __init__(self, graph: fx.Graph, inductor: bool, compile: Callable[[], F]) -> None:
-        self._graph, self._inductor, self._compile = graph, inductor, compile
+    def __init__(self, graph: fx.Graph, inductor: bool, compile: Callable[[], F], blocks: int = 0) -> None:
+        self._graph, self._inductor, self._compile, self._blocks = graph, inductor, compile, blocks
 
     @property
     def graph(self) -> str:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 import layers
 import parallel
 import zoo
+from layers._core import Mix
 from tests.layers.test_scan import python_loop
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from tests.zoo.test_families import BATCH, CASES, cases  # noqa: F401 (a fixture)
@@ -91,6 +92,29 @@ def test_offloaded_inputs_come_back_in_time(remat, monkeypatch):
         worst(raw_gradient(model, params, batch, remat=remat)[0], raw_gradient(model, params, batch, remat="full")[0])
         < 1e-3
     )
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_auto_offloads_some_inputs_in_chunks(accumulate):
+    model = zoo.Model(zoo.preset("tiny", layers=6, dim=1664, mlp_dim=16))  # 1024 + 512 + 128
+    params, batch = model.init(device="cuda"), packed_batch(*[[100, 156]] * 128).to("cuda")
+    options, one = {"remat": "auto", "compile": "trace", "accumulate": accumulate}, batch.tokens.numel() * 1664 * 4
+    optimizer, mix = zoo.optim.sgd(1.0), Mix("full", 3 * one // accumulate, 4, "keep_attention")
+    step, state = (
+        zoo.train_step(model, optimizer, **options)._step.jitted(mix),
+        zoo.TrainState.create(params, optimizer),
+    )
+    with torch.no_grad():
+        assert step.trace(state, batch).host_bytes() == mix.host
+        got = {name: params[name] - x for name, x in step(state, batch)[0].params.items()}
+    assert worst(got, raw_gradient(model, params, batch, remat="full", accumulate=accumulate)[0]) < 1e-3
+
+
+def test_a_compiled_loop_of_parts_has_the_cpus_gradient():
+    model = zoo.Model(zoo.preset("tiny"))
+    params, batch = model.init(dtype=torch.float64), packed_batch([170, 85], [250, -5], [255])  # rows are not aligned
+    got = raw_gradient(model, on_gpu(params), batch, compile=True, accumulate=3)[0]
+    assert worst(got, raw_gradient(model, params, batch, compile=False)[0]) < 0.05
 
 
 def test_scan_compiles():

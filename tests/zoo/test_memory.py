@@ -1,6 +1,8 @@
 """Estimates of a step's memory against the allocator's own record, and what is done with them."""
 
 import itertools
+import math
+import os
 import re
 import subprocess
 import sys
@@ -11,10 +13,12 @@ from torch.testing import assert_close
 
 import parallel
 import zoo
+from parallel._jit.passes.offload import _chunk_bytes
 from tests.ranks import ROOT, run_ranks
 from tests.zoo.small import packed_batch, raw_gradient, small_model
 from zoo._cli.main import run
 from zoo._errors import InputError
+from zoo._training.step import host
 from zoo._training.step.memory import GIB, held_bytes
 
 SGD = zoo.optim.sgd(1.0)
@@ -27,7 +31,7 @@ def allocated(f):
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def test_auto_takes_the_fastest_policy_that_really_fits():
+def test_auto_recomputes_as_few_blocks_as_really_fit():
     model, params = small_model(layers=6, dim=32, head_dim=8, mlp_dim=96)
     state, long, short = zoo.TrainState.create(params, SGD), packed_batch([128] * 8), packed_batch([32])
     held, measured = held_bytes((state, long)), {}
@@ -40,7 +44,7 @@ def test_auto_takes_the_fastest_policy_that_really_fits():
         assert estimate == pytest.approx(measured[policy], rel=0.15)
     limit = held + (measured["none"] + measured["keep_attention"]) / 2
     step = zoo.train_step(model, SGD, remat="auto", memory_limit=limit / GIB, compile="trace")
-    for batch, policy in [(short, "none"), (long, "keep_attention")] * 2:
+    for batch, policy in [(short, "none"), (long, "keep_attention in 3 of 6 blocks, none in the rest")] * 2:
         new, _ = step(state, batch)
         assert step._step.latest == policy
     assert_close(new.params, expected)
@@ -57,7 +61,7 @@ def limits_that_differ():
     limit = 1.0 if mesh.rank == 0 else whole * 0.9 / GIB
     step = zoo.train_step(model, SGD, mesh, remat="auto", memory_limit=limit, compile="trace")
     new = parallel.gather(step(state, batch)[0].params)
-    assert step._step.latest == "keep_attention"
+    assert step._step.latest == "keep_attention in 1 of 4 blocks, none in the rest"
     expected, _ = raw_gradient(model, params, batch, compile=False)
     assert_close({name: params[name] - x for name, x in new.items()}, expected)
     assert_close(raw_gradient(model, params, batch, mesh, shard=True, remat="offload")[0], expected)
@@ -84,24 +88,40 @@ def test_offloading_moves_each_early_input_out_and_back(policy, attentions):
         raw_gradient(model, params, batch, remat=policy, compile=False)
 
 
-@pytest.mark.parametrize(("host", "policy"), [(GIB, "keep_attention_offload"), (1000, "full")])
-def test_auto_offloads_only_what_the_host_can_hold(host, policy, monkeypatch):
-    monkeypatch.setattr("zoo._training.step.memory.policies", lambda gpu: ["keep_attention_offload", "full"])
-    monkeypatch.setattr("zoo._training.step.memory.usable_bytes", lambda device: host)
-    model, params = small_model(layers=3)
-    step = zoo.train_step(model, SGD, remat="auto", memory_limit=1, compile="trace")
-    step(zoo.TrainState.create(params, SGD), packed_batch([32]))
-    assert step._step.latest == policy
+def test_an_input_goes_to_the_host_in_powers_of_two(monkeypatch):
+    for size in (5120 * 4 * 131072, 3584 * 2 * 100000, 2**33 + 4, 2**33):
+        chunks = _chunk_bytes(size)
+        assert sum(chunks) == size and sum(2 ** math.ceil(math.log2(n)) for n in chunks) < 1.01 * size
+    monkeypatch.setitem(_chunk_bytes.__globals__, "_FEW_BYTES", 0)
+    (model, params), batch = small_model(layers=3), packed_batch([9, 2], [11])  # 352 values: 256 + 64 + 32
+    step, state = zoo.train_step(model, SGD, remat="offload", compile="trace"), zoo.TrainState.create(params, SGD)
+    with torch.no_grad():
+        traced = step._step.trace(state, batch)
+    assert traced.host_bytes() == 2 * 352 * 8 and traced.graph.count("start_move(") == 2 * 3
+    traced.compile()
+    assert_close(step(state, batch)[0].params, zoo.train_step(model, SGD, compile=False)(state, batch)[0].params)
 
 
-def test_where_nothing_fits_auto_still_spares_the_host(monkeypatch):
-    monkeypatch.setattr("zoo._training.step.memory.policies", lambda gpu: ["none", "full", "offload"])
-    monkeypatch.setattr("zoo._training.step.memory.usable_bytes", lambda device: 1000)
-    model, params = small_model(layers=3)
-    step = zoo.train_step(model, SGD, remat="auto", compile="trace")
-    with pytest.warns(UserWarning, match="of the host's memory, which is too much"):
-        step(zoo.TrainState.create(params, SGD), packed_batch([32]))
-    assert step._step.latest == "full"
+def test_the_hosts_memory_is_the_least_that_any_limit_allows(tmp_path, monkeypatch):
+    def limit(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return host.share_of_host()
+
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(host, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    machine = limit("own", "7:cpu,cpuacct:/other\n4:memory:/slurm/job/step\n0::/jobs/1\n")
+    assert machine == limit("memory.max", "max") == limit("memory/other/memory.limit_in_bytes", "10") > 2**29
+    assert limit("jobs/memory.max", f"{2**29}\n") == 2**28
+    assert limit("memory/slurm/job/memory.limit_in_bytes", str(2**28)) == 2**27
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "16")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
+    assert host.share_of_host() == 2**25
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "8")
+    assert host.share_of_host() == 2**22
 
 
 def test_plan_shards_the_state_and_needs_no_memory():

@@ -80,7 +80,7 @@ def test_a_few_layers_and_hops_give_the_estimate_of_all(planned, keys, layers, f
     keys = keys | {"num_hidden_layers": layers, "num_key_value_heads": 2}
     monkeypatch.setattr(plan, "policies", lambda gpu: [x for p in policies for x in (plan.OFFLOADING.get(p), p) if x])
     quick = planned(keys, flags)[1]
-    monkeypatch.setattr(plan, "sample", lambda model, frozen: Sample(model, list(frozen), {}))
+    monkeypatch.setattr(plan, "sample", lambda model, frozen, cuts: Sample(model, list(frozen), {}))
     monkeypatch.setattr(ring, "_HOPS_TO_MEASURE", 1000)
     for policy in policies:
         assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)

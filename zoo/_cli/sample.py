@@ -1,6 +1,7 @@
 """A few of a model's layers that stand for all of them, so that `zoo plan` takes no longer for a deep one."""
 
 import copy
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable
@@ -19,16 +20,24 @@ class Sample(NamedTuple):
     frozen: list[str]  # of its parameters
     repeats: dict[int | None, int]  # for those of its layers that stand for several
 
+    def before(self, layer: int) -> int:
+        """How many of its layers stand for those of the whole model before a `layer` that was among the cuts."""
+        sizes = (self.repeats.get(n, 1) for n in itertools.count())
+        return next(n for n, start in enumerate(itertools.accumulate(sizes, initial=0)) if start >= layer)
+
 
 def layer_of(name: str) -> int | None:
     """Of a parameter, or of a path that has a parameter's name in it."""
     return int(found[1]) if (found := re.search(r"\bblocks\.(\d+)\.", name)) else None
 
 
-def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
-    """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between."""
+def sample(model: zoo.Model, frozen: Collection[str], cuts: Collection[int] = ()) -> Sample:
+    """The ends of the model and of each kind of layer, where memory peaks, and one of each kind for all between.
+
+    The layers before one of `cuts` are of another kind than those from it on.
+    """
     count, stands_for = model.config.layers, dict[int, int]()
-    for layers in _by_kind(model, frozen):
+    for layers in _by_kind(model, frozen, cuts):
         between = [n for n in layers[1:-1] if _ENDS <= n < count - _ENDS]
         stands_for |= dict.fromkeys(set(layers) - set(between), 1)
         stands_for |= {between[len(between) // 2]: len(between)} if between else {}
@@ -41,13 +50,14 @@ def sample(model: zoo.Model, frozen: Collection[str]) -> Sample:
     return Sample(short, [name for name in short.shapes if in_the_whole(name) in frozen], repeats)
 
 
-def _by_kind(model: zoo.Model, frozen: Collection[str]) -> list[list[int]]:
+def _by_kind(model: zoo.Model, frozen: Collection[str], cuts: Collection[int]) -> list[list[int]]:
     decoder: Any = model._module
     sources, kinds = getattr(decoder, "sources", None), defaultdict[Hashable, list[int]](list)
     for n, block in enumerate(decoder.blocks):
         weights = tuple((name, x.shape, f"blocks.{n}.{name}" in frozen) for name, x in block.named_parameters())
         shares_keys = sources and sources.count(sources[n]) > 1 and (sources[n], sources[n] == n)
-        kinds[repr(layer_spec(model.config, n)), decoder.rope_of_block[n], weights, shares_keys].append(n)
+        side = sum(n >= cut for cut in cuts)
+        kinds[repr(layer_spec(model.config, n)), decoder.rope_of_block[n], weights, shares_keys, side].append(n)
     return list(kinds.values())
 
 

@@ -53,7 +53,9 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     accumulate: int = 1
     """Run each step's rows in this many parts, to save memory."""
     remat: Literal["auto", Remat] = "auto"
-    """What the backward pass recomputes, to save memory. auto takes the fastest choice that fits."""
+    """What the backward pass recomputes, to save memory. auto does so in as few blocks as it must."""
+    host_memory_limit: float | None = None
+    """For --remat auto on a GPU, in GiB of the host's memory for each rank; 0 offloads nothing. By default most."""
     memory_limit: float | None = None
     """For --remat auto, in GiB on each rank. By default most of the device's memory."""
     eval_every: int = 100
@@ -81,6 +83,8 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
         check_numbers(self)
         if self.check and not self.compile:
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
+        if self.host_memory_limit is not None and (self.remat != "auto" or self.device == "cpu"):
+            raise InputError("--host-memory-limit guides --remat auto on a GPU. Leave it out.")
         if self.memory_limit is not None and self.remat != "auto":
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
         if self.save_every and not self.keep:

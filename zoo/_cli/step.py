@@ -31,7 +31,7 @@ def _for_muon(name: str, weight: Tensor) -> bool:
 
 def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:
     needs_trace = settings.memory_limit is not None or settings.remat in OFFLOADING
-    mode = settings.compile_mode(mesh) or (needs_trace and "trace")
+    mode = settings.compile_mode(mesh) or ((needs_trace or settings.host_memory_limit is not None) and "trace")
     return zoo.train_step(
         model.with_options(layout=settings.layout, strategy=settings.strategy),
         optimizer,
@@ -41,6 +41,7 @@ def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimiz
         precision=settings.precision,
         accumulate=settings.accumulate,
         donate=True,
+        host_memory_limit=settings.host_memory_limit,
         compile=mode,
         check=settings.check,
     )

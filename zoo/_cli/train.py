@@ -1,6 +1,7 @@
 """`zoo train`: from settings to a trained model."""
 
 import dataclasses
+import functools
 import shlex
 import zlib
 from contextlib import ExitStack, nullcontext, suppress
@@ -19,6 +20,7 @@ from zoo._cli.epochs import in_steps
 from zoo._cli.finish import export_model, why_unusable
 from zoo._cli.machine import say
 from zoo._cli.model import ModelChoice, choose_model
+from zoo._cli.plan import advice_for_run
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._cli.untrained import untrained_end_notice
@@ -30,6 +32,7 @@ from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run.divergence import not_finite
 from zoo._training.run.folder import locked, read_record
 from zoo._training.run.upgrade import reading_notice
+from zoo._training.step.fitted import Fitted
 from zoo.lora._layer import is_adapter
 
 
@@ -75,6 +78,8 @@ def run(settings: Settings) -> None:
         on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
         optimizer = make_optimizer(settings, chosen)
         step = make_step(settings, model, optimizer, mesh)
+        if isinstance(step._step, Fitted):
+            step._step.advise = functools.partial(advice_for_run, settings, mesh)
         same_names = (
             "steps",
             "max_skips",

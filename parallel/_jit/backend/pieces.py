@@ -16,7 +16,7 @@ from torch.fx import Node
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import Copier, aten, base, is_alias, is_item, is_scalar, readers, source
-from parallel._jit.passes.offload import MOVE
+from parallel._jit.passes.offload import MOVE, MOVE_BACK
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
 # Inductor would add up embedding gradients with atomics, in another order on every run, and would wrap a
@@ -46,7 +46,11 @@ def _stands_alone(node: Node) -> bool:
     node = source(node) if is_item(node) else node
     if node.target in _BY_STRIDES and _has_gaps(node.meta["val"]) and _is_read_by_strides(node):
         return True
-    return node.target in (REGION, MOVE, *_LEFT_TO_TORCH) or graphs.has_effect(node) or graphs.is_collective(node)
+    return (
+        node.target in (REGION, MOVE, MOVE_BACK, *_LEFT_TO_TORCH)
+        or graphs.has_effect(node)
+        or graphs.is_collective(node)
+    )
 
 
 def pieces(graph: fx.Graph, region: bool) -> Iterator[Piece]:

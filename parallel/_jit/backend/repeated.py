@@ -19,7 +19,7 @@ from parallel._jit.backend.memory import Target, timeline
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.loops.summation import summation_of, summations
-from parallel._jit.passes.offload import offload
+from parallel._jit.passes.offload import offload, pinned_bytes
 from parallel._jit.stages import Traced
 
 _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
@@ -55,6 +55,12 @@ def peak_with_repeats(
             if not any(owners[node] == layer for node in launches[i].makes):
                 totals[i] += waiting * (repeats[layer] - 1)
     return max(totals)
+
+
+def pinned_with_repeats(traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int | None, int]) -> int:
+    """Likewise for `Traced.host_bytes`."""
+    owners = _owners(traced._graph, layers)
+    return pinned_bytes(traced._graph, lambda move: repeats.get(owners[move], 1))
 
 
 def add_offloading(traced: Traced[Any]) -> None:

@@ -13,6 +13,7 @@ from layers._core import (
     Choice,
     Flat,
     Loop,
+    Mix,
     Remat,
     Shortcut,
     Tensors,
@@ -38,11 +39,26 @@ class Compiler:
     def __init__(self) -> None:
         self.cache: dict[Hashable, Any] = {}
         self.checks: dict[Hashable, Callable[[], None]] = {}  # to run on the host before every call
-        self.offloads = False
+        self.offloads: float = 0
+        self.blocks = 0  # how many have followed the latest mix
+        self._mix: Mix | None = None
+
+    def follow(self, mix: Mix) -> None:
+        self._mix, self.blocks, self.offloads = mix, 0, max(self.offloads, mix.host)
+
+    def policy_of_block(self, policy: Remat) -> Remat:
+        if self._mix is None or policy != self._mix.policy:
+            return policy
+        self.blocks += 1
+        return self._mix.rest if self._mix.rest and self.blocks > self._mix.count else policy
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:
-            self.cache[key] = make()
+            mix, self._mix = self._mix, None  # a block within a region has the policy of its own context
+            try:
+                self.cache[key] = make()
+            finally:
+                self._mix = mix
         return self.cache[key]
 
     def result_builder(self, flat: Flat, tensors: Tensors, built: list[Build]) -> Build:

@@ -26,7 +26,7 @@ Stage = Literal["whole", "order", "piece"]
 
 class Options(NamedTuple):
     donated: Sequence[int] = ()  # the places of these among the graph's inputs
-    offloads: bool = False  # whether a block has asked for it
+    offloads: float = 0  # bytes of the host's memory for blocks' inputs
     stored: int = 0  # how many of the last results go into Python state, and so not into a donated input
     summing: bool = False  # whether the graph is a summation's body
 
@@ -40,7 +40,7 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     # Cast motion: casts move into or out of blocks, to where they fuse with a loop that runs anyway.
     ("whole", lambda graph, _: move_casts(graph)),
     # Blocks' inputs wait for the backward pass in the host's memory.
-    ("whole", lambda graph, options: offload(graph) if options.offloads else None),
+    ("whole", lambda graph, options: offload(graph, options.offloads) if options.offloads else None),
     # Results are stored into donated inputs.
     ("whole", lambda graph, options: donate(graph, options.donated, options.stored) if options.donated else None),
     # Gathers start a block early, sums become reduce-scatters, and waits move as late as they can.

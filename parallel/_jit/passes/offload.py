@@ -4,7 +4,12 @@ A copy runs on a second stream while one block computes, and is awaited right af
 no `record_stream`, but a copy that takes longer than the block stalls the GPU.
 """
 
+import contextlib
 import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -12,27 +17,40 @@ from torch.fx import Node
 
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
+from parallel._jit.ir.graphs import aten
 from parallel._jit.loops.summation import summations
 
 _SHORTEST_GAP = 3  # regions from one use to the next; with fewer, the copy back would start at once
+# Rounding may waste this share of a tensor, or this many bytes. Sparing less is not worth another copy.
+_WASTE, _FEW_BYTES = 1 / 128, 1 << 20
 
 
-def offload(graph: fx.Graph) -> None:
+class _Move(NamedTuple):
+    x: Node
+    early: Node  # the region that last read it
+    ahead: Node  # the one that hides its return
+    late: Node  # the one that needs it
+
+
+def offload(graph: fx.Graph, budget: float = math.inf) -> None:
+    """`budget` is in bytes of the host's memory. What waits from the earliest on goes first."""
     regions = [node for node in graph.nodes if node.target is REGION]
     place, tick = {node: i for i, node in enumerate(graph.nodes)}, {node: i for i, node in enumerate(regions)}
-    moves = []  # (a tensor, the region that last read it, the one that hides its return, the one that needs it)
+    moves = []
     for late in regions:
         for x in filter(_is_activation, late.all_input_nodes):
             before = [node for node in graphs.readers(graphs.base(x)) if place[node] < place[late]]
             early = max(before, key=place.__getitem__, default=None)
             if early in tick and tick[late] - tick[early] >= _SHORTEST_GAP:
-                moves.append((x, early, regions[tick[late] - 1], late))
-    for x, early, ahead, late in moves:
+                moves.append(_Move(x, early, regions[tick[late] - 1], late))
+    for x, early, ahead, late in filter(_within(budget, moves, tick).__contains__, moves):
         with graph.inserting_before(early):
             here = _available_at(graph, x, place[early], place)
-            host = graphs.call(graph, MOVE, here, torch.device("cpu"))
+            host = [graphs.call(graph, MOVE, chunk, torch.device("cpu")) for chunk in _chunks(graph, here)]
         with graph.inserting_before(ahead):
-            back = graphs.call(graph, MOVE, host, graphs.layout(x).device)
+            shape, _, _, device = graphs.layout(x)
+            how = (MOVE, host[0], device) if len(host) == 1 else (MOVE_BACK, host, list(shape), device)
+            back = graphs.call(graph, *how)
         for region, busy in ((early, here), (ahead, back)):
             with graph.inserting_after(region):
                 graphs.call(graph, AWAIT, busy)
@@ -40,14 +58,53 @@ def offload(graph: fx.Graph) -> None:
     graphs.eliminate_dead_code(graph)
 
 
-def pinned_bytes(graph: fx.Graph) -> int:
-    """What a graph keeps in the host's memory. torch rounds each allocation up to a power of two."""
-    own = sum(1 << (node.meta["val"].nbytes - 1).bit_length() for node in filter(moves_to_host, graph.nodes))
-    return own + sum(pinned_bytes(loop.graph) for loop in summations(graph))
+def _within(budget: float, moves: list[_Move], tick: dict[Node, int]) -> set[_Move]:
+    taken: dict[_Move, int] = {}
+    for move in sorted(moves, key=lambda move: tick[move.early]):
+        size = sum(map(_rounded_up, _chunk_bytes(move.x.meta["val"].nbytes)))
+        if size + sum(n for other, n in taken.items() if tick[other.ahead] > tick[move.early]) <= budget:
+            taken[move] = size
+    return set(taken)
+
+
+def _rounded_up(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _chunk_bytes(size: int) -> list[int]:
+    """torch rounds each allocation of pinned memory up to a power of two, so a tensor goes as a sum of such powers."""
+    chunks, spare = [], max(_WASTE * size, _FEW_BYTES)
+    while _rounded_up(size) - size > spare:
+        chunks.append(_rounded_up(size) // 2)
+        size -= chunks[-1]
+    return [*chunks, size]
+
+
+def _chunks(graph: fx.Graph, x: Node) -> list[Node]:
+    value = x.meta["val"]
+    ends = [end // value.itemsize for end in itertools.accumulate(_chunk_bytes(value.nbytes), initial=0)]
+    if len(ends) == 2:
+        return [x]
+    flat = graphs.call(graph, aten.view.default, x, [-1])
+    return [graphs.call(graph, aten.slice.Tensor, flat, 0, *pair) for pair in itertools.pairwise(ends)]
+
+
+def pinned_bytes(graph: fx.Graph, copies: Callable[[Node], int] = lambda _: 1) -> int:
+    """The most that a graph keeps in the host's memory at once, if each move stands for so many `copies`."""
+    held: dict[Node, int] = {}
+    most = max((pinned_bytes(loop.graph, copies) for loop in summations(graph)), default=0)
+    for node in graph.nodes:
+        if moves_to_host(node):
+            held[node] = _rounded_up(node.meta["val"].nbytes) * copies(node)
+            most = max(most, sum(held.values()))
+        elif node.target in (MOVE, MOVE_BACK):
+            for chunk in node.all_input_nodes:
+                del held[chunk]
+    return most
 
 
 def moves_to_host(node: Node) -> bool:
-    return node.target is MOVE and graphs.source(node).target is not MOVE
+    return node.target is MOVE and not moves_to_host(graphs.source(node))
 
 
 def _is_activation(x: Node) -> bool:
@@ -76,6 +133,16 @@ def _start_move(x: Tensor, device: torch.device) -> Tensor:
         return moved.copy_(x, non_blocking=True)
 
 
+def _start_move_back(chunks: Sequence[Tensor], shape: Sequence[int], device: torch.device) -> Tensor:
+    moved = torch.empty(shape, dtype=chunks[0].dtype, device=device)
+    if moved.is_cuda:
+        _stream(device).wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(_stream(device)) if moved.is_cuda else contextlib.nullcontext():
+        for home, chunk in zip(moved.view(-1).split([len(x) for x in chunks]), chunks, strict=True):
+            home.copy_(chunk, non_blocking=True)
+    return moved
+
+
 def _await_move(x: Tensor) -> None:
     """x is the tensor on the GPU, whose memory must not be reused before this."""
     if x.is_cuda:
@@ -85,7 +152,11 @@ def _await_move(x: Tensor) -> None:
 torch.library.define("funczoo::start_move", "(Tensor x, Device device) -> Tensor")
 torch.library.impl("funczoo::start_move", "default", _start_move)
 torch.library.register_fake("funczoo::start_move", lambda x, device: x.new_empty(x.shape, device=device))
+torch.library.define("funczoo::start_move_back", "(Tensor[] chunks, int[] shape, Device device) -> Tensor")
+torch.library.impl("funczoo::start_move_back", "default", _start_move_back)
+torch.library.register_fake("funczoo::start_move_back", lambda xs, shape, device: xs[0].new_empty(shape, device=device))
 torch.library.define("funczoo::await_move", "(Tensor x) -> ()")
 torch.library.impl("funczoo::await_move", "default", _await_move)
 torch.library.register_fake("funczoo::await_move", lambda x: None)
 MOVE, AWAIT = torch.ops.funczoo.start_move.default, torch.ops.funczoo.await_move.default
+MOVE_BACK = torch.ops.funczoo.start_move_back.default  # of a tensor that went in chunks

@@ -13,6 +13,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from zoo._atomic import staged, sweep
+from zoo._cache import cache_root
 from zoo._data.tokenize.encoding import Group
 from zoo._errors import InputError, reason
 from zoo._parsing import load_json
@@ -101,17 +102,12 @@ def write_ids(
     return Summary(dtype, documents, tokens, ignored, empty, *largest, fingerprint, list(notes.values()))
 
 
-def _root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "funczoo"
-    return Path(os.environ.get("FUNCZOO_CACHE") or default).expanduser()
-
-
 def json_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _folder(source: Any, version: int) -> Path:
-    return _root() / "corpora" / json_hash([version, source])
+    return cache_root() / "corpora" / json_hash([version, source])
 
 
 def stored(source: Any, state: Any, version: int) -> Entry | None:

@@ -13,6 +13,7 @@ from zoo._errors import InputError
 from zoo._training.checkpoint.best import describe
 from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.checkpoint.saving import channel_for
+from zoo._training.run.collector import Collector
 from zoo._training.run.divergence import DivergenceCheck
 from zoo._training.run.metrics_queue import MetricsQueue
 from zoo._training.run.prefetch import Prefetcher, to_device
@@ -38,6 +39,7 @@ class _Watch(NamedTuple):
     eval_every: int | None
     divergence: DivergenceCheck
     callbacks: Sequence[Callback]
+    collector: Collector
 
 
 def train(
@@ -163,7 +165,8 @@ def train(
             report.held_out(done, before)
         report.start(done, steps, stepper.compiles)
         stack.callback(report.close)
-        watch = _Watch(held_out, eval_every, divergence, callbacks)
+        watch = _Watch(held_out, eval_every, divergence, callbacks, Collector(stepper.compiles))
+        stack.callback(watch.collector.close)
         state, raised = _take_steps(stepper, state, data, report, run, trace, watch, first)
         _stop_for(
             divergence.check_weights(state) or (divergence.check_progress() if data.ended and not data.error else None),
@@ -195,7 +198,7 @@ def _take_steps(
 
     The host waits for the device only to evaluate, to save, to write a trace and at the end.
     """
-    held_out, eval_every, divergence, callbacks = watch
+    held_out, eval_every, divergence, callbacks, collector = watch
     device, done = state.step.device, int(state.step)
     if run:
         run.before_steps(data)
@@ -208,6 +211,7 @@ def _take_steps(
         batch, compiles, started = data.take(), step.compiles, time.perf_counter()
         with _compiling(run):
             state, metrics = step.take(state, to_device(batch, device), done)
+        collector.after_step(step.compiles)
         queue.add(done, batch, metrics, step.compiles)
         if step.compiles > compiles:
             report.compiled(batch, time.perf_counter() - started, step.remat)
@@ -225,6 +229,8 @@ def _take_steps(
         if measure and held_out is not None:
             with _compiling(run):
                 measured = step.held_out(state, held_out)
+            if not last:
+                collector.after_evaluation()
         if callbacks:
             raised = _call(callbacks, state, {name: as_tensor(x) for name, x in measured.items()} | metrics, run)
             last, pause = last or bool(raised), pause or bool(raised)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import parallel
 from layers._core import (
     COMPILER,
+    Mix,
     Params,
     Remat,
     lift,
@@ -35,8 +36,10 @@ from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
+from zoo._training.checkpoint.identity import model_identity
 from zoo._training.step.balance import balanced, biases_in, imbalance
-from zoo._training.step.memory import Fitted, advising
+from zoo._training.step.fitted import Fitted, Limits
+from zoo._training.step.memory import advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
 
@@ -59,6 +62,7 @@ def train_step(
     donate: bool = False,
     compile: bool | Literal["trace"] = True,
     check: bool = False,
+    host_memory_limit: float | None = None,
 ) -> "TrainStep":
     """`step(state, batch) -> (state, metrics)`, compiled once for each shape of batch.
 
@@ -72,8 +76,9 @@ def train_step(
             The step minimises sum / count. `params` are whole tensors, and `seed` is an int64 tensor [] that is new
             for each step and each part. Each metric is a sum too, and is reported divided by the count.
         remat: "none", "keep_attention", "keep_attention_offload", "full" or "offload"; by default, the model's.
-            "auto" takes, for each shape of batch, the first of those that is estimated to fit.
+            "auto" recomputes and offloads, for each shape of batch, only as many blocks as it must to fit.
         memory_limit: for "auto", in GiB on each rank. By default most of the device's memory.
+        host_memory_limit: likewise, for what a GPU's step keeps on the host. With 0, "auto" offloads nothing.
         precision: of matrix products. By default the model's, or else bfloat16 on a GPU.
         accumulate: run the batch in this many parts, cut along its first dimension, to save memory.
         donate: write the new state over the old one, which then raises if used.
@@ -90,6 +95,8 @@ def train_step(
         raise ValueError(f"accumulate must be a positive whole number, got {accumulate!r}.")
     if memory_limit is not None and (remat != "auto" or not memory_limit > 0):
         raise ValueError(f'memory_limit must be positive and needs remat="auto", got {memory_limit} and {remat!r}.')
+    if host_memory_limit is not None and (remat != "auto" or not host_memory_limit >= 0):
+        raise ValueError(f'host_memory_limit must be 0 or more and needs remat="auto", got {host_memory_limit}.')
     if remat == "auto" and not compile:
         raise ValueError('remat="auto" measures the traced step. Use compile=True or "trace", or name a policy.')
     refuse_idle_check(check, compile)
@@ -101,13 +108,14 @@ def train_step(
         on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
         return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate)
 
-    def step(policy: Remat | None) -> Any:
-        eager = functools.partial(_step, recipe(policy))
+    def step(policy: Remat | Mix | None) -> Any:
+        chosen = recipe(policy.policy)._replace(mix=policy) if isinstance(policy, Mix) else recipe(policy)
+        eager = functools.partial(_step, chosen)
         return parallel.jit(eager, donate=0 if donate else (), compile=compile, check=check) if compile else eager
 
-    return TrainStep(
-        recipe(None), Fitted(step, memory_limit, mesh) if remat == "auto" else step(remat), donate, compile, check
-    )
+    base, limits = recipe(None), Limits(memory_limit, host_memory_limit)
+    run = Fitted(step, limits, mesh, base, base.facts(compile, donate)) if remat == "auto" else step(remat)
+    return TrainStep(base, run, donate, compile, check)
 
 
 class _Recipe(NamedTuple):
@@ -117,8 +125,16 @@ class _Recipe(NamedTuple):
     mesh: Mesh | None
     loss: Loss
     parts: int
+    mix: Mix | None = None
+
+    def facts(self, *more: Any) -> str:
+        """Enough to tell most steps apart between processes."""
+        loss = getattr(self.loss, "__qualname__", type(self.loss).__name__)
+        return repr((model_identity(self.model), self.model._options, loss, self.parts, *more))
 
     def sums(self, whole: Params, part: Any, seed: Tensor) -> Metrics:
+        if self.mix and (compiler := COMPILER.get()):
+            compiler.follow(self.mix)
         model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
         total, count, metrics = _checked(self.loss(model, whole, part, mesh=self.mesh, seed=seed))
         return {"loss": total, "count": count, **metrics}
