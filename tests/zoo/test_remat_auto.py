@@ -68,12 +68,12 @@ def test_the_search_ends_where_trying_every_mix_would(host):
         asked = []
         _, found = fastest(lambda mix, asked=asked: asked.append(mix) or in_a_line(mix), limit, host)
         best = next((x for x in map(in_a_line, ladder) if x.device <= limit), in_a_line(ladder[-1]))
-        assert found == best and len(asked) <= 7, limit
+        assert found == best and len(asked) <= 6, limit
 
 
 def test_the_search_passes_a_peak_that_no_recomputation_lowers_and_keeps_its_margin():
     mix, found = fastest(lambda mix: in_a_line(mix, floor=600), 601, 0)
-    assert found.device <= 601 and 13 <= mix.count <= 16
+    assert found.device == 600 and mix.count <= 15  # 13 would do
     assert fastest(in_a_line, 600, 0, margin=50)[1].device in range(537, 551)
     assert fastest(in_a_line, 300, 0, margin=50)[0] == Mix("keep_attention")
 

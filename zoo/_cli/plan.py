@@ -71,18 +71,20 @@ def run(settings: training.Settings) -> None:
         if mixes.needs(mix).fit(settings):
             return print(f"\n--remat auto needs {estimate.device / GIB:.2f} GiB, with {in_words(mix, estimate)}.")
     print(f"\nNone is within --memory-limit: the least is {estimate.device / GIB:.2f} GiB.", end=" ", flush=True)
-    print(advice(given, _leanest))
+    print(advice(given, estimate.device / GIB, _leanest))
 
 
-def advice_for_run(settings: training.Settings, mesh: parallel.Mesh, limit: float, host_limit: float) -> str:
-    """For a run whose step does not fit these limits, in GiB."""
+def advice_for_run(
+    settings: training.Settings, mesh: parallel.Mesh, least: float, limit: float, host_limit: float
+) -> str:
+    """For a run whose step needs `least`, which is beyond these limits. All are in GiB."""
     gpu = mesh.device.type == "cuda"
     limits: dict[str, Any] = {"memory_limit": limit, "host_memory_limit": host_limit if gpu else None}
     if "WORLD_SIZE" in os.environ:  # a plan makes a process group of its own
         flags = f"--mesh {','.join(f'{axis}={size}' for axis, size in mesh.shape.items())} --device {mesh.device.type}"
         flags += "".join(f" {flag(name)} {x:.4g}" for name, x in limits.items() if x is not None)
         return f"{ADVICE} With this run's flags and {flags}, it names those that would make the step fit."
-    return advice(dataclasses.replace(settings, device="cuda" if gpu else "cpu", **limits), _leanest)
+    return advice(dataclasses.replace(settings, device="cuda" if gpu else "cpu", **limits), least, _leanest)
 
 
 def _prepared(settings: training.Settings) -> tuple[training.Settings, ModelChoice, zoo.Batch]:

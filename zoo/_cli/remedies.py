@@ -1,7 +1,6 @@
 """For a step that does not fit: the flags with which it would, each confirmed by an estimate."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,8 +22,8 @@ class _Remedy(NamedTuple):
     cost: str
 
 
-def advice(settings: Settings, needs: Needs) -> str:
-    """`settings` have the limits, and `needs` raises ValueError for flags that do not go together."""
+def advice(settings: Settings, least: float, needs: Needs) -> str:
+    """`settings` have the limits, and need `least` GiB. `needs` raises ValueError for flags that do not go together."""
     assert settings.memory_limit is not None
     limit = 0.99 * settings.memory_limit * GIB  # a few layers give the estimate of all within 1%
     host_limit = math.inf if settings.host_memory_limit is None else settings.host_memory_limit * GIB
@@ -37,10 +36,9 @@ def advice(settings: Settings, needs: Needs) -> str:
         return device - limit if host <= host_limit else math.inf
 
     remedies = [remedy for remedy in _remedies(settings) if remedy.options]
-    now = functools.cache(lambda: excess({}))
-    found = side_by_side(lambda remedy: _mildest(remedy, excess, now), remedies)
+    found = side_by_side(lambda remedy: _mildest(remedy, excess, least * GIB - limit), remedies)
     lines = [_line(remedy.options[i][1], remedy.cost) for remedy, at in zip(remedies, found, strict=True) for i in at]
-    if settings.host_memory_limit is not None and settings.device != "cpu":
+    if settings.host_memory_limit is not None:
         device, host = needs(dataclasses.replace(settings, host_memory_limit=None))
         if device <= limit:
             lines.insert(
@@ -48,9 +46,12 @@ def advice(settings: Settings, needs: Needs) -> str:
             )
     if lines:
         return "\n".join(["Each of these would make it fit:", *lines])
-    together = {name: x for remedy in remedies for name, x in remedy.options[-1][1].items() if name != "accumulate"}
-    if len(remedies) > 1 and excess(together) <= 0:
-        return f"No flag alone would make it fit, but these would:\n{_line(together, 'together')}"
+    together: Changes = {}
+    for remedy in remedies:  # each in full, until what is left of the next one is enough
+        options = [(share, together | changes) for share, changes in remedy.options]
+        for i in _mildest(_Remedy(options, ""), excess, excess(together)) if together else ():
+            return f"No flag alone would make it fit, but these would:\n{_line(options[i][1], 'together')}"
+        together = options[-1][1]
     return f"No flags were found that would make it fit. {ADVICE}"
 
 
@@ -62,24 +63,26 @@ def _remedies(settings: Settings) -> Iterator[_Remedy]:
     yield _Remedy([(parts / n, {"accumulate": n}) for n in more], "the same batch, in parts")
     if settings.lora_rank is None and not settings.has_new_weights:
         yield _Remedy([(0, {"lora_rank": 16})], "trains only adapters")
+    cuts = [2**n for n in range(1, length.bit_length()) if length % 2**n == 0 and length >> n >= _SHORTEST]
+    shorter = [(1 / n, {"max_length": length // n, "tokens_per_step": rows * length // n}) for n in cuts]
+    yield _Remedy(shorter, "shorter rows")
     times = [2**n for n in range(1, 7) if 2**n * math.prod(axes.values()) <= _MOST_RANKS]
     meshes = [(1 / n, axes | {"seq": n * axes.get("seq", 1)}) for n in times]
     named = [(share, {"mesh": ",".join(f"{axis}={size}" for axis, size in mesh.items())}) for share, mesh in meshes]
     yield _Remedy(named, "needs as many processes")
-    cuts = [2**n for n in range(1, length.bit_length()) if length % 2**n == 0 and length >> n >= _SHORTEST]
-    shorter = [(1 / n, {"max_length": length // n, "tokens_per_step": rows * length // n}) for n in cuts]
-    yield _Remedy(shorter, "shorter rows")
 
 
-def _mildest(remedy: _Remedy, excess: Callable[[Changes], float], now: Callable[[], float]) -> list[int]:
-    """The place of an option that fits, or nothing. Memory is nearly linear in the share, which gives a first guess."""
-    *milder, (least, strongest) = remedy.options
-    if (left := excess(strongest)) > 0:
-        return []
-    for i, (share, changes) in enumerate(milder):
-        if left + (now() - left) * (share - least) / (1 - least) <= 0 and excess(changes) <= 0:
-            return [i]
-    return [len(milder)]
+def _mildest(remedy: _Remedy, excess: Callable[[Changes], float], now: float) -> list[int]:
+    """The place of an option that fits, or nothing. Memory is nearly linear in the share, so a secant picks the next."""
+    at, before = 0, (1.0, now)
+    while (left := excess(remedy.options[at][1])) > 0:
+        share = remedy.options[at][0]
+        slope = (before[1] - left) / (before[0] - share)
+        later = (i for i, (less, _) in enumerate(remedy.options) if i > at and left <= slope * (share - less))
+        if not math.isfinite(left) or (following := next(later, None)) is None:
+            return []
+        at, before = following, (share, left)
+    return [at]
 
 
 def _line(changes: Changes, cost: str) -> str:

@@ -29,7 +29,7 @@ class Limits(NamedTuple):
 class _Room(NamedTuple):
     """In bytes: the limits, and what the step's inputs hold of each."""
 
-    limit: int
+    limit: float
     held: int
     host_limit: int
     host_held: int
@@ -54,7 +54,7 @@ class Fitted:
         self._steps: dict[Mix, Jitted] = {}
         self._chosen: dict[Hashable, tuple[Mix, str]] = {}
         self.latest: str | None = None  # the last call's choice, in words
-        self.advise: Callable[[float, float], str] = lambda limit, host_limit: ADVICE  # for limits in GiB
+        self.advise: Callable[[float, float, float], str] = lambda need, limit, host_limit: ADVICE  # all in GiB
 
     @property
     def compiles(self) -> int:
@@ -83,7 +83,7 @@ class Fitted:
         rooms = [_Room(*each) for each in channel.exchange(self._room(state, [*given, *captured]))]
         room = min(rooms, key=lambda each: each.limit - each.held)
         on_host = min(rooms, key=lambda each: each.host_limit - each.host_held)
-        spare = [each.limit - each.held - (room.limit - room.held) for each in rooms][channel.rank]
+        spare = int(rooms[channel.rank].limit - rooms[channel.rank].held - (room.limit - room.held))
         target, traces = "cuda" if can_offload(device) else device, dict[Mix, Any]()
 
         def traced(mix: Mix) -> Any:
@@ -137,7 +137,7 @@ class Fitted:
             host = on_host
         else:
             raise InputError("--host-memory-limit (host_memory_limit=) is for a GPU's step. On a CPU, leave it out.")
-        return _Room(int(min(usable, ENDLESS)), held, int(max(min(host, ENDLESS), 0)), on_host)
+        return _Room(min(usable, ENDLESS), held, int(max(min(host, ENDLESS), 0)), on_host)
 
     def _check(self, needs: Estimate, room: _Room, on_host: _Room) -> None:
         if on_host.host_held > on_host.host_limit:
@@ -155,7 +155,7 @@ class Fitted:
                 f" That is with {(on_host.host_held + needs.pinned) / GIB:.3g} GiB on the host, where the limit is "
                 f"{on_host.host_limit / GIB:.3g}."
             )
-        advice = self.advise(room.limit / GIB, on_host.host_limit / GIB)
+        advice = self.advise(needs.device / GIB, room.limit / GIB, on_host.host_limit / GIB)
         _refuse(f"{problem} {advice}", strict=self._limits.device is not None)
 
 

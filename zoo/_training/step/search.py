@@ -39,12 +39,13 @@ def fastest(estimate: Callable[[Mix], Estimate], limit: float, host: int, margin
 
 def _between(estimate: Callable[[Mix], Estimate], start: Mix, end: Mix, limit: float) -> Mix:
     _, pinned, blocks = estimate(end)
+    blocks -= start.policy == end.policy  # the last block's input is never offloaded
 
     def mix(n: int) -> Mix:
         if n == blocks:
             return end
         if start.policy == end.policy:
-            return end._replace(host=-(-pinned * n // max(blocks - 1, 1)))  # the last block's input stays
+            return end._replace(host=-(-pinned * n // blocks))
         return end._replace(count=n, rest=start.policy)
 
     excess = {0: estimate(start).device - limit, blocks: estimate(end).device - limit}
@@ -53,10 +54,11 @@ def _between(estimate: Callable[[Mix], Estimate], start: Mix, end: Mix, limit: f
         if high - low <= 1:
             break
         # Where the gradients make the peak, more recomputation gains nothing. Such points say nothing of the slope.
-        level = [n for n in excess if excess[n] <= 0 and excess[n] == excess[high]]
-        a, b = sorted(excess, key=lambda n: abs(excess[n]))[:2]
+        is_level = excess[high] == excess[blocks] and high < blocks
+        a = min(excess, key=lambda n: abs(excess[n]))
+        b = min((n for n in excess if excess[n] != excess[a]), key=lambda n: abs(excess[n]))
         slope = (excess[b] - excess[a]) / (b - a)
-        guess = math.ceil(a - excess[a] / slope) if slope < 0 and len(level) == 1 else None
+        guess = math.ceil(a - excess[a] / slope) if slope < 0 and not is_level else None
         if guess == high < blocks:
             break
         n = min(max(guess, low + 1), high - 1) if guess is not None and low <= guess <= high else (low + high) // 2
