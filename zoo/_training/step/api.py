@@ -223,7 +223,8 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
     moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
     if parts > 1:
-        grads = {name: g / _or_one(count) for name, g in grads.items()}
+        divisor = _or_one(count)
+        grads = {name: g / divisor for name, g in grads.items()}
     metrics = {name: x / _or_one(count) for name, x in sums.items()} | {"grad_norm": global_norm(grads), "count": count}
     if loads and "imbalance" in metrics:
         raise ValueError("The step reports 'imbalance' itself. Give the loss's metric another name.")
