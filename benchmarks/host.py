@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import gc
 import io
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -61,7 +62,7 @@ def run(lora: bool, steps: int) -> None:
     with contextlib.redirect_stderr(io.StringIO()):
         zoo.train(step, state, [batch] * (steps + 1), callbacks=[lambda *_: ends.append(time.thread_time())])
     gc.callbacks.remove(watch)
-    times = [b - a for a, b in zip(ends, ends[1:], strict=False)]
+    times = [b - a for a, b in itertools.pairwise(ends)]
     median = statistics.median(times)
     print(
         f"{'32 layers with LoRA' if lora else '30 layers'}: a step takes {median * 1e3:.1f} ms, the slowest of {steps} "

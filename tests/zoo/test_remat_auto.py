@@ -170,7 +170,7 @@ def planned(folder, capsys, flags, command="plan"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limits", ["1.9", "0.5", "0.5 --host-memory-limit 0.1"])
+@pytest.mark.parametrize("limits", ["1.2", "0.5", "0.5 --host-memory-limit 0.1"])
 def test_a_plan_from_a_few_layers_names_the_mix_of_all(limits, tmp_path, capsys, monkeypatch):
     flags = f"--max-length 16384 --memory-limit {limits}"
     quick = planned(tmp_path, capsys, flags).splitlines()[-1]

@@ -73,7 +73,7 @@ def _remedies(settings: Settings) -> Iterator[_Remedy]:
 
 
 def _mildest(remedy: _Remedy, excess: Callable[[Changes], float], now: float) -> list[int]:
-    """The place of an option that fits, or nothing. Memory is nearly linear in the share, so a secant picks the next."""
+    """The place of an option that fits, or nothing. Memory is nearly linear in the share, so a secant leads on."""
     at, before = 0, (1.0, now)
     while (left := excess(remedy.options[at][1])) > 0:
         share = remedy.options[at][0]

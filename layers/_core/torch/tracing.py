@@ -178,13 +178,17 @@ def inductor(graph: fx.GraphModule, inputs: Sequence[TensorSpec]) -> Callable[..
     """Compile, or load from Inductor's cache on disk. No input needs to exist."""
     from torch._inductor import standalone_compile
 
+    from layers._core.torch.direct_call import directly, noting_code
     from layers._core.torch.inductor_settings import configured
 
+    written = {node.args[0] for node in graph.graph.nodes if is_in_place(node)}
+    stores = [i for i, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in written]
     # To time a kernel that overwrites its inputs, Inductor first copies them to the host: ten seconds for an optimizer.
-    patches = {"triton.autotune_pointwise": False} if any(map(is_in_place, graph.graph.nodes)) else {}
-    with _examples(inputs) as examples, configured(graph.graph) as settings:
+    patches = {"triton.autotune_pointwise": False} if written else {}
+    with _examples(inputs) as examples, configured(graph.graph) as settings, noting_code() as found:
         options = {"config_patches": settings | patches}
-        return standalone_compile(graph, examples, dynamic_shapes="from_tracing_context", options=options)
+        wrapped = standalone_compile(graph, examples, dynamic_shapes="from_tracing_context", options=options)
+    return directly(wrapped, found[0], stores) if len(found) == 1 and len(stores) == len(written) else wrapped
 
 
 def import_compiler() -> None:

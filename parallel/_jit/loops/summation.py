@@ -53,12 +53,13 @@ def summed(f: Callable[[Tensors], T], xs: Tensors, name: str) -> T:
         if not obstacle:
             return call.finish(record(), len(xs[0]))  # type: ignore[no-any-return]
         call.rewind()
+    total = _in_python(f, xs)  # first, as it may raise an error that says more
     warnings.warn(
         f"{name} {obstacle}, so it is traced for each of the {len(xs[0])} parts, which takes more time and memory. "
         "Pass what it reads in the batch, and return what it collects as a metric.",
         stacklevel=2,
     )
-    return _in_python(f, xs)
+    return total
 
 
 def _on_rows(rows: Tensors, f: Callable[[Tensors], T]) -> T:

@@ -83,6 +83,7 @@ class Fitted:
         rooms = [_Room(*each) for each in channel.exchange(self._room(state, [*given, *captured]))]
         room = min(rooms, key=lambda each: each.limit - each.held)
         on_host = min(rooms, key=lambda each: each.host_limit - each.host_held)
+        self._check_host(on_host)
         spare = int(rooms[channel.rank].limit - rooms[channel.rank].held - (room.limit - room.held))
         target, traces = "cuda" if can_offload(device) else device, dict[Mix, Any]()
 
@@ -139,7 +140,7 @@ class Fitted:
             raise InputError("--host-memory-limit (host_memory_limit=) is for a GPU's step. On a CPU, leave it out.")
         return _Room(min(usable, ENDLESS), held, int(max(min(host, ENDLESS), 0)), on_host)
 
-    def _check(self, needs: Estimate, room: _Room, on_host: _Room) -> None:
+    def _check_host(self, on_host: _Room) -> None:
         if on_host.host_held > on_host.host_limit:
             snapshot = " beside a checkpoint's copy of the state" * (self._limits.host is None)
             _refuse(
@@ -147,6 +148,8 @@ class Fitted:
                 f"{on_host.host_limit / GIB:.3g}{snapshot}. Keep less there, or raise --host-memory-limit.",
                 strict=self._limits.host is not None,
             )
+
+    def _check(self, needs: Estimate, room: _Room, on_host: _Room) -> None:
         if needs.device <= room.limit:
             return
         problem = f"The step needs about {needs.device / GIB:.3g} GiB, and the limit is {room.limit / GIB:.3g}."
