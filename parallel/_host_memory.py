@@ -37,6 +37,14 @@ def on_accelerator(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in tensors if all_on_host or not (x.is_cpu or is_from_to_host(x))]
 
 
+def bytes_on_host(x: Tensor) -> int:
+    """Of this rank's share. torch rounds pinned memory up to a power of two."""
+    (share,), _ = to_local([x])
+    if share.nbytes and (is_from_to_host(x) if x.is_meta else share.is_cpu and share.is_pinned()):
+        return 1 << (share.nbytes - 1).bit_length()
+    return share.nbytes * share.is_cpu
+
+
 def _on_share(move: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     (share,), placed = to_local([x])
     return from_local([move(share)], placed)[0]

@@ -12,7 +12,7 @@ from layers._attention.rules import Maybe
 from layers._attention.scores import Dense
 from layers._attention.stacking import stacked, unstacked
 from layers._core.batched import Batched, BatchedLoop
-from layers._core.call import parts_by_name
+from layers._core.call import FlatCall, parts_by_name
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import Choice, Flat, Tensors, autocast_as, autocast_state, cut, is_inexact, replace, select
 from layers._core.kernels import KERNELS
@@ -27,7 +27,7 @@ from layers._core.python_state.places import Place, Write
 from layers._core.python_state.stored import stored_in
 from layers._core.python_state.survey import Survey
 from layers._core.python_state.traits import Traits
-from layers._core.regions import KEEP, OFFLOADING, Loop, Remat, Shortcut, keep
+from layers._core.regions import KEEP, OFFLOADING, Loop, Mix, Remat, Shortcut, keep
 from layers._core.remat import check_remat, recomputed, run_region
 from layers._core.scan.loop import accumulator
 from layers._core.state import ACTIVATION_TAPE, AMBIENT, CACHE_TAPE, COMPILER, TEMPLATE_STEPS, setting
