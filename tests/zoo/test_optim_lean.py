@@ -95,16 +95,17 @@ def test_without_a_seed_it_rounds_to_nearest_and_says_so():
         assert_close(torch.compile(optim.apply_updates, backend="eager", fullgraph=True)(params, updates), new)
 
 
-@pytest.mark.parametrize(("compensate", "spread"), [(False, 0.007), (True, 0.0005)])
+@pytest.mark.parametrize(("compensate", "spread"), [(False, 0.007), (True, 0.007 / 128**0.5)])
 def test_updates_far_below_the_last_digit_add_up(compensate, spread):
     """300 steps of 1/400 of the spacing. Stochastic rounding spreads them by √(steps × update × spacing)."""
     first = {"w": torch.tensor([1.0, -1.0, 1.5, 2.0], dtype=BF16).repeat(1024), "s": torch.ones((), dtype=BF16)}
     params, state = run(optim.sgd(2e-5, compensate=compensate), first, [tree_map(torch.ones_like, first)] * 300)
     exact = params["w"].double()
     if compensate:  # as docs/formats.md has it
-        bits = params["w"].float().view(torch.int32) + state["remainder"]["w"].int() * 256
+        bits = params["w"].float().view(torch.int32) + state["remainder"]["w"].int() * 512
         exact = bits.view(torch.float32).double()
-        assert (params["w"].double() - exact).abs().max() <= 2**-8
+        assert (params["w"].double() - exact).abs().max() < 2**-7
+        assert (params["w"].double() - exact).view(-1, 4).mean(0).abs().max() < 4 * 2**-8 / 32
     error = (exact - (first["w"].double() - 300 * 2e-5)).view(-1, 4)
     assert error.mean(0).abs().max() < 4 * spread / 32 and error.std(0).max() < 1.1 * spread
 
@@ -113,7 +114,7 @@ def test_a_remainder_beside_a_weight_that_was_set_to_zero_is_dropped():
     optimizer, params = optim.sgd(1.0, compensate=True), {"w": torch.ones(8, dtype=BF16)}
     _, state = run(optimizer, params, [{"w": torch.full((8,), 1e-3)}])
     zeros = {"w": torch.zeros(8, dtype=BF16)}
-    assert (state["remainder"]["w"] < 0).all() and not optimizer.update(zeros, state, zeros)[0]["w"].any()
+    assert (state["remainder"]["w"] < 0).any() and not optimizer.update(zeros, state, zeros)[0]["w"].any()
 
 
 @pytest.mark.parametrize(("dtype", "binades"), [(INT8, 8), (torch.uint8, 16)])

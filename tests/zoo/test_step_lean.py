@@ -20,7 +20,7 @@ from tests.zoo.small import packed_batch, small_model
 from tests.zoo.test_memory import allocated
 from zoo import optim
 from zoo._models.matrices import is_hidden_matrix
-from zoo._training.step.lean import chosen
+from zoo._training.step.lean import new_or_old
 from zoo._training.step.memory import GIB, held_bytes
 
 BF16, INT8 = torch.bfloat16, torch.int8
@@ -42,16 +42,19 @@ def lean_model(dtype=BF16, **changes):
 
 
 def test_bfloat16_weights_learn_as_much_as_float32_ones():
-    def fall(dtype):
-        (model, params), optimizer = lean_model(dtype), optim.adamw(5e-5)
+    """They start on bfloat16 values, as a checkpoint's do, and most move by less than half the way to the next."""
+
+    def fall(dtype, **options):
+        (model, params), optimizer = lean_model(dtype, dim=64), optim.adamw(2e-5, **options)
         step, state = zoo.train_step(model, optimizer, compile=False), zoo.TrainState.create(params, optimizer)
         before = step.evaluate(state, [BATCH])
-        for _ in range(40):
+        for _ in range(15):
             state, _ = step(state, BATCH)
         assert {x.dtype for x in state.params.values()} == {dtype}
         return before - step.evaluate(state, [BATCH])
 
-    assert fall(BF16) == pytest.approx(fall(torch.float32), rel=0.05)
+    falls = [fall(BF16), fall(BF16, compensate=True, moment_dtype=INT8)]
+    assert falls == pytest.approx([fall(torch.float32)] * 2, rel=0.05)
 
 
 # Its gradients are the batch's, so that no mesh and no compiler rounds them in its own way.
@@ -154,7 +157,7 @@ def traced_on_meta(optimizer, dtype=BF16, mesh=None, layers=6, **options):
     return traced, state, sum(x.numel() for x in params.values()) / (mesh.size if mesh else 1)
 
 
-@pytest.mark.quick("adamw-offloaded")
+@pytest.mark.quick("adamw-bfloat16")
 @pytest.mark.parametrize(
     ("options", "held"),
     [({"moment_dtype": BF16}, 2), ({"moment_dtype": INT8}, 33 / 32), (LEANEST, 0), ({"offload": True}, 0)],
@@ -211,7 +214,7 @@ def test_on_a_gpu_the_state_is_fetched_once_and_stored_while_the_next_weight_is_
         params, state, grads = tree_unflatten(tensors, structure)
         updates, new = optimizer.update(grads, state, params)
         finite, new = optim.global_norm(grads).isfinite(), (optim.apply_updates(params, updates), new)
-        return tree_leaves(tree_map(lambda *pair: chosen(finite, *pair), new, (params, state)))
+        return tree_leaves(tree_map(lambda *pair: new_or_old(finite, *pair), new, (params, state)))
 
     devices = [torch.device("cpu" if is_from_to_host(x) else "cuda:0") for x in given]
     graph = trace_flat(step, [TensorSpec.of(x)._replace(device=at) for x, at in zip(given, devices, strict=True)])

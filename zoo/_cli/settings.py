@@ -59,7 +59,7 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     weight_dtype: Literal["float32", "bfloat16"] | None = None
     """Of the weights, by default float32. In bfloat16 their updates are rounded stochastically."""
     compensate: bool = False
-    """Keep a further byte of each bfloat16 weight in the optimizer's state, which makes small updates more exact."""
+    """Keep a further byte of each bfloat16 weight in the optimizer's state, against the noise of rounding."""
     moment_dtype: Literal["float32", "bfloat16", "int8"] | None = None
     """In which the optimizer stores its moments, by default float32. Its arithmetic stays in float32."""
     grad_dtype: Literal["float32", "bfloat16"] | None = None

@@ -33,8 +33,8 @@ def adamw(
     Args:
         moment_dtype: in which the moments are stored: torch.bfloat16, or torch.int8 for blocks of 8-bit codes. The
             arithmetic is in float32 at least.
-        compensate: keep a further byte of each bfloat16 parameter, so that it is far more exact than stochastic
-            rounding leaves it. The optimizer must then be the last of its chain.
+        compensate: keep a further byte of each bfloat16 parameter, so that the noise of rounding builds up far more
+            slowly. The optimizer must then be the last of its chain.
         offload: keep the state in the host's memory between steps.
         seed: for the stochastic rounding of the state.
 

@@ -26,7 +26,7 @@ from zoo._models.losses import next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
 from zoo._training.step.balance import balanced, biases_in, imbalance
-from zoo._training.step.lean import check_grad_dtype, chosen, kept_in
+from zoo._training.step.lean import check_grad_dtype, kept_in, new_or_old
 from zoo._training.step.memory import Fitted, advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
@@ -239,7 +239,7 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
 def _if(finite: Tensor, new: Any, old: Any) -> Any:
     if new is old or not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
-    return chosen(finite, new, old)
+    return new_or_old(finite, new, old)
 
 
 def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:

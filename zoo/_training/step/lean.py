@@ -28,7 +28,7 @@ def kept_in(dtype: torch.dtype | None, grads: Params, parts: int) -> Params:
     return grads
 
 
-def chosen(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
+def new_or_old(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
     """`torch.where` for a condition []. Offloaded state is chosen on the device, and `jit` drops the round trip."""
     if not is_from_to_host(new):
         return torch.where(condition, new, old.to(new.dtype))
