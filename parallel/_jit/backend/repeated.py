@@ -47,11 +47,12 @@ def peak_with_repeats(
         for node, size in launch.makes.items():
             if IN_TURN in node.meta:
                 continue
-            later = blocks[bisect.bisect_right(blocks, i) :]
+            # The copies of a layer that ran before it have made their casts while it still holds the wide value.
+            born = min(made[x] for x in launch.reads) if NARROWED in node.meta else i
+            later = blocks[bisect.bisect_right(blocks, born) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
-                # The copies of a layer that ran before it have made their casts while it still holds the wide value.
-                changes[layer][(min(made[x] for x in launch.reads) if NARROWED in node.meta else i) + 1] += size
+                changes[layer][born + 1] += size
                 changes[layer][last[node]] -= size
     totals = list(held)
     for layer, change in changes.items():
