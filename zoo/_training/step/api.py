@@ -39,7 +39,7 @@ from zoo._models.model import Model, Precision, as_model
 from zoo._training.checkpoint.identity import model_identity
 from zoo._training.step.balance import balanced, biases_in, imbalance
 from zoo._training.step.fitted import Fitted, Limits
-from zoo._training.step.lean import check_grad_dtype, chosen, kept_in
+from zoo._training.step.lean import check_grad_dtype, kept_in, new_or_old
 from zoo._training.step.memory import advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
@@ -274,7 +274,7 @@ def _gradients(recipe: _Recipe, state: TrainState, params: Params, batch: Any) -
 def _if(finite: Tensor, new: Any, old: Any) -> Any:
     if new is old or not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
-    return chosen(finite, new, old)
+    return new_or_old(finite, new, old)
 
 
 def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
