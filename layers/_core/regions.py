@@ -26,7 +26,7 @@ class Mix(NamedTuple):
 
     policy: Remat  # of the model, and one that does not offload
     host: int = 0  # bytes of the host's memory for blocks' inputs, the earliest first
-    count: int = 0  # with `rest`: how many of the outermost blocks keep `policy`
+    first: int = 0  # with `rest`: how many of the outermost blocks keep `policy`
     rest: Remat | None = None  # for those after them
 
 

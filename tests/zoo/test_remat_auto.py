@@ -53,7 +53,7 @@ def needs(model, state, mix, **options):
 def in_a_line(mix, floor=0):
     """32 blocks, of which each holds 20 with "none", 6 with "keep_attention" and 4 with "full", its input."""
     each = {"none": 20, "keep_attention": 6, "full": 4}
-    policies = [mix.rest if mix.rest and n >= mix.count else mix.policy for n in range(32)]
+    policies = [mix.rest if mix.rest and n >= mix.first else mix.policy for n in range(32)]
     pinned = 4 * min(mix.host // 4, 31)
     last = 30 * (policies[-1] == "none")  # the last block's MLP is not tiled
     return Estimate(max(100 + sum(map(each.get, policies)) - pinned + last, floor), pinned, 32)
@@ -73,7 +73,7 @@ def test_the_search_ends_where_trying_every_mix_would(host):
 
 def test_the_search_passes_a_peak_that_no_recomputation_lowers_and_keeps_its_margin():
     mix, found = fastest(lambda mix: in_a_line(mix, floor=600), 601, 0)
-    assert found.device == 600 and mix.count <= 15  # 13 would do
+    assert found.device == 600 and mix.first <= 15  # 13 would do
     assert fastest(in_a_line, 600, 0, margin=50)[1].device in range(537, 551)
     assert fastest(in_a_line, 300, 0, margin=50)[0] == Mix("keep_attention")
 

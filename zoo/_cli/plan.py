@@ -235,14 +235,14 @@ class _Mixes:
         return self._known[mix]
 
     def _traced(self, mix: Mix) -> _Needs:
-        cuts, offloaded = [mix.count] if mix.rest else [], 0
+        cuts, offloaded = [mix.first] if mix.rest else [], 0
         if 0 < mix.host < ENDLESS:
             if mix.host >= (most := self.needs(Mix(mix.policy, ENDLESS)).pinned):
                 return self.needs(mix._replace(host=ENDLESS))
             each = -(-most // (self._layers - 1))  # the last block's input stays
             cuts.append(offloaded := mix.host // each)
         tracer = self._tracer(*cuts) if cuts else self._uncut
-        short = mix._replace(count=tracer.sample.before(mix.count))
+        short = mix._replace(first=tracer.sample.before(mix.first))
         if 0 < mix.host < ENDLESS:
             short = short._replace(host=tracer.sample.before(offloaded) * each)
         return tracer.needs(tracer.trace(short))

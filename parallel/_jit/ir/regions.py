@@ -50,7 +50,7 @@ class Compiler:
         if self._mix is None or policy != self._mix.policy:
             return policy
         self.blocks += 1
-        return self._mix.rest if self._mix.rest and self.blocks > self._mix.count else policy
+        return self._mix.rest if self._mix.rest and self.blocks > self._mix.first else policy
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:

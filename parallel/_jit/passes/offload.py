@@ -41,7 +41,7 @@ def offload(graph: fx.Graph, budget: float = math.inf) -> None:
         for x in filter(_is_activation, late.all_input_nodes):
             before = [node for node in graphs.readers(graphs.base(x)) if place[node] < place[late]]
             early = max(before, key=place.__getitem__, default=None)
-            if early in tick and tick[late] - tick[early] >= _SHORTEST_GAP:
+            if early is not None and early in tick and tick[late] - tick[early] >= _SHORTEST_GAP:
                 moves.append(_Move(x, early, regions[tick[late] - 1], late))
     for x, early, ahead, late in filter(_within(budget, moves, tick).__contains__, moves):
         with graph.inserting_before(early):

@@ -46,7 +46,7 @@ def _between(estimate: Callable[[Mix], Estimate], start: Mix, end: Mix, limit: f
             return end
         if start.policy == end.policy:
             return end._replace(host=-(-pinned * n // blocks))
-        return end._replace(count=n, rest=start.policy)
+        return end._replace(first=n, rest=start.policy)
 
     excess = {0: estimate(start).device - limit, blocks: estimate(end).device - limit}
     low, high = 0, blocks
@@ -69,6 +69,6 @@ def _between(estimate: Callable[[Mix], Estimate], start: Mix, end: Mix, limit: f
 
 def in_words(mix: Mix, estimate: Estimate) -> str:
     text = (
-        f"{mix.policy} in {mix.count} of {estimate.blocks} blocks, {mix.rest} in the rest" if mix.rest else mix.policy
+        f"{mix.policy} in {mix.first} of {estimate.blocks} blocks, {mix.rest} in the rest" if mix.rest else mix.policy
     )
     return text + f", and {estimate.pinned / GIB:.3g} GiB of inputs on the host" * bool(estimate.pinned)
