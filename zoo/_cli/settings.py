@@ -83,8 +83,7 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
         check_numbers(self)
         if self.check and not self.compile:
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
-        if self.host_memory_limit is not None and (self.remat != "auto" or self.device == "cpu"):
-            raise InputError("--host-memory-limit guides --remat auto on a GPU. Leave it out.")
+        self.check_host_memory_limit(self.device)
         if self.memory_limit is not None and self.remat != "auto":
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
         if self.save_every and not self.keep:
@@ -102,6 +101,10 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
                 f"--epochs does not go with {flag(unknown[0])}: {_WITHOUT_EPOCHS[unknown[0]]}. Use --steps."
             )
         chosen_trackers(tensorboard=self.tensorboard, wandb=self.wandb, mlflow=self.mlflow)
+
+    def check_host_memory_limit(self, device: str | None) -> None:
+        if self.host_memory_limit is not None and (self.remat != "auto" or device == "cpu"):
+            raise InputError("--host-memory-limit guides --remat auto on a GPU. Leave it out.")
 
     def _check_schedule(self) -> None:
         warmup, end = self.warmup_steps or 0, self.decay_steps or self.steps

@@ -40,6 +40,7 @@ def run(settings: Settings) -> None:
     # The quickest checks come first, so that a typo does not wait for a download.
     settings.validate()
     mesh = settings.connect()
+    settings.check_host_memory_limit(mesh.device.type)
     channel = Channel(mesh)
     check_data(settings, settings.accumulate)
     settings.check_compiler(mesh)
