@@ -15,7 +15,7 @@ import torch
 import parallel
 import zoo
 from layers._core import OFFLOADING, Mix, Remat, is_balancing_bias, lift, tree_flatten_with_path
-from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats, pinned_with_repeats
+from parallel._internal import abstract_mesh, add_offloading, peak_with_repeats, pinned_with_repeats, to_local
 from zoo._cli import settings as training
 from zoo._cli.data import _phases
 from zoo._cli.flags import flag
@@ -160,8 +160,8 @@ class _Tracer:
         inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
         self._layers, self._target = [layer[id(x)] for x in inputs], (settings.compile, settings.device != "cpu")
         counted = [(batch.tokens, len(batch)), *((x, repeats.get(layer[id(x)], 1)) for x in inputs)]
-        self.held_on_host = sum(_on_host(x) * n for x, n in counted)
-        self._held = sum(held_bytes(x) * n for x, n in counted) - self.held_on_host
+        self.held_on_host = sum(to_local([x])[0][0].nbytes * n for x, n in counted if _is_on_host(x))
+        self._held = sum(held_bytes(x) * n for x, n in counted if not _is_on_host(x))
         named = dataclasses.replace(settings, remat="auto", memory_limit=None, host_memory_limit=None, compile=True)
         self._step, self._inputs = make_step(named, model, optimizer, mesh)._step, (state, batch)
 
@@ -174,8 +174,8 @@ class _Tracer:
         return _Needs(self._held, peak_with_repeats(*how, self._target), self.held_on_host, pinned_with_repeats(*how))
 
 
-def _on_host(x: torch.Tensor) -> int:
-    return held_bytes(x) * x.is_cpu
+def _is_on_host(x: torch.Tensor) -> bool:
+    return x.is_cpu
 
 
 def _state(
