@@ -13,6 +13,7 @@ from layers._core import Mix
 from parallel._jit.api import Jitted
 from parallel._jit.ir import calls
 from tests.zoo.small import packed_batch, small_model
+from tests.zoo.test_balancing_bias import routed
 from tests.zoo.test_plan import LLAMA
 from tests.zoo.test_step import attention_calls  # noqa: F401 (a fixture)
 from zoo._cli.main import run
@@ -102,6 +103,18 @@ def test_each_block_follows_its_policy_and_each_policy_is_traced_once(options, a
         assert len(attention_calls) == (5 + count) * parts
         traced.append(len(counts))
     assert traced[0] == traced[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["experts", "patched"])
+def test_what_leaves_a_block_survives_a_change_of_policy(kind):
+    model, params = routed(layers=3, balancing=0.1)
+    model = zoo.patch(model, {"blocks.*.attention": lambda x, context: x.tanh()}) if kind == "patched" else model
+    state, mix = zoo.TrainState.create(params, SGD), Mix("full", 2**30, 1, "keep_attention")
+    with torch.no_grad():
+        new, metrics = auto(model, accumulate=4)._step.jitted(mix)(state, BATCH)
+    expected, sums = zoo.train_step(model, SGD, accumulate=4, compile=False)(state, BATCH)
+    assert_close((new.params, metrics), (expected.params, sums))
 
 
 def test_it_offloads_what_it_must_and_the_host_can_hold(monkeypatch):
