@@ -1,6 +1,7 @@
 """The flags for lean state, in `zoo train`, `zoo export` and `zoo plan`."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,10 @@ def test_the_plan_counts_the_state_and_a_few_layers_stand_for_all(planned, flags
     assert quick["full"][0] * 1024 == pytest.approx(held * count, rel=0.002)
     monkeypatch.setattr(plan, "sample", lambda model, frozen, *_: Sample(model, list(frozen), {}))
     assert quick["full"] == pytest.approx(planned(keys, flags)[1]["full"], rel=0.01)
+
+
+def test_the_plan_counts_offloaded_state_as_torch_pins_it(capsys, monkeypatch):
+    monkeypatch.setattr(plan, "GIB", 1)
+    run("plan", ["--model", "model", "--max-length", "32", "--remat", "full", "--offload-optimizer"])
+    sizes = [2 ** math.ceil(math.log2(x.nbytes)) for x in zoo.load("model")[1].values()]
+    assert f"and {2 * sum(sizes)}.00 on the host" in capsys.readouterr().out

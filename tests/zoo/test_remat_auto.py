@@ -13,6 +13,7 @@ from layers._core import Mix
 from parallel._jit.api import Jitted
 from parallel._jit.ir import calls
 from tests.zoo.small import packed_batch, small_model
+from tests.zoo.test_balancing_bias import routed
 from tests.zoo.test_plan import LLAMA
 from tests.zoo.test_step import attention_calls  # noqa: F401 (a fixture)
 from zoo._cli.main import run
@@ -53,7 +54,7 @@ def needs(model, state, mix, **options):
 def in_a_line(mix, floor=0):
     """32 blocks, of which each holds 20 with "none", 6 with "keep_attention" and 4 with "full", its input."""
     each = {"none": 20, "keep_attention": 6, "full": 4}
-    policies = [mix.rest if mix.rest and n >= mix.count else mix.policy for n in range(32)]
+    policies = [mix.rest if mix.rest and n >= mix.first else mix.policy for n in range(32)]
     pinned = 4 * min(mix.host // 4, 31)
     last = 30 * (policies[-1] == "none")  # the last block's MLP is not tiled
     return Estimate(max(100 + sum(map(each.get, policies)) - pinned + last, floor), pinned, 32)
@@ -73,7 +74,7 @@ def test_the_search_ends_where_trying_every_mix_would(host):
 
 def test_the_search_passes_a_peak_that_no_recomputation_lowers_and_keeps_its_margin():
     mix, found = fastest(lambda mix: in_a_line(mix, floor=600), 601, 0)
-    assert found.device == 600 and mix.count <= 15  # 13 would do
+    assert found.device == 600 and mix.first <= 15  # 13 would do
     assert fastest(in_a_line, 600, 0, margin=50)[1].device in range(537, 551)
     assert fastest(in_a_line, 300, 0, margin=50)[0] == Mix("keep_attention")
 
@@ -102,6 +103,18 @@ def test_each_block_follows_its_policy_and_each_policy_is_traced_once(options, a
         assert len(attention_calls) == (5 + count) * parts
         traced.append(len(counts))
     assert traced[0] == traced[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["experts", "patched"])
+def test_what_leaves_a_block_survives_a_change_of_policy(kind):
+    model, params = routed(layers=3, balancing=0.1)
+    model = zoo.patch(model, {"blocks.*.attention": lambda x, context: x.tanh()}) if kind == "patched" else model
+    state, mix = zoo.TrainState.create(params, SGD), Mix("full", 2**30, 1, "keep_attention")
+    with torch.no_grad():
+        new, metrics = auto(model, accumulate=4)._step.jitted(mix)(state, BATCH)
+    expected, sums = zoo.train_step(model, SGD, accumulate=4, compile=False)(state, BATCH)
+    assert_close((new.params, metrics), (expected.params, sums))
 
 
 def test_it_offloads_what_it_must_and_the_host_can_hold(monkeypatch):
