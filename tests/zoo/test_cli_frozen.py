@@ -67,6 +67,14 @@ def test_a_run_in_4_bits_resumes_on_another_mesh():
     assert_close(zoo.load("parts/final")[1], zoo.load("whole/final")[1], rtol=0, atol=1e-3)
 
 
+def test_4_bits_go_with_lean_state_and_accumulation():
+    flags = f"{LORA} --frozen-dtype nf4 --steps 3 --tokens-per-step 128"
+    train(f"{flags} --out plain")
+    train(f"{flags} --out lean --weight-dtype bfloat16 --moment-dtype int8 --accumulate 4 --memory-limit 1")
+    assert {x.dtype for x in weights("lean").values()} == {torch.uint8, torch.bfloat16}
+    assert losses("lean") == pytest.approx(losses("plain"), rel=0.01)
+
+
 def test_the_default_is_bfloat16_on_a_gpu_but_a_run_keeps_its_own(gpus_default, capsys):
     train("--freeze embed.* blocks.0.* --out frozen --steps 1")
     narrow = {name for name, x in weights("frozen").items() if x.dtype == torch.bfloat16}
@@ -109,6 +117,7 @@ def test_the_plan_counts_the_bytes_that_a_run_holds_and_needs_no_kernels(capsys,
     [
         ("--frozen-dtype bfloat16", "under --lora-rank or --freeze"),
         ("--frozen-dtype nf4 --from-scratch --freeze blocks.*", "a checkpoint's weights"),
+        ("--frozen-dtype float32 --lora-rank 2 --weight-dtype bfloat16", "narrows the frozen weights too"),
         ("--frozen-dtype nf4 --freeze embed.*", "none of those is frozen"),
         ("--frozen-dtype nf4 --freeze blocks.* --precision float8", "no float8"),
     ],

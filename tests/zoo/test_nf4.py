@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import parallel
 import zoo
@@ -144,10 +145,13 @@ def test_no_dequantised_weight_waits_for_the_backward_pass():
     assert peak(3) - peak(2) < 256 * 1024 * 8  # one matrix of the further block's three
 
     model, _, lean, adapters = small(layers=1)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        zoo.loss(model, lean | {name: x.requires_grad_() for name, x in adapters.items()}, BATCH)
-    assert not {tuple(x.shape) for x in saved} & {(24, 16), (16, 24)} and any(x.dtype == torch.uint8 for x in saved)
+    loss = zoo.loss(model, lean | {name: x.requires_grad_() for name, x in adapters.items()}, BATCH)
+    nodes, saved = [loss.grad_fn], []
+    for node in nodes:
+        nodes += {after for after, _ in node.next_functions if after is not None and after not in nodes}
+        saved += [getattr(node, name) for name in dir(node) if name.startswith(("_saved_", "saved_tensors"))]
+    shapes = {(x.dtype == torch.uint8, *x.shape) for x in tree_leaves(saved) if isinstance(x, torch.Tensor)}
+    assert (True, 24, 36) in shapes and not shapes & {(False, 24, 16), (False, 16, 24)}
 
 
 def test_peft_on_transformers_4_bit_model_gives_our_logits(tmp_path):

@@ -54,9 +54,21 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     accumulate: int = 1
     """Run each step's rows in this many parts, to save memory."""
     remat: Literal["auto", Remat] = "auto"
-    """What the backward pass recomputes, to save memory. auto takes the fastest choice that fits."""
+    """What the backward pass recomputes, to save memory. auto does so in as few blocks as it must."""
+    host_memory_limit: float | None = None
+    """For --remat auto on a GPU, in GiB of the host's memory for each rank; 0 offloads nothing. By default most."""
     memory_limit: float | None = None
     """For --remat auto, in GiB on each rank. By default most of the device's memory."""
+    weight_dtype: Literal["float32", "bfloat16"] | None = None
+    """Of the weights, by default float32. In bfloat16 their updates are rounded stochastically."""
+    compensate: bool = False
+    """Keep a further byte of each bfloat16 weight in the optimizer's state, against the noise of rounding."""
+    moment_dtype: Literal["float32", "bfloat16", "int8"] | None = None
+    """In which the optimizer stores its moments, by default float32. Its arithmetic stays in float32."""
+    grad_dtype: Literal["float32", "bfloat16"] | None = None
+    """In which gradients wait for the optimizer, and --accumulate adds them up. By default that of the weights."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in the host's memory. Each step then takes it to the GPU and back."""
     eval_every: int = 100
     """Steps between measurements of the held-out loss."""
     save_every: int | None = None
@@ -82,10 +94,17 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
         check_numbers(self)
         if self.check and not self.compile:
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
+        self.check_host_memory_limit(self.device)
         if self.memory_limit is not None and self.remat != "auto":
             raise InputError("--memory-limit guides --remat auto. Leave out one of the two flags.")
         if self.frozen_dtype == "nf4" and self.precision == "float8":
             raise InputError("--frozen-dtype nf4 has no float8 products. Leave out one of the two flags.")
+        if self.frozen_dtype == "float32" and self.weight_dtype == "bfloat16":
+            raise InputError(
+                "--weight-dtype bfloat16 narrows the frozen weights too. Leave out --frozen-dtype float32."
+            )
+        if self.compensate and self.weight_dtype != "bfloat16":
+            raise InputError("--compensate is for --weight-dtype bfloat16. Add that, or leave it out.")
         if self.save_every and not self.keep:
             raise InputError("--save-every asks for checkpoints, and --keep 0 for none. Leave one of them out.")
         if self.keep_best and self.held_out_tokens == 0 and not self.eval_data:
@@ -106,8 +125,14 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
         """With the default filled in. Products in bfloat16 would round the weights to that anyway."""
         if self.frozen_dtype or not self.has_frozen_weights:
             return self
+        if self.weight_dtype == "bfloat16":
+            return dataclasses.replace(self, frozen_dtype="nf4" if earlier == "nf4" else "bfloat16")
         narrow = gpu and self.precision != "float32"
         return dataclasses.replace(self, frozen_dtype=earlier or ("bfloat16" if narrow else "float32"))
+
+    def check_host_memory_limit(self, device: str | None) -> None:
+        if self.host_memory_limit is not None and (self.remat != "auto" or device == "cpu"):
+            raise InputError("--host-memory-limit guides --remat auto on a GPU. Leave it out.")
 
     def _check_schedule(self) -> None:
         warmup, end = self.warmup_steps or 0, self.decay_steps or self.steps

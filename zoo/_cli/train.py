@@ -1,6 +1,7 @@
 """`zoo train`: from settings to a trained model."""
 
 import dataclasses
+import functools
 import shlex
 import zlib
 from contextlib import ExitStack, nullcontext, suppress
@@ -13,12 +14,13 @@ import parallel
 import zoo
 from layers._core import Params, nf4, some
 from parallel._internal import Channel, agree, share
-from zoo._cli import resume
+from zoo._cli import lean, resume
 from zoo._cli.data import Data, check_data, training_data
 from zoo._cli.epochs import in_steps
 from zoo._cli.finish import export_model, why_unusable
 from zoo._cli.machine import say
 from zoo._cli.model import ModelChoice, choose_model
+from zoo._cli.plan import advice_for_run
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._cli.untrained import untrained_end_notice
@@ -30,6 +32,7 @@ from zoo._training.checkpoint.ranks import on_rank_zero
 from zoo._training.run.divergence import not_finite
 from zoo._training.run.folder import locked, read_record
 from zoo._training.run.upgrade import reading_notice
+from zoo._training.step.fitted import Fitted
 from zoo.lora._layer import is_adapter
 
 
@@ -37,6 +40,7 @@ def run(settings: Settings) -> None:
     # The quickest checks come first, so that a typo does not wait for a download.
     settings.validate()
     mesh = settings.connect()
+    settings.check_host_memory_limit(mesh.device.type)
     channel = Channel(mesh)
     check_data(settings, settings.accumulate)
     settings.check_compiler(mesh)
@@ -47,7 +51,7 @@ def run(settings: Settings) -> None:
         if settings.has_frozen_weights:
             earlier = on_rank_zero(channel, lambda: resume.earlier_frozen_dtype(settings))
             settings = settings._with_frozen_dtype(mesh.device.type == "cuda", earlier)
-        chosen = choose_model(settings, settings.seed, **settings.where(mesh))
+        chosen = choose_model(settings, settings.seed, **settings.where(mesh), **lean.loading(settings))
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
         epochs, (out, data, settings, identity) = settings.epochs, _find_run(settings, chosen, mesh, channel)
@@ -63,6 +67,8 @@ def run(settings: Settings) -> None:
         where += f", the frozen ones in {settings.frozen_dtype}" * (settings.frozen_dtype not in (None, "float32"))
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
         say(mesh, f"{data.summary}\nfolder: {out}")
+        if settings.offload_optimizer and mesh.device.type == "cpu":
+            say(mesh, "warning: --offload-optimizer saves nothing on a CPU, whose memory is the host's.")
         if epochs:
             say(mesh, f"--epochs {epochs:g} is {settings.steps:,} step{'s' * (settings.steps > 1)}")
         if notice := on_rank_zero(channel, lambda: resume.schedule_notice(out, old, settings)):
@@ -79,6 +85,8 @@ def run(settings: Settings) -> None:
         on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
         optimizer = make_optimizer(settings, chosen)
         step = make_step(settings, model, optimizer, mesh)
+        if isinstance(step._step, Fitted):
+            step._step.advise = functools.partial(advice_for_run, settings, mesh)
         same_names = (
             "steps",
             "max_skips",
@@ -142,7 +150,8 @@ def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Da
 def _first_state(
     settings: Settings, chosen: ModelChoice, optimizer: zoo.optim.Optimizer, data: Data, mesh: parallel.Mesh
 ) -> zoo.TrainState:
-    state = zoo.TrainState.create(chosen.params(), optimizer, seed=settings.seed, freeze=chosen.freeze)
+    params = lean.with_weight_dtype(settings, chosen.params())
+    state = zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze)
     if data.batches._has_answers and (notice := untrained_end_notice(state, chosen.tokenizer)):
         say(mesh, notice)
     return state
@@ -157,6 +166,7 @@ def _identity(
 ) -> dict[str, Any]:
     """What must not change on a resume."""
     identity = data.identity | chosen.identity | {"--seed": settings.seed, "--optimizer": settings.optimizer}
+    identity |= lean.identity(settings)
     agree(mesh, identity)
     identity = model_identity(chosen.model) | {name: x for name, x in identity.items() if name != "the model"}
     if settings.has_new_weights:

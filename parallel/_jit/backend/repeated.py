@@ -8,7 +8,7 @@ a saved activation or a weight's gradient, is there once for each layer.
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -18,7 +18,10 @@ from layers._core import collecting_rarely
 from parallel._jit.backend.memory import Target, timeline
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
-from parallel._jit.passes.offload import offload
+from parallel._jit.loops.summation import summation_of, summations
+from parallel._jit.passes.narrowing import NARROWED
+from parallel._jit.passes.offload import offload, pinned_bytes
+from parallel._jit.passes.updates import IN_TURN
 from parallel._jit.stages import Traced
 
 _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
@@ -39,13 +42,18 @@ def peak_with_repeats(
     launches, held = zip(*timeline(traced._graph, Target(*target)), strict=True)
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     blocks = [i for i, launch in enumerate(launches) if any(_is_from_block(x, owners) for x in launch.makes)]
+    made = {node: i for i, launch in enumerate(launches) for node in launch.makes}
     changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
     for i, launch in enumerate(launches):
         for node, size in launch.makes.items():
-            later = blocks[bisect.bisect_right(blocks, i) :]
+            if IN_TURN in node.meta:
+                continue
+            # The copies of a layer that ran before it have made their casts while it still holds the wide value.
+            born = min(made[x] for x in launch.reads) if NARROWED in node.meta else i
+            later = blocks[bisect.bisect_right(blocks, born) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
-                changes[layer][i + 1] += size
+                changes[layer][born + 1] += size
                 changes[layer][last[node]] -= size
     totals = list(held)
     for layer, change in changes.items():
@@ -56,21 +64,38 @@ def peak_with_repeats(
     return max(totals)
 
 
+def pinned_with_repeats(traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int | None, int]) -> int:
+    """Likewise for `Traced.host_bytes`."""
+    owners = _owners(traced._graph, layers)
+    return pinned_bytes(traced._graph, lambda move: repeats.get(owners[move], 1))
+
+
 def add_offloading(traced: Traced[Any]) -> None:
     """Make it the graph that the same policy gives with offloading, which spares a trace. It may not be compiled."""
-    offload(traced._graph)
+    for graph in (traced._graph, *(loop.graph for loop in summations(traced._graph))):
+        offload(graph)
 
 
-def _owners(graph: fx.Graph, layers: Sequence[int | None]) -> dict[Node, int | None]:
-    """The layer whose work each node is: a block's by most of its inputs, and any other's by its largest input."""
+def _owners(graph: fx.Graph, layers: Sequence[int | None], totals: Collection[Node] = ()) -> dict[Node, int | None]:
+    """The layer whose work each node is: a block's by most of its inputs, and any other's by its largest input.
+
+    The `totals` of a summation's body belong to the layers whose terms are added to them.
+    """
     owners: dict[Node, int | None] = dict.fromkeys(graph.nodes)
     owners |= zip(graphs.placeholders(graph), layers, strict=False)
     for node in graph.nodes:
-        if node.target is REGION:
+        if loop := summation_of(node):
+            own = graphs.placeholders(loop.graph)[: len(loop.outputs)]
+            owners |= _owners(loop.graph, [*[None] * len(own), *map(owners.get, node.args[0])], set(own))  # type: ignore[arg-type]
+            owners |= {item: owners[next(iter(own[item.args[1]].users))] for item in node.users}  # type: ignore[index]
+        elif graphs.is_item(node) and summation_of(graphs.source(node)):
+            continue
+        elif node.target is REGION:
             votes = Counter(owners[x] for x in node.all_input_nodes if owners[x] is not None)
             owners[node] = votes.most_common(1)[0][0] if votes else None
         elif node.all_input_nodes:
-            owners[node] = owners[max(node.all_input_nodes, key=_elements)]
+            reads = [x for x in node.all_input_nodes if x not in totals] or node.all_input_nodes
+            owners[node] = owners[max(reads, key=_elements)]
     return owners
 
 
@@ -79,4 +104,5 @@ def _elements(node: Node) -> int:
 
 
 def _is_from_block(node: Node, owners: Mapping[Node, int | None]) -> bool:
-    return graphs.is_item(node) and graphs.source(node).target is REGION and owners[node] is not None
+    call = graphs.source(node) if graphs.is_item(node) else node
+    return call.target is REGION and not summation_of(call) and owners[node] is not None

@@ -1,7 +1,7 @@
 """Forward, backward, collectives and optimizer, as one compiled function."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -9,24 +9,38 @@ from torch import Tensor, nn
 
 import parallel
 from layers._core import (
+    COMPILER,
+    Mix,
     Params,
     Remat,
     lift,
+    replace,
+    select,
+    tree_flatten,
     tree_flatten_with_path,
-    tree_leaves,
-    tree_map,
     tree_map_only,
     tree_unflatten,
 )
 from parallel import Mesh
-from parallel._internal import as_mesh, is_dtensor, naming_lost_ranks, placed_like, refuse_idle_check, refuse_shared
+from parallel._internal import (
+    as_mesh,
+    is_dtensor,
+    naming_lost_ranks,
+    placed_like,
+    refuse_idle_check,
+    refuse_shared,
+    summed,
+)
 from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
+from zoo._training.checkpoint.identity import model_identity
 from zoo._training.step.balance import balanced, biases_in, imbalance
-from zoo._training.step.memory import Fitted, advising
+from zoo._training.step.fitted import Fitted, Limits
+from zoo._training.step.lean import check_grad_dtype, kept_in, new_or_old
+from zoo._training.step.memory import advising
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
 
@@ -49,6 +63,8 @@ def train_step(
     donate: bool = False,
     compile: bool | Literal["trace"] = True,
     check: bool = False,
+    host_memory_limit: float | None = None,
+    grad_dtype: torch.dtype | None = None,
 ) -> "TrainStep":
     """`step(state, batch) -> (state, metrics)`, compiled once for each shape of batch.
 
@@ -62,13 +78,15 @@ def train_step(
             The step minimises sum / count. `params` are whole tensors, and `seed` is an int64 tensor [] that is new
             for each step and each part. Each metric is a sum too, and is reported divided by the count.
         remat: "none", "keep_attention", "keep_attention_offload", "full" or "offload"; by default, the model's.
-            "auto" takes, for each shape of batch, the first of those that is estimated to fit.
+            "auto" recomputes and offloads, for each shape of batch, only as many blocks as it must to fit.
         memory_limit: for "auto", in GiB on each rank. By default most of the device's memory.
+        host_memory_limit: likewise, for what a GPU's step keeps on the host. With 0, "auto" offloads nothing.
         precision: of matrix products. By default the model's, or else bfloat16 on a GPU.
         accumulate: run the batch in this many parts, cut along its first dimension, to save memory.
         donate: write the new state over the old one, which then raises if used.
         compile: False runs eagerly. "trace" runs the traced graph on torch's own kernels, which needs no compiler.
         check: compare each new executable's first step with torch's own kernels, as `parallel.jit` does.
+        grad_dtype: in which gradients wait for the optimizer, and parts are added up. By default their parameter's.
 
     >>> model, optimizer = Model(preset("tiny")), optim.adamw(1e-3)
     >>> step = train_step(model, optimizer, compile=False)
@@ -80,24 +98,28 @@ def train_step(
         raise ValueError(f"accumulate must be a positive whole number, got {accumulate!r}.")
     if memory_limit is not None and (remat != "auto" or not memory_limit > 0):
         raise ValueError(f'memory_limit must be positive and needs remat="auto", got {memory_limit} and {remat!r}.')
+    if host_memory_limit is not None and (remat != "auto" or not host_memory_limit >= 0):
+        raise ValueError(f'host_memory_limit must be 0 or more and needs remat="auto", got {host_memory_limit}.')
     if remat == "auto" and not compile:
         raise ValueError('remat="auto" measures the traced step. Use compile=True or "trace", or name a policy.')
     refuse_idle_check(check, compile)
+    check_grad_dtype(grad_dtype)
     model = as_model(model) if precision is None else as_model(model).with_options(precision=precision)
     mesh = None if mesh is None else as_mesh(mesh)
 
     def recipe(policy: Remat | None) -> _Recipe:
         own = model if policy is None else model.with_options(remat=policy)
         on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
-        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate)
+        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype)
 
-    def step(policy: Remat | None) -> Any:
-        eager = functools.partial(_step, recipe(policy))
+    def step(policy: Remat | Mix | None) -> Any:
+        chosen = recipe(policy.policy)._replace(mix=policy) if isinstance(policy, Mix) else recipe(policy)
+        eager = functools.partial(_step, chosen)
         return parallel.jit(eager, donate=0 if donate else (), compile=compile, check=check) if compile else eager
 
-    return TrainStep(
-        recipe(None), Fitted(step, memory_limit, mesh) if remat == "auto" else step(remat), donate, compile, check
-    )
+    base, limits = recipe(None), Limits(memory_limit, host_memory_limit)
+    run = Fitted(step, limits, mesh, base, base.facts(compile, donate)) if remat == "auto" else step(remat)
+    return TrainStep(base, run, donate, compile, check)
 
 
 class _Recipe(NamedTuple):
@@ -107,8 +129,17 @@ class _Recipe(NamedTuple):
     mesh: Mesh | None
     loss: Loss
     parts: int
+    grad_dtype: torch.dtype | None
+    mix: Mix | None = None
+
+    def facts(self, *more: Any) -> str:
+        """Enough to tell most steps apart between processes."""
+        loss = getattr(self.loss, "__qualname__", type(self.loss).__name__)
+        return repr((model_identity(self.model), self.model._options, loss, self.parts, self.grad_dtype, *more))
 
     def sums(self, whole: Params, part: Any, seed: Tensor) -> Metrics:
+        if self.mix and (compiler := COMPILER.get()):
+            compiler.follow(self.mix)
         model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
         total, count, metrics = _checked(self.loss(model, whole, part, mesh=self.mesh, seed=seed))
         return {"loss": total, "count": count, **metrics}
@@ -193,35 +224,20 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     optimizer, parts = recipe.optimizer, recipe.parts
     biases = biases_in(state.params)
     params = {n: x for n, x in state.params.items() if n not in state.frozen and not has_no_gradient(n, state.params)}
-    frozen = parallel.gather({name: x for name, x in state.params.items() if name not in params})
-
-    def objective(whole: Params, part: Any, seed: Tensor) -> tuple[Tensor, Metrics]:
-        sums = recipe.sums(state.params | whole | frozen, part, seed)  # in the caller's order
-        # With one part, dividing here spares a pass over every gradient.
-        return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
-
-    # Under `jit` this is no more than a promise: each weight is gathered when a block needs it.
-    whole = parallel.gather(params)
-    grads: Params = {}
-    sums: Metrics = {}
-    for number, part in enumerate(_split(batch, parts)):
-        more, more_sums = torch.func.grad(objective, has_aux=True)(
-            whole, part, _mix(state.seed, state.step * parts + number)
-        )
-        # Sorted, so that no rank's order of names changes the order of the collectives.
-        more = params | {name: placed_like(more[name], params[name]) for name in sorted(params)}
-        grads, sums = tree_map(torch.add, (grads, sums), (more, more_sums)) if number else (more, more_sums)
+    grads, sums = _gradients(recipe, state, params, batch)
     count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
     moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
     if parts > 1:
-        grads = {name: g / _or_one(count) for name, g in grads.items()}
+        divisor = _or_one(count)
+        grads = {name: g / divisor for name, g in grads.items()}
     metrics = {name: x / _or_one(count) for name, x in sums.items()} | {"grad_norm": global_norm(grads), "count": count}
     if loads and "imbalance" in metrics:
         raise ValueError("The step reports 'imbalance' itself. Give the loss's metric another name.")
     metrics = parallel.gather(metrics | ({"imbalance": imbalance(loads)} if loads else {}))
 
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
-    new = state.replace(params=state.params | apply_updates(params, updates) | moved, opt_state=opt_state)
+    updated = apply_updates(params, updates, seed=_mix(state.seed, ~state.step))  # no seed that a loss gets
+    new = state.replace(params=state.params | updated | moved, opt_state=opt_state)
     if any(map(is_dtensor, params.values())):  # an optimizer may have gathered a matrix
         new = _match(placed_like, new, state)
     # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.
@@ -229,10 +245,36 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     return _match(functools.partial(_if, finite), new, state).replace(step=state.step + 1), metrics
 
 
+def _gradients(recipe: _Recipe, state: TrainState, params: Params, batch: Any) -> tuple[Params, Metrics]:
+    """The gradient for the trained `params`, and the loss's sums. With several parts, it is not yet divided."""
+    parts = recipe.parts
+    # An eager step gathers each weight once. Under `jit` each part does, when a block needs it.
+    weights = state.params if COMPILER.get() else parallel.gather(state.params)
+
+    def gradient(part: Any, seed: Tensor) -> tuple[Params, Metrics]:
+        frozen = parallel.gather({name: x for name, x in weights.items() if name not in params})
+
+        def objective(whole: Params) -> tuple[Tensor, Metrics]:
+            sums = recipe.sums(weights | whole | frozen, part, seed)  # in the caller's order
+            # With one part, dividing here spares a pass over every gradient.
+            return sums["loss"] / _or_one(sums["count"]) if parts == 1 else sums["loss"], sums
+
+        grads, sums = torch.func.grad(objective, has_aux=True)(parallel.gather({n: weights[n] for n in params}))
+        # Sorted, so that no rank's order of names changes the order of the collectives.
+        grads = params | {name: placed_like(grads[name], params[name]) for name in sorted(params)}
+        return kept_in(recipe.grad_dtype, grads, parts), sums
+
+    if parts == 1:
+        return gradient(batch, _mix(state.seed, state.step))
+    stacks, part_of = _split(batch, parts)
+    seeds = _mix(state.seed, state.step * parts + torch.arange(parts, device=state.step.device))
+    return summed(lambda rows: gradient(part_of(rows[1:]), rows[0]), [seeds, *stacks], "The loss")
+
+
 def _if(finite: Tensor, new: Any, old: Any) -> Any:
     if new is old or not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
-    return torch.where(finite, new, old.to(new.dtype))
+    return new_or_old(finite, new, old)
 
 
 def _match(f: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
@@ -261,20 +303,19 @@ def _or_one(count: Tensor) -> Tensor:
     return torch.where(count == 0, 1, count)
 
 
-def _split(batch: Any, parts: int) -> list[Any]:
-    if parts == 1:
-        return [batch]
-    shapes = [tuple(x.shape) for x in tree_leaves(batch) if isinstance(x, Tensor)]
+def _split(batch: Any, parts: int) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The batch's tensors as [parts, rows, ...], and how to make a part from one row of each."""
+    leaves, structure = tree_flatten(batch)
+    is_tensor = [isinstance(x, Tensor) for x in leaves]
+    shapes = [tuple(x.shape) for x in select(leaves, is_tensor)]
     rows = {shape[0] if shape else 1 for shape in shapes}
     if len(rows) != 1 or rows.pop() % parts or (isinstance(batch, Batch) and batch.tokens.dim() < 2):
         raise ValueError(
             f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}."
         )
-
-    def part(number: int) -> Any:
-        return tree_map_only(Tensor, lambda x: x.unflatten(0, (parts, -1))[number], batch)
-
-    return list(map(part, range(parts)))
+    others = replace(leaves, is_tensor, [None] * len(shapes))
+    stacks = [x.unflatten(0, (parts, -1)) for x in select(leaves, is_tensor)]
+    return stacks, lambda tensors: tree_unflatten(list(replace(others, is_tensor, tensors)), structure)
 
 
 def _mix(seed: Tensor, counter: Tensor) -> Tensor:
