@@ -61,8 +61,14 @@ def _remedies(settings: Settings) -> Iterator[_Remedy]:
     rows, across = buckets.rows(length), axes.get("data", 1)
     more = [n for n in range(parts + 1, min(rows, _MOST_PARTS) + 1) if rows % (n * across) == 0]
     yield _Remedy([(parts / n, {"accumulate": n}) for n in more], "the same batch, in parts")
-    if settings.lora_rank is None and not settings.has_new_weights:
-        yield _Remedy([(0, {"lora_rank": 16})], "trains only adapters")
+    lean = {"weight_dtype": "bfloat16", "moment_dtype": "int8"}
+    if settings.lora_rank is None and not settings.freeze and any(getattr(settings, k) != x for k, x in lean.items()):
+        yield _Remedy([(0, lean)], "changes the rounding")
+    if not (settings.has_new_weights or settings.freeze or settings.precision == "float8"):
+        if settings.lora_rank is None:
+            yield _Remedy([(0, {"lora_rank": 16})], "trains only adapters")
+        if settings.frozen_dtype != "nf4":  # without adapters it fails alone, but may help together with them
+            yield _Remedy([(0, {"frozen_dtype": "nf4"})], "rounds the base to 4 bits")
     cuts = [2**n for n in range(1, length.bit_length()) if length % 2**n == 0 and length >> n >= _SHORTEST]
     shorter = [(1 / n, {"max_length": length // n, "tokens_per_step": rows * length // n}) for n in cuts]
     yield _Remedy(shorter, "shorter rows")
