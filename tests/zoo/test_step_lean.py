@@ -263,7 +263,17 @@ def test_under_inductor_it_is_one_step_that_never_holds_a_float32_copy(kind, opt
     with torch.no_grad():
         estimate = step._step.trace(state, BATCH).peak_bytes()
     state, _ = step(state, BATCH)
-    moved, off = (optim.global_norm(tree_map(torch.sub, expected.params, x)) for x in (first, state.params))
+    # With so few tokens a gradient has a low rank, and Muon fills the rest with rounding noise. The next test has Muon.
+    names = [name for name, x in first.items() if kind != "muon" or not is_hidden_matrix(name, x)]
+    moved, off = (optim.global_norm([expected.params[n] - x[n] for n in names]) for x in (first, state.params))
     assert off < 0.1 * moved
     measured = allocated(lambda: step(state, BATCH))
     assert measured < 3 * count and estimate == pytest.approx(measured, rel=0.15) and step.compiles == 1
+
+
+@pytest.mark.slow
+def test_lean_muon_under_inductor_follows_eager_code():
+    optimizer = clipped("muon", 0.1, **LEANEST)
+    got, expected = (stepped(optimizer, first_state(optimizer), 4, compile=c, donate=True) for c in (True, False))
+    for name, first in first_state(optimizer).params.items():
+        assert (got.params[name] - expected.params[name]).norm() < 0.1 * (expected.params[name] - first).norm()
