@@ -17,7 +17,7 @@ G serves, transposed. So dv = β Y and dβ = Z · Y, and nothing is divided by �
     gates       the decays within a chunk, and their gradient
     solve       G
     states      S or its gradient before each chunk, and Z or Y: the only kernel that takes chunks in turn
-    read        y, or what reaches β Z through it
+    read        y, and Mamba-2's gradient of v
     gradients   those of q and k
     tuning      tile sizes
 

@@ -22,7 +22,7 @@ def forward(
     """The final state, and y [B, T, H, V]."""
     q, k, v = q if q is None else _by_token(q), _by_token(k), _by_token(v)
     with launching_on(v.device):
-        chunks = _Chunks(starts, k, v, log_decay, beta)
+        chunks = _Chunks(starts, k, v, log_decay, beta, None)
         before, final, z = chunks.states(initial, k, v)
         return final, None if q is None else chunks.read(q, k, z, before)
 
@@ -35,7 +35,7 @@ def backward(
     q, dy = (x if x is None else _by_token(x) for x in (q, dy))
     k, v = _by_token(k), _by_token(v)
     with launching_on(v.device):
-        chunks = _Chunks(starts, k, v, log_decay, beta)
+        chunks = _Chunks(starts, k, v, log_decay, beta, q)
         before, _, z = chunks.states(initial, k, v)
         after, d_initial, d_written = chunks.states_back(d_final, q, k, dy)
         parts = _DecayParts(chunks, q is not None)
@@ -67,48 +67,52 @@ def _strides(**tensors: Maybe) -> dict[str, int]:
 
 
 class _Chunks:
-    """What the kernels of one pass share: sizes, gates, and for the delta rule G."""
+    """What the kernels of one pass share: sizes, gates, and for the delta rule G and, given q, the scores."""
 
-    def __init__(self, starts: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Maybe) -> None:
+    def __init__(self, starts: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Maybe, q: Maybe) -> None:
         self.like, (self.rows, self.length, self.heads, self.values) = v, v.shape
         (self.key_heads, self.keys), self.count = k.shape[2:], self.rows * ceil_div(self.length, CHUNK)
         self.tuning, self.erases = tuning.choose(v.device, self.keys), beta is not None
         self.gates = log_decay.new_empty(self.count, self.heads, GATES, CHUNK)
         inputs = starts.contiguous(), log_decay.contiguous(), beta if beta is None else beta.contiguous()
         self._run("gates", gates.find_gates, self.count * self.heads, *inputs, self.gates)
-        self.solved = v.new_empty(self.count, self.heads, CHUNK, CHUNK) if self.erases else None
+        self.solved = self.scores = None
         if self.erases:
-            self._run("solve", solve.solve, self.count * self.heads, k, self.gates, self.solved, **_strides(K=k))
+            self.solved = v.new_empty(self.count, self.heads, CHUNK, CHUNK)
+            self.scores = None if q is None else torch.empty_like(self.solved)
+            tensors = k, q, self.gates, self.solved, self.scores
+            self._run("solve", solve.solve, self.count * self.heads, *tensors, **_strides(K=k, Q=q))
 
     def states(self, initial: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The state before each chunk, the final one, and Z."""
         if self.erases:
-            return self._pass("erase", initial, None, None, k, v, reverse=False)
-        return *self._pass("add", initial, k, v, None, None, reverse=False)[:2], v
+            return self._pass("erase", initial, v, None, k, reverse=False)
+        return *self._pass("add", initial, v, k, None, reverse=False)[:2], v
 
     def states_back(self, d_final: Tensor, q: Maybe, k: Tensor, dy: Maybe) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the state after each chunk, of the initial one, and of β Z."""
         if self.erases:
-            within = None if dy is None else self.read(k, q, dy, None, reverse=True)
-            return self._pass("erase back", d_final, q, dy, k, within, reverse=True)
-        after, d_initial, _ = self._pass("add", d_final, q, dy, None, None, reverse=True)
+            results = self._pass("erase back", d_final, dy, q, k, reverse=True)
+            self.solved = self.scores = None  # their last use
+            return results
+        after, d_initial, _ = self._pass("add", d_final, dy, q, None, reverse=True)
         return after, d_initial, self.read(k, q, dy, after, reverse=True)
 
-    def _pass(self, name: str, first: Tensor, under: Maybe, added: Maybe, k: Maybe, wanted: Maybe, reverse: bool) -> Any:
+    def _pass(self, name: str, first: Tensor, v: Maybe, under: Maybe, k: Maybe, reverse: bool) -> Any:
         each, last = self.like.new_empty(self.count, self.heads, self.values, self.keys), first.new_empty(first.shape)
         errors = self.like.new_empty(self.like.shape) if self.erases else None
         self._run(
             name, states.pass_states, self.rows * self.heads * self.key_parts(name) * self._value_parts(name),
-            first.contiguous(), self.gates, under, added, k, wanted, self.solved, each, last, errors,
-            **_strides(UNDER=under, ADDED=added, K=k, WANTED=wanted), REVERSE=reverse,
+            first.contiguous(), self.gates, v, under, k, self.solved, self.scores if reverse else None,
+            each, last, errors, **_strides(V=v, UNDER=under, K=k), REVERSE=reverse,
         )  # fmt: skip
         return each, last, errors
 
-    def read(self, q: Tensor, k: Maybe, v: Maybe, each: Maybe, reverse: bool = False) -> Tensor:
-        name, out = "read back" if reverse else "read", self.like.new_empty(self.like.shape)
+    def read(self, q: Tensor, k: Maybe, v: Maybe, each: Tensor, reverse: bool = False) -> Tensor:
+        out = self.like.new_empty(self.like.shape)
         self._run(
-            name, read.read, self.count * self.heads * self._value_parts(name), q, k, v, each, self.gates, out,
-            **_strides(Q=q, K=k, V=v), SCALED=self.erases and not reverse, REVERSE=reverse,
+            "read", read.read, self.count * self.heads * self._value_parts("read"), q, k, v, each, self.gates, out,
+            **_strides(Q=q, K=k, V=v), SCALED=self.erases, REVERSE=reverse,
         )  # fmt: skip
         return out
 
@@ -157,10 +161,12 @@ class _Chunks:
             "KEYS": self.keys,
             "VALUES": self.values,
             "KEY_BLOCK": _block(self.keys, tiling.keys),
+            "STAGES": tiling.stages,
             "VALUE_BLOCK": _block(self.values, tiling.values),
         }
         constants |= {size: n for size, n in sizes.items() if size in kernel.arg_names}
-        kernel[(programs,)](*tensors, self.length, **constants, num_warps=tiling.warps, num_stages=tiling.stages)
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
+        kernel[(programs,)](*tensors, self.length, **constants, **options)
 
 
 def _block(width: int, most: int) -> int:

@@ -13,7 +13,7 @@ def read(
     HEADS: tl.constexpr, SHARE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, SCALED: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """from_start · q Sᵀ + (q kᵀ ⊙ between) v, where States or V may be None. With SCALED, v counts β times.
+    """from_start · q Sᵀ + (q kᵀ ⊙ between) v, where V is None for zeros. With SCALED, v counts β times.
 
     With REVERSE, tokens read later ones. Given k for q, q for k and the gradients of y and S, that is the one of v.
     """
@@ -23,13 +23,11 @@ def read(
     out, scores = tl.zeros([CHUNK, VALUE_BLOCK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for key in range(0, KEYS, KEY_BLOCK):
         q = load_tokens(Q, Q_STRIDE, token, left, head // SHARE, key, KEYS, KEY_BLOCK)
-        if States is not None:
-            out = tl.dot(q, tl.trans(load_state(States, slot, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)), out)
+        out = tl.dot(q, tl.trans(load_state(States, slot, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)), out)
         if V is not None:
             k = load_tokens(K, K_STRIDE, token, left, head // SHARE, key, KEYS, KEY_BLOCK)
             scores = tl.dot(q, tl.trans(k), scores)
-    if States is not None:
-        out *= gate(Gates, slot, TO_END if REVERSE else FROM_START)[:, None]
+    out *= gate(Gates, slot, TO_END if REVERSE else FROM_START)[:, None]
     if V is not None:
         v = load_tokens(V, V_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)
         scores *= between(Gates, slot, REVERSE)

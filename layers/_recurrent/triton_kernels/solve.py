@@ -8,7 +8,7 @@ but it is all on tensor cores. The shorter product of (I + A^2ⁿ) would cancel 
 import triton
 import triton.language as tl
 
-from layers._recurrent.triton_kernels.gates import BEGAN, BETA, between, gate
+from layers._recurrent.triton_kernels.gates import BETA, between, gate
 from layers._recurrent.triton_kernels.tiles import CHUNK, load_tokens, program, square, tokens_of
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
@@ -16,22 +16,28 @@ _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
 
 @triton.jit(do_not_specialize=["length"])
 def solve(
-    K, Gates, Solved, length, K_STRIDE: tl.constexpr,
+    K, Q, Gates, Solved, Scores, length, K_STRIDE: tl.constexpr, Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, SHARE: tl.constexpr, KEYS: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """G = (I + A β)⁻¹ A. Keys are at most 1 long, and β is between 0 and 1."""
+    """G = (I + A β)⁻¹ A, for keys at most 1 long and β from 0 to 1. Given Q, also the scores q kᵀ ⊙ between."""
     chunk, head, _ = program(HEADS, 1)
     token, left = tokens_of(chunk, length)
     slot = chunk * HEADS + head
-    overlaps = tl.zeros([CHUNK, CHUNK], tl.float32)
+    overlaps, scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for key in tl.static_range(0, KEYS, KEY_BLOCK):
         k = load_tokens(K, K_STRIDE, token, left, head // SHARE, key, KEYS, KEY_BLOCK)
         overlaps = tl.dot(k, tl.trans(k), overlaps)
+        if Q is not None:
+            q = load_tokens(Q, Q_STRIDE, token, left, head // SHARE, key, KEYS, KEY_BLOCK)
+            scores = tl.dot(q, tl.trans(k), scores)
+    decays = between(Gates, slot, False)
+    if Q is not None:
+        tl.store(square(Scores, slot), (scores * decays).to(Scores.dtype.element_ty))
 
-    # So no entry exceeds 1, and float16 serves, with three more bits than bfloat16. The decays factor out.
+    # No entry exceeds 1, so float16 serves, with three more bits than bfloat16.
     narrow: tl.constexpr = tl.float16 if K.dtype.element_ty == tl.bfloat16 else K.dtype.element_ty
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    overlaps = tl.where((gate(Gates, slot, BEGAN)[:, None] <= j.to(tl.float32)) & (j < i), overlaps, 0.0)
+    overlaps = tl.where(j < i, overlaps * decays, 0.0)
     minus_beta = -gate(Gates, slot, BETA)[:, None]
     solved = tl.where(i ^ j == 1, overlaps, 0.0)
     for level in range(1, _LEVELS):
@@ -39,4 +45,4 @@ def solve(
         below = tl.where((i ^ j) >> level == 1, overlaps, 0.0)
         below = tl.dot(below.to(narrow), (minus_beta * solved).to(narrow), below)
         solved = tl.dot(solved.to(narrow), (minus_beta * below).to(narrow), solved + below)
-    tl.store(square(Solved, slot), (solved * between(Gates, slot, False)).to(Solved.dtype.element_ty))
+    tl.store(square(Solved, slot), solved.to(Solved.dtype.element_ty))

@@ -21,13 +21,15 @@ from layers._recurrent.triton_kernels.tiles import (
 
 @triton.jit(do_not_specialize=["length"])
 def pass_states(
-    Initial, Gates, Under, Added, K, Wanted, Solved, States, Final, Errors, length,
-    UNDER_STRIDE: tl.constexpr, ADDED_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, WANTED_STRIDE: tl.constexpr,
+    Initial, Gates, V, Under, K, Solved, Scores, States, Final, Errors, length,
+    V_STRIDE: tl.constexpr, UNDER_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, SHARE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
-    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, REVERSE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, REVERSE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A chunk writes in up to two ways. It adds the values `Added` under the keys `Under`. And with `Solved` it moves
-    what the keys K hold towards `Wanted`, or zeros, and stores its Z or Y in `Errors`. That needs all keys in one block.
+    """V is v or the gradient of y, and None for zeros. A chunk writes it in one or both of two ways.
+
+    It adds V under the keys `Under`. And by the delta rule it moves what the keys K hold towards V, or towards
+    Scoresᵀ V, and stores Z or Y in `Errors`. That needs whole keys in one block.
     """
     KEY_PARTS: tl.constexpr = (KEYS + KEY_BLOCK - 1) // KEY_BLOCK
     row, head, part = program(HEADS, KEY_PARTS * ((VALUES + VALUE_BLOCK - 1) // VALUE_BLOCK))
@@ -35,33 +37,30 @@ def pass_states(
     READ: tl.constexpr = TO_END if REVERSE else FROM_START
     WRITE: tl.constexpr = FROM_START if REVERSE else TO_END
     SIGN: tl.constexpr = -1.0 if REVERSE else 1.0
-    chunks = tl.cdiv(length, CHUNK)
+    chunks, i = tl.cdiv(length, CHUNK), tl.arange(0, CHUNK)
+    # V is transposed by a product with this. Triton would otherwise load it through registers, and wait for it.
+    identity = tl.where(i[:, None] == i[None, :], 1.0, 0.0).to(States.dtype.element_ty)
     state = load_state(Initial, row * HEADS + head, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)
-    kept = over_chunk(Gates, (row * chunks + (chunks - 1 if REVERSE else 0)) * HEADS + head)
-    for step in range(chunks):
+    for step in tl.range(chunks, num_stages=STAGES):  # named here, the stages serve the gates too
         n = chunks - 1 - step if REVERSE else step
         slot, token, left = (row * chunks + n) * HEADS + head, row * length + n * CHUNK, length - n * CHUNK
-        # Triton loads tiles ahead of time, but no scalars.
-        following = tl.maximum(n - 1, 0) if REVERSE else tl.minimum(n + 1, chunks - 1)
-        kept_next = over_chunk(Gates, (row * chunks + following) * HEADS + head)
-        before, write = state.to(States.dtype.element_ty), gate(Gates, slot, WRITE)[None, :]
+        before = state.to(identity.dtype)
         store_state(States, before, slot, value, key, VALUES, KEYS)
-        state *= kept
-        if Solved is not None:
+        state *= over_chunk(Gates, slot + tl.zeros([VALUE_BLOCK], tl.int64))[:, None]
+        if V is not None:
+            v = tl.trans(load_tokens(V, V_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK))
+        if K is not None:
             k = load_tokens(K, K_STRIDE, token, left, head // SHARE, 0, KEYS, KEY_BLOCK)
-            beta, solved = gate(Gates, slot, BETA)[None, :], tl.load(square(Solved, slot))
             error = tl.dot(before, tl.trans(k)) * (-SIGN * gate(Gates, slot, READ))[None, :]
-            if Wanted is not None:
-                wanted = load_tokens(Wanted, WANTED_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)
-                error += tl.trans(wanted).to(tl.float32)
+            if V is not None:
+                error = tl.dot(v, identity if Scores is None else tl.load(square(Scores, slot)), error)
+            beta, solved = gate(Gates, slot, BETA)[None, :], tl.load(square(Solved, slot))
             error = tl.dot((error * -beta).to(k.dtype), solved if REVERSE else tl.trans(solved), error)
             store_tokens(Errors, tl.trans(error.to(k.dtype)), HEADS, token, left, head, value, VALUES)
             # The scales go on the values. Rounding scaled keys would write under keys that no token holds and so none
             # erases, and over a long run of one token that error adds up to the size of the state.
-            state = tl.dot((error * (SIGN * write * beta)).to(k.dtype), k, state)
-        if Added is not None:
+            state = tl.dot((error * (SIGN * beta * gate(Gates, slot, WRITE)[None, :])).to(k.dtype), k, state)
+        if Under is not None:
             under = load_tokens(Under, UNDER_STRIDE, token, left, head // SHARE, key, KEYS, KEY_BLOCK)
-            added = load_tokens(Added, ADDED_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)
-            state = tl.dot((tl.trans(added) * write).to(under.dtype), under, state)
-        kept = kept_next
+            state = tl.dot((tl.dot(v, identity) * gate(Gates, slot, WRITE)[None, :]).to(v.dtype), under, state)
     store_state(Final, state, row * HEADS + head, value, key, VALUES, KEYS)

@@ -16,6 +16,7 @@ class Tiling(NamedTuple):
     values: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap for each thread, to fit one more program on a multiprocessor
 
 
 Tuning = dict[str, Tiling]
@@ -27,7 +28,6 @@ HOPPER: Tuning = {
     "erase": Tiling(256, 64, 4, 3),
     "erase back": Tiling(256, 64, 4, 3),
     "read": Tiling(64, 128, 4, 2),
-    "read back": Tiling(64, 128, 4, 2),
     "scores": Tiling(64, 64, 4, 2),
     "overlaps": Tiling(64, 64, 4, 2),
     "queries": Tiling(64, 64, 4, 2),
