@@ -1,7 +1,7 @@
 """Allocate, and start the kernels.
 
-starts is [B, T], q and k are [B, T, G, K], v is [B, T, H, V], log_decay and beta are [B, T, H], and states [B, H, V, K].
-The last three are float32. Without beta nothing is erased, and without q there is only the final state.
+starts is [B, T], q and k are [B, T, G, K], v is [B, T, H, V], log_decay and beta are [B, T, H], and states are
+[B, H, V, K]. The last three are float32. Without beta nothing is erased, and without q there is only the final state.
 """
 
 from typing import Any
@@ -117,7 +117,14 @@ class _Chunks:
         return out
 
     def pairs(
-        self, q: Tensor, k: Tensor, d_out: Tensor, z: Tensor, parts: "_DecayParts", dv: Maybe = None, d_beta: Maybe = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        d_out: Tensor,
+        z: Tensor,
+        parts: "_DecayParts",
+        dv: Maybe = None,
+        d_beta: Maybe = None,
     ) -> Tensor:
         name, d_pairs = "scores" if dv is None else "overlaps", k.new_empty(self.count, self.key_heads, CHUNK, CHUNK)
         self._run(

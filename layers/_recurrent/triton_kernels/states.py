@@ -46,6 +46,7 @@ def pass_states(
         slot, token, left = (row * chunks + n) * HEADS + head, row * length + n * CHUNK, length - n * CHUNK
         before = state.to(identity.dtype)
         store_state(States, before, slot, value, key, VALUES, KEYS)
+        # Loaded as a vector, since Triton would wait for a scalar.
         state *= over_chunk(Gates, slot + tl.zeros([VALUE_BLOCK], tl.int64))[:, None]
         if V is not None:
             v = tl.trans(load_tokens(V, V_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK))
