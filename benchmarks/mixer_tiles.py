@@ -40,7 +40,7 @@ SHARED_KIB = {90: 227}  # and 99 on every other GPU from Ampere on
 
 _ERASE = [(256, 64, 4, 2), (256, 64, 4, 3), (256, 128, 8, 2), (256, 32, 4, 3), (256, 32, 2, 3), (256, 16, 2, 2)]
 _PAIRS = [(64, 64, 4, 2), (64, 64, 4, 3), (128, 128, 4, 1), (128, 128, 4, 2), (128, 128, 4, 3), (64, 64, 4, 2, 168)]
-_STATES = [(64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 1), (64, 128, 4, 2), (128, 64, 4, 2), (128, 64, 8, 3)]
+_STATES = [(64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 1), (64, 128, 4, 2)]
 VARIANTS = {
     "gates": [(0, 0, 1, 1), (0, 0, 4, 1)],
     "solve": [(128, 0, 4, 1), (64, 0, 4, 1), (64, 0, 4, 1, 128)],
@@ -50,8 +50,8 @@ VARIANTS = {
     "read": [(64, 64, 4, 2), (64, 128, 4, 3), (128, 64, 4, 1), (128, 128, 4, 1), (64, 128, 4, 2, 168)],
     "scores": _PAIRS,
     "overlaps": _PAIRS,
-    "queries": [*_STATES, (128, 128, 4, 2)],
-    "keys": [*_STATES, (64, 64, 4, 2, 168)],
+    "queries": [*_STATES, (128, 64, 4, 2), (128, 128, 4, 2)],
+    "keys": [*_STATES, (64, 64, 4, 1), (64, 64, 4, 2, 168)],
     "decays": [(0, 0, 1, 1), (0, 0, 4, 1)],
 }
 CAUTIOUS = {name: Tiling(256 if "erase" in name else 64, 32, 2, 1) for name in VARIANTS}
@@ -174,6 +174,13 @@ def assembled(kernel, capability):
     return re.search(r"Used (\d+) registers", report)[1], re.search(r"(\d+) bytes spill stores", report)[1]
 
 
+def may_race(kernel, stages):
+    """Whether products stay in flight from one step of a loop to the next, with too few buffers for some operand."""
+    code = kernel.asm["ttgir"]
+    depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", code)
+    return bool(re.search(r"pendings = [1-9]", code)) and any(int(depth) < stages for depth in depths)
+
+
 def resources(mixer, sizes, flags):
     target, kernels, fit = triton.backends.compiler.GPUTarget("cuda", flags.resources, 32), {}, True
     stand_in = {
@@ -200,9 +207,13 @@ def resources(mixer, sizes, flags):
             run(arguments, now | {name: tiling}, lambda each, start, name=name: each == name and start())
         for kernel in kernels.values():
             shared, in_use = kernel.metadata.shared / 1024, tiling == now[name]
-            fit &= not in_use or shared <= SHARED_KIB.get(flags.resources, 99)
+            races = may_race(kernel, tiling.stages)
+            fit &= not in_use or (shared <= SHARED_KIB.get(flags.resources, 99) and not races)
             usage = " | ".join(assembled(kernel, flags.resources))
-            print(f"| {name} | {tuple(tiling)}{' in use' * in_use} | {shared:.0f} | {usage} |", flush=True)
+            print(
+                f"| {name} | {tuple(tiling)}{' in use' * in_use}{' MAY RACE' * races} | {shared:.0f} | {usage} |",
+                flush=True,
+            )
     return fit
 
 

@@ -16,9 +16,9 @@ from layers._core import KERNELS
 from layers._recurrent import fused, triton_kernels
 from parallel import Mesh
 from tests.layers import recurrence
+from tests.layers.interpreter import teach_bfloat16
 from tests.layers.test_recurrent import (
     DIM,
-    MODES,
     TRANSFORMS,
     Operations,
     by_token,
@@ -47,16 +47,15 @@ def loop(monkeypatch):
 
 
 @pytest.fixture
-def narrow(monkeypatch):
-    """A dtype in which the real kernels run."""
+def kernels(monkeypatch):
     if not GPU:
-        monkeypatch.setattr(fused, "_has_kernels", lambda device, dtype, fits: dtype == torch.float16)
-    return torch.bfloat16 if GPU else torch.float16
+        monkeypatch.setattr(fused, "_has_kernels", lambda device, dtype, fits: dtype == torch.bfloat16)
+        teach_bfloat16(monkeypatch)
 
 
-def assert_near(got, wanted, dtype):
+def assert_near(got, wanted):
     got, wanted = (torch.cat([x.flatten().cpu() for x in torch.utils._pytree.tree_leaves(y)]) for y in (got, wanted))
-    assert (got - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
+    assert (got - wanted).norm() / wanted.norm() < 4 * torch.finfo(torch.bfloat16).eps
 
 
 @each_mixer
@@ -105,65 +104,83 @@ def test_decoding_goes_on_from_the_kernels_state(loop, make):
         start = end
 
 
-def _small_problem(make, dtype, docs):
-    """Parameters, inputs and a cotangent that `dtype` holds exactly."""
-    mixer = make(std=0.4)
-    p, (x, dy) = layers.init(mixer), torch.randn(2, *docs.shape, DIM)
-    return mixer, {name: w.to(dtype).double() for name, w in p.items()}, x.to(dtype).double(), dy.to(dtype).double()
+# Narrow heads would magnify rounding in their norms.
+WIDER = {
+    "mamba2": lambda: layers.Mamba2(32, heads=2, head_dim=32, state_dim=32, std=0.2),
+    "delta_net": lambda: layers.GatedDeltaNet(32, heads=2, head_dim=32, key_heads=1, std=0.2),
+}
 
 
-@each_mixer
-@pytest.mark.parametrize("mode", ["eager", "autocast", "remat", "jit", pytest.param("inductor", marks=needs_gpu)])
-@pytest.mark.quick("eager-delta_net", "autocast-mamba2")
-def test_a_mixer_on_the_real_kernels(narrow, make, mode):
-    docs = segments(-2, *([90, 1, 70] if GPU else [20, 1, 7]), -3)[None]
-    mixer, p, x, dy = _small_problem(make, narrow, docs)
+def check_on_kernels(name, transform, wrap=lambda f: f, dtype=torch.bfloat16):
+    """`transform(f)(p, x, dy)` against the same on torch's operators in float64, which other tests hold to a loop."""
+    mixer, docs = WIDER[name](), segments(-2, *([90, 1, 70] if GPU else [20, 1, 7]), -3)[None]
+    p, (x, dy) = layers.init(mixer, dtype=torch.bfloat16), torch.randn(2, *docs.shape, 32).bfloat16()
 
-    def with_gradients(f):
-        def run(p, x, dy):
-            y, pull = torch.func.vjp(f, p, x)
-            return y, pull(dy.to(y.dtype))
+    def on(device, dtype, wrap):
+        placed = docs.to(device)
+        f = wrap(transform(lambda p, x: layers.apply(mixer, p, x, context_of(placed))))
+        return f({name: w.to(device, dtype) for name, w in p.items()}, x.to(device, dtype), dy.to(device, dtype))
+
+    for got, wanted in zip(on(DEVICE, dtype, wrap), on("cpu", torch.float64, lambda f: f), strict=True):
+        assert_near(got, wanted)
+
+
+def _with_gradients(f):
+    def run(p, x, dy):
+        y, pull = torch.func.vjp(f, p, x)
+        return y, *pull(dy.to(y.dtype))
+
+    return run
+
+
+@pytest.mark.parametrize("name", WIDER)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.quick("False-delta_net", "True-mamba2")
+def test_a_mixer_on_the_real_kernels(kernels, name, autocast):
+    def logged(f):
+        def run(*arguments):
+            with Operations() as log, torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+                results = f(*arguments)
+            assert [op for op, *_ in log.seen if op.startswith(("recur", "pass"))] == ["recur", "recur_gradients"]
+            return results
 
         return run
 
-    def f(p, x):
-        with torch.autocast(DEVICE, narrow, enabled=mode == "autocast"):
-            return layers.apply(mixer, p, x, context_of(placed))
-
-    placed, dtype = docs.to(DEVICE), torch.float32 if mode == "autocast" else narrow
-    arguments = {name: w.to(DEVICE, torch.float32) for name, w in p.items()}, x.to(DEVICE, dtype), dy.to(DEVICE, dtype)
-    if mode in ("eager", "autocast"):
-        with Operations() as log:
-            got = with_gradients(f)(*arguments)
-        assert [name for name, *_ in log.seen if name.startswith(("recur", "pass"))] == ["recur", "recur_gradients"]
-    else:
-        got = (parallel.jit(with_gradients(f)) if mode == "inductor" else MODES[mode](with_gradients, f))(*arguments)
-    for each in zip(got, with_gradients(lambda p, x: by_token(p, x, docs))(p, x, dy), strict=True):
-        assert_near(*each, narrow)
+    check_on_kernels(name, _with_gradients, logged, torch.float32 if autocast else torch.bfloat16)
 
 
 @pytest.mark.slow
-@each_mixer
-def test_a_tangent_beside_the_real_kernels(narrow, make):
-    docs = segments(9, 4)[None]
-    mixer, p, x, dx = _small_problem(make, narrow, docs)
-    placed, context = {name: w.to(DEVICE, narrow) for name, w in p.items()}, context_of(docs.to(DEVICE))
-    got = torch.func.jvp(lambda x: layers.apply(mixer, placed, x, context), *((y.to(DEVICE, narrow),) for y in (x, dx)))
-    assert_near(got, torch.func.jvp(lambda x: by_token(p, x, docs), (x,), (dx,)), narrow)
+@pytest.mark.parametrize("name", WIDER)
+@pytest.mark.parametrize("compile", [True if GPU else "trace"])
+def test_the_real_kernels_under_jit_and_remat(kernels, name, compile):
+    check_on_kernels(name, lambda f: _with_gradients(layers.remat(f)), lambda f: parallel.jit(f, compile=compile))
 
 
 @pytest.mark.slow
-def test_the_real_kernels_on_a_mesh(narrow):
-    model = zoo.Model(Hybrid("mamba2", "delta_net"), layout="contiguous")
-    params, tokens = model.init(device=DEVICE), torch.randint(9, (1, 300 if GPU else 20), device=DEVICE)
+@pytest.mark.parametrize("name", WIDER)
+def test_a_tangent_beside_the_real_kernels(kernels, name):
+    check_on_kernels(name, lambda f: lambda p, x, dx: torch.func.jvp(lambda x: f(p, x), (x,), (dx,)))
 
-    def gradients(dtype, mesh):
+
+class _Wider(Hybrid):
+    def __init__(self):
+        super().__init__()
+        self.embed = layers.Embedding(9, 32, std=0.3)
+        self.mixers = torch.nn.ModuleList(make() for make in WIDER.values())
+
+
+@pytest.mark.slow
+def test_the_real_kernels_on_a_mesh(kernels):
+    model, tokens = zoo.Model(_Wider(), layout="contiguous"), torch.randint(9, (1, 300 if GPU else 20))
+    params = model.init(dtype=torch.bfloat16)
+
+    def gradients(device, dtype, mesh):
         def loss(params):
-            return zoo.token_losses(model, params, zoo.Batch.from_tokens(tokens), mesh).sum()
+            return zoo.token_losses(model, params, zoo.Batch.from_tokens(tokens.to(device)), mesh).sum()
 
-        return torch.func.grad(loss)({name: w.to(narrow).to(dtype) for name, w in params.items()})
+        return torch.func.grad(loss)({name: w.to(device, dtype) for name, w in params.items()})
 
-    assert_near(gradients(narrow, Mesh.simulated(seq=2)), gradients(torch.float64, None), narrow)
+    assert_near(gradients(DEVICE, torch.bfloat16, Mesh.simulated(seq=2)), gradients("cpu", torch.float64, None))
 
 
 @pytest.mark.parametrize(

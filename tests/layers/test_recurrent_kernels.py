@@ -1,6 +1,6 @@
 """The recurrences' kernels, against a loop over tokens in float64. Without a GPU, Triton's interpreter runs them.
 
-The interpreter has no bfloat16. There float32 checks the arithmetic, and float16 the rounding.
+There most cases are in float32, which a GPU's kernels do not take, since it shows smaller faults.
 """
 
 import os
@@ -15,18 +15,20 @@ pytest.importorskip("triton")
 
 from layers._recurrent import triton_kernels
 from tests.layers import recurrence
+from tests.layers.interpreter import teach_bfloat16
 
 GPU = torch.cuda.is_available()
-DEVICE, DTYPE, NARROW = ("cuda", torch.bfloat16, torch.bfloat16) if GPU else ("cpu", torch.float32, torch.float16)
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 SMALL = 1, 1, 16, 16  # key heads, heads, keys, values
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 each_kind = pytest.mark.parametrize("erases", [True, False], ids=["delta", "ssd"])
 
 
 @pytest.fixture(autouse=True)
-def _unwritten_memory_is_nan(monkeypatch):
+def _with_bfloat16_and_nan_in_unwritten_memory(monkeypatch):
     new_empty = torch.Tensor.new_empty
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args: new_empty(*args).fill_(torch.nan))
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **more: new_empty(*args, **more).fill_(torch.nan))
+    teach_bfloat16(monkeypatch)
 
 
 def starts_at(length, *rows):
@@ -98,8 +100,8 @@ def test_beta_may_be_0_or_1():
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", {NARROW, torch.float16}, ids=str)
-@pytest.mark.quick("torch.float16-delta")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.quick("torch.bfloat16-delta")
 def test_rounding(erases, dtype):
     check(recurrence.problem(starts_at(100, []), (1, 1, 32, 32), dtype, erases))
 
@@ -107,12 +109,14 @@ def test_rounding(erases, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("beta", [0.02, 0.5, 1.0])
 def test_rounding_does_not_add_up_over_a_long_run_of_one_token(beta):
-    starts, initial, k, v, log_decay, betas, q, *_ = recurrence.problem(starts_at(2048, []), SMALL, NARROW, rate=0)
+    starts, initial, k, v, log_decay, betas, q, *_ = recurrence.problem(
+        starts_at(2048, []), SMALL, torch.bfloat16, rate=0
+    )
     inputs = initial, *(x[:, :1].expand(x.shape) for x in (k, v, log_decay, betas.fill_(beta), q))
     final, y = triton_kernels.forward(starts, *inputs)
     wanted = recurrence.forward(starts, *(x.double() for x in inputs))
     errors = recurrence.errors({"final": final, "y": y[:, -64:]}, {"final": wanted[0], "y": wanted[1][:, -64:]})
-    assert max(errors.values()) < most(NARROW), errors
+    assert max(errors.values()) < most(torch.bfloat16), errors
 
 
 @each_kind
@@ -144,8 +148,10 @@ def test_any_strides(erases, layout):
 @pytest.mark.slow
 @each_kind
 def test_tokens_more_than_2_to_the_31_apart(erases):
-    arguments = recurrence.problem(starts_at(131, []), SMALL, NARROW, erases)
-    memory = torch.empty(1, 131, 1, 1 << 24, dtype=NARROW, device=DEVICE)  # a CPU maps only the pages that are used
+    arguments = recurrence.problem(starts_at(131, []), SMALL, torch.bfloat16, erases)
+    memory = torch.empty(
+        1, 131, 1, 1 << 24, dtype=torch.bfloat16, device=DEVICE
+    )  # a CPU maps only the pages that are used
     for n, at in enumerate((2, 3, 6, 8)):
         arguments[at] = memory[..., 16 * n : 16 * n + 16].copy_(arguments[at])
     check(arguments)
@@ -203,6 +209,6 @@ def _check_the_end(arguments, results, tokens):
 @pytest.mark.slow
 def test_they_compile_and_fit_shared_memory(shape, capability):
     script, (erases, sizes) = Path(__file__).parents[2] / "benchmarks" / "mixer_tiles.py", PUBLISHED[shape]
-    flags = "--resources", capability, "--mixer", "GatedDeltaNet" if erases else "Mamba2", "--sizes", *sizes
+    flags = "--in-use", "--resources", capability, "--mixer", "GatedDeltaNet" if erases else "Mamba2", "--sizes", *sizes
     env = os.environ | {"TRITON_INTERPRET": "0"}
     subprocess.run([sys.executable, script, *map(str, flags)], env=env, check=True, timeout=500)

@@ -1,6 +1,9 @@
 """The gradients of q and k, and on the way the parts of the decays'.
 
 A program goes through all SHARE heads that use its q and k, so their gradients are never stored for each head.
+
+In these loops, a tile that goes into a product is used for nothing else. On Hopper, Triton (3.6 to 3.9) would give it
+one buffer too few, and load the next tile over it while the product still runs.
 """
 
 import triton
@@ -9,6 +12,8 @@ import triton.language as tl
 from layers._recurrent.triton_kernels.gates import BETA, FROM_START, TO_END, between, gate, over_chunk
 from layers._recurrent.triton_kernels.tiles import (
     CHUNK,
+    diagonal,
+    identity_for,
     line,
     load_state,
     load_tokens,
@@ -32,7 +37,7 @@ def pair_gradients(
     """
     chunk, key_head, _ = program(HEADS // SHARE, 1)
     token, left = tokens_of(chunk, length)
-    i = tl.arange(0, CHUNK)
+    i, identity = tl.arange(0, CHUNK), identity_for(DOut)
     earlier = i[None, :] < i[:, None]
     pairs, d_pairs = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for key in range(0, KEYS, KEY_BLOCK):
@@ -48,9 +53,10 @@ def pair_gradients(
             d_out = load_tokens(DOut, DOUT_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)
             d = tl.dot(d_out, tl.trans(load_tokens(Z, Z_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)), d)
             if DV is not None:
-                store_tokens(DV, d_out * gate(Gates, slot, BETA)[:, None], HEADS, token, left, head, value, VALUES)
+                dv = tl.dot(identity, d_out) * gate(Gates, slot, BETA)[:, None]
+                store_tokens(DV, dv, HEADS, token, left, head, value, VALUES)
         if DV is not None:
-            d_beta = tl.sum(tl.where(i[None, :] == i[:, None], d, 0.0), 1)
+            d_beta = tl.sum(tl.where(diagonal(CHUNK), d, 0.0), 1)
             tl.store(DBeta + (token + i) * HEADS + head, d_beta, i < left)
             d = tl.where(earlier, d * -gate(Gates, slot, BETA)[:, None], 0.0)
         d *= between(Gates, slot, False)
@@ -92,7 +98,7 @@ def state_gradients(
         head = key_head * SHARE + n
         slot = chunk * HEADS + head
         reading, writing = tl.zeros([CHUNK, KEY_BLOCK], tl.float32), tl.zeros([CHUNK, KEY_BLOCK], tl.float32)
-        d_kept = tl.zeros([VALUE_BLOCK], tl.float32)
+        both = tl.zeros([KEY_BLOCK, KEY_BLOCK], tl.float32)  # its trace is the gradient of `over_chunk`
         for value in range(0, VALUES, VALUE_BLOCK):
             state = load_state(States, slot, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)
             if DOut is not None:
@@ -102,7 +108,7 @@ def state_gradients(
                 d_state = load_state(DStates, slot, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)
                 z = load_tokens(Z, Z_STRIDE, token, left, head, value, VALUES, VALUE_BLOCK)
                 writing = tl.dot(z, d_state, writing)
-                d_kept += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+                both = tl.dot(tl.trans(state), d_state, both)
         d_total = tl.zeros([CHUNK], tl.float32)
         if DOut is not None:
             reading *= ((1.0 if Z is None else -1.0) * gate(Gates, slot, FROM_START))[:, None]
@@ -115,6 +121,7 @@ def state_gradients(
             writing *= scale[:, None]
             dx += writing
             tl.store(line(DEnds, slot * PARTS + part), tl.sum(writing * x, 1))
-            d_total += tl.where(tl.arange(0, CHUNK) == CHUNK - 1, tl.sum(d_kept) * over_chunk(Gates, slot), 0.0)
+            trace = tl.sum(tl.sum(tl.where(diagonal(KEY_BLOCK), both, 0.0), 1))
+            d_total += tl.where(tl.arange(0, CHUNK) == CHUNK - 1, trace * over_chunk(Gates, slot), 0.0)
         tl.store(line(DTotals, slot * TOTALS + PART + part), d_total)
     store_tokens(DX, dx, HEADS // SHARE, token, left, key_head, key, KEYS)

@@ -10,6 +10,7 @@ import triton.language as tl
 from layers._recurrent.triton_kernels.gates import BETA, FROM_START, TO_END, gate, over_chunk
 from layers._recurrent.triton_kernels.tiles import (
     CHUNK,
+    identity_for,
     load_state,
     load_tokens,
     program,
@@ -37,9 +38,9 @@ def pass_states(
     READ: tl.constexpr = TO_END if REVERSE else FROM_START
     WRITE: tl.constexpr = FROM_START if REVERSE else TO_END
     SIGN: tl.constexpr = -1.0 if REVERSE else 1.0
-    chunks, i = tl.cdiv(length, CHUNK), tl.arange(0, CHUNK)
+    chunks = tl.cdiv(length, CHUNK)
     # V is transposed by a product with this. Triton would otherwise load it through registers, and wait for it.
-    identity = tl.where(i[:, None] == i[None, :], 1.0, 0.0).to(States.dtype.element_ty)
+    identity = identity_for(States)
     state = load_state(Initial, row * HEADS + head, value, key, VALUES, KEYS, VALUE_BLOCK, KEY_BLOCK)
     for step in tl.range(chunks, num_stages=STAGES):  # named here, the stages serve the gates too
         n = chunks - 1 - step if REVERSE else step

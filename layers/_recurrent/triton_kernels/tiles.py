@@ -72,6 +72,18 @@ def store_state(States, x, slot, value, key, VALUES: tl.constexpr, KEYS: tl.cons
 
 
 @triton.jit
+def diagonal(SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    return i[:, None] == i[None, :]
+
+
+@triton.jit
+def identity_for(X):
+    """[CHUNK, CHUNK] in X's dtype. A product with it brings a tile from shared memory into registers, exactly."""
+    return tl.where(diagonal(CHUNK), 1.0, 0.0).to(X.dtype.element_ty)
+
+
+@triton.jit
 def square(Squares, slot):
     """Pointers to a number for each pair of a chunk's tokens."""
     i = tl.arange(0, CHUNK)
