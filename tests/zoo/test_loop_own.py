@@ -1,7 +1,9 @@
 """zoo.train with a step and callbacks of the user's own, its learning rates, and its best checkpoint."""
 
 import shutil
+import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -74,6 +76,8 @@ def test_a_step_written_from_nothing_resumes_and_follows_torch(tmp_path):
         (lambda s, b: (s, {"loss": 1.0, "note": "x"}), {}, "'note' is str"),
         (lambda s, b: (s, {"loss": 1.0, "seconds": 1}), {}, "records 'seconds' itself"),
         (lambda s, b: (s.replace(step=s.step + 2), {"loss": 1.0}), {}, "After 1 batch state.step is 2"),
+        (lambda s, b: (s.replace(step=1), {"loss": 1.0}), {}, "must stay an int64 tensor"),
+        (lambda s, b: (s, {"loss": 1.0, "z": torch.tensor(1j)}), {}, "'z' is torch.complex64"),
         (lambda s, b: (s, {"loss": float("nan")}), {}, "5 steps in a row"),
         (descend, {"held_out": [1]}, "Pass evaluate="),
         (descend, {"held_out": [1], "evaluate": lambda s, b: None}, "evaluate must return"),
@@ -81,11 +85,24 @@ def test_a_step_written_from_nothing_resumes_and_follows_torch(tmp_path):
         (descend, {"keep_best": True}, "keep_best needs held_out"),
         (descend, {"keep_best": True, "held_out": [1], "evaluate": print}, "keep_best needs a folder"),
         (descend, {"callbacks": print}, "a list of functions"),
+        (descend, {"callbacks": [lambda s, m: s.replace(params={})]}, "returned a new state"),
     ],
 )
 def test_misuse_is_named(step, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         zoo.train(step, *line_fit(), **options)
+
+
+@pytest.mark.parametrize("kind", [str, int, lambda n: {"x": np.full(2, n), "other": object()}])
+def test_a_resume_notices_other_batches_that_are_no_tensors(kind, tmp_path):
+    def go(numbers, **options):
+        return zoo.train(lambda s, b: (s, {"loss": 1}), line_fit()[0], map(kind, numbers), out=tmp_path, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        go(range(4), callbacks=[lambda state, _: 1 / (2 - int(state.step))])
+    with pytest.raises(InputError, match="step 3 had another batch"):
+        go(range(1, 5))
+    assert int(go(range(4)).step) == 4
 
 
 @pytest.mark.parametrize("behind", [0, 1], ids=["as on a CPU", "as on a GPU"])
@@ -105,9 +122,10 @@ def test_callbacks_get_each_state_with_its_own_metrics(behind, tmp_path, monkeyp
     assert [each[0] for each in seen if each[3]] == [2, 4, 5]
 
 
-def test_the_run_is_saved_before_a_callbacks_error_is_raised(tmp_path):
-    with pytest.raises(ZeroDivisionError, match="checkpoint is of step 3"):
-        train(steps=6, out=tmp_path, callbacks=[lambda state, _: 1 / (3 - int(state.step))])
+@pytest.mark.parametrize(("stop", "error"), [(lambda: 1 / 0, ZeroDivisionError), (sys.exit, SystemExit)])
+def test_the_run_is_saved_before_a_callbacks_error_is_raised(stop, error, tmp_path):
+    with pytest.raises(error, match="checkpoint is of step 3"):
+        train(steps=6, out=tmp_path, callbacks=[lambda state, _: state.step == 3 and stop()])
     assert column(tmp_path, "step") == [1, 2, 3]
     assert_same(train(steps=6, out=tmp_path), train(steps=6))
 
@@ -157,6 +175,14 @@ def test_a_losss_own_metrics_on_held_out_data(tmp_path):
     (line,) = metrics(tmp_path)
     assert line["held_out_even"] == line["held_out_even_before"] == pytest.approx((targets % 2 == 0).double().mean())
     assert line["lr"] == 7 and "held_out_by_row" not in line and "held_out_count" not in line
+
+
+def test_a_metric_cannot_take_the_place_of_the_first_held_out_loss(tmp_path, capsys):
+    options = {"held_out": [1], "evaluate": lambda s, b: (1.0, {"loss_before": 9.0}), "keep_best": True}
+    with pytest.warns(UserWarning, match="'loss_before' is left out"):
+        zoo.train(descend, *line_fit(), steps=2, out=tmp_path, **options)
+    assert column(tmp_path, "held_out_loss_before") == [1, None]
+    assert "measured only after the last step" in capsys.readouterr().err
 
 
 HELD_OUT = [9.0, 5.0, 2.0, float("nan"), 3.0, 2.0, 4.0, 1.0, 6.0]  # by step
