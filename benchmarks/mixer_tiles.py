@@ -5,8 +5,10 @@
     TRITON_INTERPRET=1 python benchmarks/mixer_tiles.py --sizes 1 1 16 16 --tokens 9 --kernel read    # a trial on a CPU
 
 A variant is checked against a loop in float64, in a process of its own, since a miscompiled one can end it. Meanwhile
-the other kernels have two warps, and so none of Hopper's own products. A time is that of all the kernel's launches in a
-forward and a backward pass. The fastest belong in layers/_recurrent/triton_kernels/tuning.py.
+the other kernels have the tiles in use, or if those are wrong, two warps and so none of Hopper's own products. A time
+is that of all the kernel's launches in a forward and a backward pass.
+
+The fastest belong in layers/_recurrent/triton_kernels/tuning.py.
 """
 
 import argparse
@@ -79,17 +81,17 @@ def fault(got, wanted):
     return f"{name} is wrong by {error:.0e}" if error > 2 * torch.finfo(DTYPE).eps else None
 
 
-def check(mixer, sizes, tokens, changes):
+def check(mixer, sizes, tokens, tilings):
     signal.alarm(200)
     arguments = problem(mixer, sizes, min(tokens, 200))
-    return fault(run(arguments, CAUTIOUS | changes), recurrence.exact(arguments))
+    return fault(run(arguments, tilings), recurrence.exact(arguments))
 
 
 def chosen(sizes):
     return tuning.choose(torch.device(DEVICE, 0), sizes[2])
 
 
-def timed(arguments, wanted, name, tiling):
+def timed(arguments, wanted, others, name, tiling):
     """Milliseconds, or a fault that shows only when programs fill the GPU."""
     times = []
 
@@ -98,16 +100,16 @@ def timed(arguments, wanted, name, tiling):
         if each == name:
             times.append(0.0 if INTERPRETED else triton.testing.do_bench(start, 2, 15, return_mode="median"))
 
-    return fault(run(arguments, CAUTIOUS | {name: tiling}, around), wanted) or sum(times)
+    return fault(run(arguments, others | {name: tiling}, around), wanted) or sum(times)
 
 
-def time_all(mixer, sizes, tokens, variants):
+def time_all(mixer, sizes, tokens, others, variants):
     signal.alarm(200)
     arguments = problem(mixer, sizes, tokens)
-    wanted, results = {name: x.float() for name, x in run(arguments, CAUTIOUS).items()}, {}
+    wanted, results = {name: x.float() for name, x in run(arguments, others).items()}, {}
     for variant in variants:
         try:
-            results[variant] = timed(arguments, wanted, *variant)
+            results[variant] = timed(arguments, wanted, others, *variant)
         except RuntimeError as error:  # the GPU is lost to this process
             return results | {variant: describe(error)}
     return results
@@ -140,14 +142,18 @@ def variants_of(mixer, sizes, now, flags):
 
 def tune(mixer, sizes, flags):
     now, case = chosen(sizes), (mixer, sizes, flags.tokens)
-    if wrong := apart(check, *case, {}):
-        sys.exit(f"{mixer} fails even with two warps: {wrong}")
+    others = now
+    if wrong := apart(check, *case, now):
+        print(f"The tiles in use fail: {wrong}\n", flush=True)
+        if wrong := apart(check, *case, others := CAUTIOUS):
+            print(f"So do two warps: {wrong}")
+            return False
     variants = variants_of(mixer, sizes, now, flags)
     with ThreadPoolExecutor(flags.workers) as pool:
-        faults = pool.map(lambda variant: apart(check, *case, dict([variant])), variants)
+        faults = pool.map(lambda variant: apart(check, *case, others | dict([variant])), variants)
         results = {variant: wrong for variant, wrong in zip(variants, faults, strict=True) if wrong}
     while left := [variant for variant in variants if variant not in results]:
-        times = apart(time_all, *case, left)
+        times = apart(time_all, *case, others, left)
         results |= dict.fromkeys(left, times) if isinstance(times, str) else times
     best = {}
     print("| kernel | keys, values, warps, stages, registers | ms |\n|---|---|---|")
@@ -161,7 +167,9 @@ def tune(mixer, sizes, flags):
         print(f"| {name} | {tuple(tiling)}{' in use' * (tiling == now[name])} | {result} |")
     print(f"\nThe fastest take {sum(ms for ms, _ in best.values()):.2f} ms together:")
     print("\n".join(f'    "{name}": Tiling{tuple(tiling)},' for name, (_, tiling) in best.items()))
-    return not any(isinstance(results[name, tiling], str) for name, tiling in variants if tiling == now[name])
+    return others is now and not any(
+        isinstance(results[name, tiling], str) for name, tiling in variants if tiling == now[name]
+    )
 
 
 def assembled(kernel, capability):

@@ -4,6 +4,8 @@ Each takes (config, device) and gives `run(batch, case)`, which takes one step a
 """
 
 import functools
+import importlib
+import json
 import math
 
 import torch
@@ -11,11 +13,16 @@ import torch
 LR = 1e-4
 
 
-def _model(config, device, compiled):
-    """Llama, or Qwen3 if queries and keys have norms."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _shape(config):
+    """The config's own family. If it names none, Llama, or Qwen3 if queries and keys have norms."""
+    from transformers import AutoConfig
 
-    shape = AutoConfig.for_model(
+    from zoo._pretrained.config_file import write_config
+
+    if config.family != "llama":
+        keys = json.loads(write_config(config, torch.float32, None)["config.json"])
+        return AutoConfig.for_model(**keys | {"use_cache": False})
+    return AutoConfig.for_model(
         "qwen3" if config.qk_norm else "llama",
         vocab_size=config.vocab_size,
         hidden_size=config.dim,
@@ -28,8 +35,38 @@ def _model(config, device, compiled):
         tie_word_embeddings=config.tie_embeddings,
         use_cache=False,
     )
+
+
+def _grouped_products_in_bfloat16():
+    """transformers takes them in the weights' dtype, even under autocast, and float32 would be far slower."""
+    from transformers.integrations import moe
+
+    product = moe._grouped_mm
+    moe._grouped_mm = lambda x, weight, offs: product(x.bfloat16(), weight.bfloat16(), offs)
+
+
+def _convolution_of_fla():
+    """It stands in for the package causal-conv1d, which must be built for each version of torch."""
+    from fla.modules.causal_conv1d import causal_conv1d
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    @torch.compiler.disable
+    def convolved(x, weight, bias=None, activation=None, **_):
+        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+
+    modeling_qwen3_5.causal_conv1d_fn = convolved
+
+
+def _model(config, device, compiled):
+    from transformers import AutoModelForCausalLM
+
+    if device == "cuda" and config.mixers != ("attention",):
+        importlib.import_module("fla.ops.gated_delta_rule")  # without it, transformers would go on, slowly
+    if config.experts:
+        _grouped_products_in_bfloat16()
+    options = {"experts_implementation": "grouped_mm"} if config.experts else {}
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(shape).train()
+        model = AutoModelForCausalLM.from_config(_shape(config), **options).train()
     for block in model.model.layers if compiled else ():
         block.compile(dynamic=False)
     return model
@@ -87,11 +124,24 @@ def liger_head(weight, hidden, targets, chunk=None):
     return liger_fused_linear_cross_entropy(hidden, weight, targets, chunk_mem_const=budget)
 
 
-def flash(config, device, head):
+def sdpa(config, device, head):
+    """As `flash`, with torch's own attention. It takes dense rows only."""
+    model = _model(config, device, compiled=True)
+
+    def loss_of(batch, case):
+        hidden = model.model(batch.tokens).last_hidden_state
+        return head(model.lm_head.weight.bfloat16(), hidden.flatten(0, 1).bfloat16(), batch.targets.flatten())
+
+    return _training(model, device, loss_of)
+
+
+def flash(config, device, head, fla_conv=False):
     """transformers with compiled blocks and FlashAttention-4. `head(weight, hidden, targets)` gives the loss."""
     import train_flash
     from transformers import AttentionInterface
 
+    if fla_conv:
+        _convolution_of_fla()
     AttentionInterface.register("fa4", train_flash.attention)
     model, known = _model(config, device, compiled=True), {}
     model.config._attn_implementation = "fa4"

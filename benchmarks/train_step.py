@@ -6,10 +6,12 @@
 A GPU trains with float32 weights and optimizer state, bfloat16 products, clipping and AdamW, and a CPU in float32. Each
 system has a process of its own for each model, and on a CPU for each case. A shared CPU's speed drifts, so there the
 systems take turns, one step each. The peers with "fa4" need `pip install flash-attn-4`. "fa4+tuned" is "fa4+liger" with
-the loss in chunks of 8,192 tokens.
+the loss in chunks of 8,192 tokens. In the case "hybrid" the peers need `pip install fla-core` for their delta rule, and
+"+conv" takes its convolution too. In "experts" they use grouped products in bfloat16.
 
 Utilisation is tokens/s × (6 × parameters + 12 × layers × heads × d × mean keys seen) ÷ 989 TFLOP/s, the dense bfloat16
-peak of an H100 or H200. Recomputation does not count, nor does an embedding that is only looked up.
+peak of an H100 or H200. Recomputation does not count, nor does an embedding that is only looked up, an idle expert or a
+recurrence.
 """
 
 import argparse
@@ -33,10 +35,16 @@ import train_peers
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import layers
 import zoo
+from zoo._pretrained import config_file
 
 PEAK_FLOPS = 989e12
 GIB = 1 << 30
 WAITING = "waiting for a turn"
+
+
+def published(model_type, **keys):
+    return config_file._parse({"model_type": model_type, "tie_word_embeddings": False} | keys, model_type)
+
 
 MODELS = {
     "SmolLM2-135M": zoo.preset("135m"),
@@ -45,6 +53,15 @@ MODELS = {
     "Qwen3-0.6B": zoo.preset(
         "1b", vocab_size=151936, dim=1024, layers=28, heads=16, head_dim=128, mlp_dim=3072, qk_norm="head",
         rope=layers.Rope(theta=1e6),
+    ),
+    "Qwen3.5-9B, 8 layers": published(
+        "qwen3_5_text", vocab_size=248320, hidden_size=4096, intermediate_size=12288, num_hidden_layers=8,
+        num_attention_heads=16, num_key_value_heads=4, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=32,
+    ),
+    "Qwen3-30B-A3B, 3 layers": published(
+        "qwen3_moe", vocab_size=151936, hidden_size=2048, num_hidden_layers=3, num_attention_heads=32,
+        num_key_value_heads=4, head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
+        norm_topk_prob=True,
     ),
 }  # fmt: skip
 
@@ -63,6 +80,7 @@ class Case(NamedTuple):
 
 
 BEST = "funczoo", "fa4", "fa4+liger", "fa4+tuned", "compiled"
+TUNED = "funczoo", "fa4+tuned"
 CASES = {
     "cuda": {
         "short": Case("Llama-3.2-1B", 8, 4096, False, (*BEST, "float8", "liger", "compiled+liger", "jax"), 56),
@@ -74,6 +92,8 @@ CASES = {
         "8b-dense": Case("Llama-8B, 4 layers", 1, 32768, False, BEST, 72),
         "qwen-dense": Case("Qwen3-0.6B", 1, 32768, False, BEST, 72),
         "qwen-packed": Case("Qwen3-0.6B", 1, 32768, True, BEST, 72),
+        "hybrid": Case("Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True),
+        "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
     },
     "cpu": {
         "dense": Case("SmolLM2-135M", 1, 2048, False, ("funczoo", "eager", "compiled")),
@@ -111,6 +131,7 @@ def funczoo(config, device, precision=None):
 
 
 OURS = {"funczoo": funczoo, "float8": functools.partial(funczoo, precision="float8")}
+TUNED_HEAD = functools.partial(train_peers.liger_head, chunk=8192)
 SYSTEMS = OURS | {
     "eager": functools.partial(train_peers.transformers, compiled=False),
     "compiled": functools.partial(train_peers.transformers, compiled=True),
@@ -118,7 +139,9 @@ SYSTEMS = OURS | {
     "compiled+liger": functools.partial(train_peers.transformers, compiled=True, liger=True),
     "fa4": functools.partial(train_peers.flash, head=train_peers.compiled_head),
     "fa4+liger": functools.partial(train_peers.flash, head=train_peers.liger_head),
-    "fa4+tuned": functools.partial(train_peers.flash, head=functools.partial(train_peers.liger_head, chunk=8192)),
+    "fa4+tuned": functools.partial(train_peers.flash, head=TUNED_HEAD),
+    "fa4+tuned+conv": functools.partial(train_peers.flash, head=TUNED_HEAD, fla_conv=True),
+    "sdpa+tuned": functools.partial(train_peers.sdpa, head=TUNED_HEAD),
     "jax": train_peers.jax,
 }
 
@@ -160,17 +183,25 @@ def time_case(run, batch, case, flags):
     return result | {"remat": getattr(run, "remat", "full" if case.peers_recompute else "none")}
 
 
+def active_parameters(config):
+    """Those that each token is multiplied by."""
+    shapes = zoo.Model(config).shapes.values()
+    routed = sum(shape.numel() for shape in shapes if len(shape) == 3 and shape[0] == config.experts)
+    idle = routed - routed * config.active_experts // config.experts if routed else 0
+    return sum(shape.numel() for shape in shapes) - idle - (not config.tie_embeddings) * config.vocab_size * config.dim
+
+
 def measure(flags):
     """One system's cases, as JSON lines. They have one model."""
     config = MODELS[CASES[flags.device][flags.cases[0]].model]
-    size = sum(shape.numel() for shape in zoo.Model(config).shapes.values())
-    size -= 0 if config.tie_embeddings else config.vocab_size * config.dim
+    size = active_parameters(config)
+    attending = sum(config.mixers[n % len(config.mixers)] == "attention" for n in range(config.layers))
     run = SYSTEMS[flags.only](config, flags.device)
     for name in flags.cases:
         case = CASES[flags.device][name]
         batch = make_batch(case, config.vocab_size)
         keys = batch.positions.double().mean().item() + 1
-        flops = 6 * size + 12 * config.layers * config.heads * config.head_dim * keys
+        flops = 6 * size + 12 * attending * config.heads * config.head_dim * keys
         batch = batch if flags.only == "jax" else batch.to(flags.device)
         result = time_case(run, batch, case, flags)
         print(json.dumps({"case": name, "utilisation": result["rate"] * flops / PEAK_FLOPS} | result), flush=True)

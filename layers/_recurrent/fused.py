@@ -16,9 +16,9 @@ from layers._recurrent.sizes import LONGEST_KEY
 
 @at_trace_time
 def _has_kernels(device: torch.device, dtype: torch.dtype, fits: bool) -> bool:
-    if device.type != "cuda":
-        return False
     narrow = dtype in (torch.bfloat16, torch.float16)
+    if device.type != "cuda":
+        return device.type == "meta" and narrow and fits  # a plan of memory in 16 bits is one for a GPU
     if narrow and fits and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8:
         return True
     warnings.warn(
