@@ -15,9 +15,10 @@ from layers._core.kernels import register_kernel
 from layers._recurrent.sizes import CHUNK, GATES
 
 
-def with_absent(inputs: Tensors, erases: bool, reads: bool) -> tuple[Any, ...]:
+def with_absent(inputs: Tensors, erases: bool, reads: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Any, Any]:
     """All six inputs, with None for those left out."""
-    return *inputs[:4], inputs[4] if erases else None, inputs[-1] if reads else None
+    initial, k, v, log_decay = inputs[:4]
+    return initial, k, v, log_decay, inputs[4] if erases else None, inputs[-1] if reads else None
 
 
 def _forward(starts: Tensor, inputs: Tensors, erases: bool, reads: bool) -> list[Tensor]:

@@ -87,7 +87,8 @@ class _Chunks:
         """The state before each chunk, the final one, and Z."""
         if self.erases:
             return self._pass("erase", initial, v, None, k, reverse=False)
-        return *self._pass("add", initial, v, k, None, reverse=False)[:2], v
+        before, final, _ = self._pass("add", initial, v, k, None, reverse=False)
+        return before, final, v
 
     def states_back(self, d_final: Tensor, q: Maybe, k: Tensor, dy: Maybe) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the state after each chunk, of the initial one, and of β Z."""
