@@ -33,7 +33,8 @@ def problem(starts, sizes, dtype, erases=True, reads=True, rate=0.05):
     (rows, length), (key_heads, heads, keys, values) = starts.shape, sizes
 
     def randn(*shape):
-        return torch.randn(rows, *shape, device=starts.device)
+        """A small problem has the same numbers on any device."""
+        return torch.randn(rows, *shape, device="cpu" if length < 1000 else starts.device).to(starts.device)
 
     q, k = (F.normalize(randn(length, key_heads, keys) + 0.7, dim=-1).to(dtype) for _ in range(2))
     v, dy = (randn(length, heads, values).to(dtype) for _ in range(2))
@@ -49,9 +50,21 @@ def results(kernels, arguments):
 
 
 def exact(arguments):
-    wide = [arguments[0], *(x if x is None else x.double() for x in arguments[1:])]
-    found = *forward(*wide[:7]), *backward(*wide)
-    return {name: x for name, x in zip(RESULTS, found, strict=True) if x is not None}
+    """A few tokens at a time, since autograd keeps several states for each."""
+    starts, state, *per_token, d_state, dy = (
+        x if x is None or x.dtype == torch.bool else x.double() for x in arguments
+    )
+    pieces, ys, gradients = [], [], []
+    for first in range(0, starts.shape[1], 16):
+        own, *inputs, d = (x if x is None else x[:, first : first + 16] for x in (starts, *per_token, dy))
+        pieces.append((own, state, *inputs, d))
+        state, y = forward(own, state, *inputs)
+        ys.append(y)
+    for *inputs, d in reversed(pieces):
+        d_state, *each = backward(*inputs, d_state, d)
+        gradients.insert(0, each)
+    y, *rest = (None if xs[0] is None else torch.cat(xs, 1) for xs in (ys, *zip(*gradients, strict=True)))
+    return {name: x for name, x in zip(RESULTS, (state, y, d_state, *rest), strict=True) if x is not None}
 
 
 def errors(got, wanted):

@@ -151,7 +151,7 @@ def test_a_mixer_on_the_real_kernels(kernels, name, autocast):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WIDER)
-@pytest.mark.parametrize("compile", [True if GPU else "trace"])
+@pytest.mark.parametrize("compile", [True, "trace"])
 def test_the_real_kernels_under_jit_and_remat(kernels, name, compile):
     check_on_kernels(name, lambda f: _with_gradients(layers.remat(f)), lambda f: parallel.jit(f, compile=compile))
 

@@ -55,7 +55,7 @@ def test_any_length(erases, length):
 
 
 @each_kind
-@pytest.mark.parametrize("sizes", [(2, 4, 5, 3), (1, 2, 72, 67), (1, 3, 200, 130), (1, 1, 1, 1)], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 4, 5, 3), (1, 2, 72, 67), (1, 3, 200, 130), (1, 1, 9, 1)], ids=str)
 @pytest.mark.quick("(1, 2, 72, 67)-delta")
 def test_any_widths(erases, sizes):
     check(recurrence.problem(starts_at(70 if GPU else 9, [], [3]), sizes, DTYPE, erases))
@@ -91,6 +91,13 @@ def test_any_decay(erases, rate):
     errors = recurrence.errors(got, wanted)
     # Sums of logarithms reach 2¹⁰ in float32, and their differences lose as much.
     assert max(errors.values()) < max(most(DTYPE), 2**10 * torch.finfo(torch.float32).eps), errors
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="bfloat16 is too coarse for it")
+def test_a_state_of_one_number():
+    """All keys are then parallel, so d_initial is what is left of terms that cancel, one for each token."""
+    check(recurrence.problem(starts_at(9, [], [3]), (1, 1, 1, 1), DTYPE))
 
 
 def test_beta_may_be_0_or_1():
