@@ -10,7 +10,7 @@ import math
 
 import torch
 
-LR = 1e-4
+LR, RANK = 1e-4, 16
 
 
 def _shape(config):
@@ -57,7 +57,7 @@ def _convolution_of_fla():
     modeling_qwen3_5.causal_conv1d_fn = convolved
 
 
-def _model(config, device, compiled):
+def _model(config, device, compiled, lora=False):
     from transformers import AutoModelForCausalLM
 
     if device == "cuda" and config.mixers != ("attention",):
@@ -66,14 +66,19 @@ def _model(config, device, compiled):
         _grouped_products_in_bfloat16()
     options = {"experts_implementation": "grouped_mm"} if config.experts else {}
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(_shape(config), **options).train()
+        dtype = torch.bfloat16 if lora else torch.float32
+        model = AutoModelForCausalLM.from_config(_shape(config), dtype=dtype, **options).train()
+    if lora:
+        import peft
+
+        peft.get_peft_model(model, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
     for block in model.model.layers if compiled else ():
         block.compile(dynamic=False)
     return model
 
 
 def _training(model, device, loss_of):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=LR, fused=True)
 
     def run(batch, case):
         if case.peers_recompute != model.is_gradient_checkpointing:
@@ -135,7 +140,7 @@ def sdpa(config, device, head):
     return _training(model, device, loss_of)
 
 
-def flash(config, device, head, fla_conv=False):
+def flash(config, device, head, fla_conv=False, lora=False):
     """transformers with compiled blocks and FlashAttention-4. `head(weight, hidden, targets)` gives the loss."""
     import train_flash
     from transformers import AttentionInterface
@@ -143,7 +148,7 @@ def flash(config, device, head, fla_conv=False):
     if fla_conv:
         _convolution_of_fla()
     AttentionInterface.register("fa4", train_flash.attention)
-    model, known = _model(config, device, compiled=True), {}
+    model, known = _model(config, device, compiled=True, lora=lora), {}
     model.config._attn_implementation = "fa4"
 
     def loss_of(batch, case):

@@ -9,9 +9,12 @@ systems take turns, one step each. The peers with "fa4" need `pip install flash-
 the loss in chunks of 8,192 tokens. In the case "hybrid" the peers need `pip install fla-core` for their delta rule, and
 "+conv" takes its convolution too. In "experts" they use grouped products in bfloat16.
 
+The cases of the whole 8B shape have bfloat16 weights. "lean" trains all of them with 8-bit moments, which "lean+host"
+offloads. "lora" and "peft" train adapters of rank 16 on the blocks, and "lora+nf4" needs `pip install bitsandbytes`.
+
 Utilisation is tokens/s × (6 × parameters + 12 × layers × heads × d × mean keys seen) ÷ 989 TFLOP/s, the dense bfloat16
 peak of an H100 or H200. Recomputation does not count, nor does an embedding that is only looked up, an idle expert or a
-recurrence.
+recurrence. Frozen parameters count 4 times in place of 6.
 """
 
 import argparse
@@ -35,6 +38,7 @@ import train_peers
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import layers
 import zoo
+from zoo._models.frozen import narrow_dtypes, stored_as
 from zoo._pretrained import config_file
 
 PEAK_FLOPS = 989e12
@@ -50,6 +54,7 @@ MODELS = {
     "SmolLM2-135M": zoo.preset("135m"),
     "Llama-3.2-1B": zoo.preset("1b"),
     "Llama-8B, 4 layers": zoo.preset("1b", dim=4096, layers=4, head_dim=128, mlp_dim=14336, tie_embeddings=False),
+    "Llama-8B": zoo.preset("1b", dim=4096, layers=32, head_dim=128, mlp_dim=14336, tie_embeddings=False),
     "Qwen3-0.6B": zoo.preset(
         "1b", vocab_size=151936, dim=1024, layers=28, heads=16, head_dim=128, mlp_dim=3072, qk_norm="head",
         rope=layers.Rope(theta=1e6),
@@ -94,6 +99,11 @@ CASES = {
         "qwen-packed": Case("Qwen3-0.6B", 1, 32768, True, BEST, 72),
         "hybrid": Case("Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True),
         "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
+        "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 72),
+        "8b-all-long": Case("Llama-8B", 1, 262144, True, ("lean+host",), 72),
+        "8b-lora": Case("Llama-8B", 1, 4096, False, ("lora", "peft"), 72),
+        "8b-lora-dense": Case("Llama-8B", 1, 32768, False, ("lora", "peft"), 72, True),
+        "8b-nf4": Case("Llama-8B", 1, 32768, False, ("lora+nf4",), 21),
     },
     "cpu": {
         "dense": Case("SmolLM2-135M", 1, 2048, False, ("funczoo", "eager", "compiled")),
@@ -115,8 +125,34 @@ def make_batch(case, vocab):
 def funczoo(config, device, precision=None):
     model = zoo.Model(config)
     optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(train_peers.LR))
-    state = zoo.TrainState.create(model.init(device=device), optimizer)
+    return stepping(model, optimizer, zoo.TrainState.create(model.init(device=device), optimizer), precision)
 
+
+def drawn_on(device, model, frozen_dtype="bfloat16"):
+    """`init` draws on the host, which takes long for 8B."""
+    dtypes = narrow_dtypes(model._module, model.shapes, frozen_dtype)
+    return {
+        name: stored_as(torch.randn(shape, device=device).mul_(model.config.init_std), dtypes[name])
+        if name in dtypes
+        else torch.ones(shape, device=device)
+        for name, shape in model.shapes.items()
+    }
+
+
+def lean(config, device, offload=False):
+    model, adamw = zoo.Model(config), zoo.optim.adamw(train_peers.LR, moment_dtype=torch.int8, offload=offload)
+    optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), adamw)
+    return stepping(model, optimizer, zoo.TrainState.create(drawn_on(device, model), optimizer))
+
+
+def lora(config, device, frozen_dtype="bfloat16"):
+    base = zoo.Model(config)
+    model, params = zoo.lora.add(base, drawn_on(device, base, frozen_dtype), rank=train_peers.RANK)
+    optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(train_peers.LR))
+    return stepping(model, optimizer, zoo.TrainState.create(params, optimizer, freeze=["*", "!*.lora_?"]))
+
+
+def stepping(model, optimizer, state, precision=None):
     @functools.cache
     def step(limit):
         return zoo.train_step(model, optimizer, precision=precision, remat="auto", memory_limit=limit, donate=True)
@@ -131,6 +167,8 @@ def funczoo(config, device, precision=None):
 
 
 OURS = {"funczoo": funczoo, "float8": functools.partial(funczoo, precision="float8")}
+OURS |= {"lean": lean, "lean+host": functools.partial(lean, offload=True)}
+OURS |= {"lora": lora, "lora+nf4": functools.partial(lora, frozen_dtype="nf4")}
 TUNED_HEAD = functools.partial(train_peers.liger_head, chunk=8192)
 SYSTEMS = OURS | {
     "eager": functools.partial(train_peers.transformers, compiled=False),
@@ -142,6 +180,7 @@ SYSTEMS = OURS | {
     "fa4+tuned": functools.partial(train_peers.flash, head=TUNED_HEAD),
     "fa4+tuned+conv": functools.partial(train_peers.flash, head=TUNED_HEAD, fla_conv=True),
     "sdpa+tuned": functools.partial(train_peers.sdpa, head=TUNED_HEAD),
+    "peft": functools.partial(train_peers.flash, head=TUNED_HEAD, lora=True),
     "jax": train_peers.jax,
 }
 
@@ -201,7 +240,9 @@ def measure(flags):
         case = CASES[flags.device][name]
         batch = make_batch(case, config.vocab_size)
         keys = batch.positions.double().mean().item() + 1
-        flops = 6 * size + 12 * attending * config.heads * config.head_dim * keys
+        flops = (
+            4 if flags.only.startswith(("lora", "peft")) else 6
+        ) * size + 12 * attending * config.heads * config.head_dim * keys
         batch = batch if flags.only == "jax" else batch.to(flags.device)
         result = time_case(run, batch, case, flags)
         print(json.dumps({"case": name, "utilisation": result["rate"] * flops / PEAK_FLOPS} | result), flush=True)
