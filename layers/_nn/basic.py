@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers._core.dtypes import at_least_float32
+from layers._core.torch.functorch import needs_gradient
 from layers._nn.nf4 import is_packed, packed_product
 from layers._nn.weights import weight
 
@@ -56,8 +57,16 @@ class Embedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Ids [...] -> [..., dim]."""
+        table: Tensor = self.weight
+        # torch's CPU kernel adds up the gradient in the table's dtype, and in bfloat16 a sum of ones stops at 256.
+        if (
+            table.is_cpu
+            and table.dtype.itemsize < 4
+            and (torch.compiler.is_dynamo_compiling() or needs_gradient(table))
+        ):
+            table = table.float()
         try:
-            return F.embedding(tokens, self.weight)
+            return F.embedding(tokens, table).to(self.weight.dtype)
         except IndexError:
             raise IndexError(
                 f"A token id is outside the vocabulary of {len(self.weight)}. Use the model's own tokenizer, and pad "

@@ -254,3 +254,13 @@ def test_an_eager_block_is_recomputed_as_the_context_says(remat, runs):
 def test_context_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_embedding_gets_the_whole_gradient_of_a_frequent_token(dtype):
+    def total(weight):
+        y = layers.apply(layers.Embedding(2, 1), {"weight": weight}, torch.zeros(4096, dtype=torch.int64))
+        assert y.dtype == dtype
+        return y.sum()
+
+    assert torch.func.grad(total)(torch.ones(2, 1, dtype=dtype)).tolist() == [[4096], [0]]

@@ -8,6 +8,8 @@ to nearest, an average that moves by a thousandth a step would never leave its c
 import torch
 from torch import Tensor
 
+from zoo.optim._bits import from_bits, to_bits
+
 BLOCK = 32
 _DROPPED = 19  # of float32's 23 bits of mantissa
 _BINADES = {torch.int8: 8, torch.uint8: 16}  # a square needs twice the range, and no sign
@@ -22,9 +24,9 @@ def fits_blocks(shape: torch.Size) -> bool:
 def quantised(x: Tensor, dtype: torch.dtype, noise: Tensor) -> tuple[Tensor, Tensor]:
     """float32 [..., n] as codes [..., n] in int8 or uint8, and uint8 exponents [..., n / 32]."""
     sizes, lowest = _in_blocks(x).abs(), 128 - _BINADES[dtype]
-    exponents = ((sizes.amax(-1) * _HEADROOM).view(torch.int32) >> 23).clamp(1, 253)
+    exponents = (to_bits(sizes.amax(-1) * _HEADROOM) >> 23).clamp(1, 253)
     shifted = sizes * _power(254 - exponents)[..., None] + 2.0 ** (lowest - 127)
-    codes = shifted.view(torch.int32) - (lowest << 23) + _in_blocks(noise) * (1 << _DROPPED - 16) >> _DROPPED
+    codes = to_bits(shifted) - (lowest << 23) + _in_blocks(noise) * (1 << _DROPPED - 16) >> _DROPPED
     codes = codes.clamp(0, torch.iinfo(dtype).max)
     if dtype == torch.int8:
         codes = torch.where(_in_blocks(x) < 0, -codes, codes)
@@ -36,7 +38,7 @@ def quantised(x: Tensor, dtype: torch.dtype, noise: Tensor) -> tuple[Tensor, Ten
 def dequantised(codes: Tensor, exponents: Tensor) -> Tensor:
     """The float32 values [..., n] that `quantised` chose."""
     signed, lowest = _in_blocks(codes).int(), 128 - _BINADES[codes.dtype]
-    sizes = (signed.abs() * (1 << _DROPPED) + (lowest << 23)).view(torch.float32) - 2.0 ** (lowest - 127)
+    sizes = from_bits(signed.abs() * (1 << _DROPPED) + (lowest << 23)) - 2.0 ** (lowest - 127)
     return (torch.where(signed < 0, -sizes, sizes) * _power(exponents.int())[..., None]).flatten(-2)
 
 
@@ -46,4 +48,4 @@ def _in_blocks(x: Tensor) -> Tensor:
 
 def _power(exponents: Tensor) -> Tensor:
     """2 ** (exponents − 127), exactly."""
-    return (exponents * (1 << 23)).view(torch.float32)
+    return from_bits(exponents * (1 << 23))

@@ -8,13 +8,15 @@ of that from the model, where a random neighbour shows it on average.
 import torch
 from torch import Tensor
 
+from zoo.optim._bits import from_bits, to_bits
+
 
 def compensated(weight: Tensor, remainder: Tensor, update: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The float32 update that takes a bfloat16 weight to a neighbour of the true sum, and the new int8 remainder."""
     old = weight.float()
     # Below a zero's bits lie a NaN's, and the weight may have been set to zero since the remainder was made.
-    exact = (old.view(torch.int32) + torch.where(old == 0, 0, remainder.int() * 512)).view(torch.float32) + update
-    long = (exact.view(torch.int32) + (noise >> 7)) >> 9
+    exact = from_bits(to_bits(old) + torch.where(old == 0, 0, remainder.int() * 512)) + update
+    long = (to_bits(exact) + (noise >> 7)) >> 9
     short = (long + (noise & 127)) >> 7
-    step = (short * 65536).view(torch.float32) - old
+    step = from_bits(short * 65536) - old
     return torch.where(exact.isnan(), exact, step), (long - short * 128).to(torch.int8)

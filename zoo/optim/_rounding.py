@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layers._core import differentiating
+from zoo.optim._bits import from_bits, to_bits
 
 HALVES = torch.bfloat16, torch.float16
 _WORD = 0xFFFFFFFF
@@ -60,7 +61,7 @@ def rounded(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
 
 
 def _carried(x: Tensor, noise: Tensor, dropped: int) -> Tensor:
-    return (x.view(torch.int32) + noise & -(1 << dropped)).view(torch.float32)
+    return from_bits(to_bits(x) + noise & -(1 << dropped))
 
 
 def _folded(x: Tensor, factor: int) -> Tensor:
