@@ -23,7 +23,7 @@ _CHUNK = 1 << 24  # weights that are quantised at a time
 
 
 def is_packed(weight: Tensor) -> bool:
-    return weight.dtype == torch.uint8
+    return weight.dtype == torch.uint8 and weight.dim() > 1 and weight.shape[-1] % _BYTES == 0 < weight.shape[-1]
 
 
 def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def _files(tmp_path, monkeypatch):
 @pytest.fixture
 def gpus_default(monkeypatch):
     real = Settings._with_frozen_dtype
-    monkeypatch.setattr(Settings, "_with_frozen_dtype", lambda self, gpu, earlier: real(self, True, earlier))
+    monkeypatch.setattr(Settings, "_with_frozen_dtype", lambda self, gpu, earlier=None: real(self, True, earlier))
 
 
 def weights(out):
@@ -101,6 +101,24 @@ def test_a_run_of_the_first_release_stays_in_float32_on_a_gpu(gpus_default, unde
         (out / "settings.toml").write_text(text)
     run("train", ["--config", str(out / "settings.toml"), "--steps", "6"])
     assert losses(out) == pytest.approx(json.loads(Path("losses.json").read_text())["lora"], rel=1e-5)
+
+
+def test_only_the_run_that_a_command_resumes_decides_its_default(gpus_default, capsys):
+    def unfinished(flags):
+        train(f"{LORA} --steps 1 {flags}")
+        *_, record = sorted(Path("runs").glob("*/run.json"))
+        record.write_text(record.read_text().replace('"exported": 1', '"exported": null'))
+
+    def dtype_of(flags):
+        capsys.readouterr(), train(f"{LORA} --steps 1 {flags}")
+        return re.search(r"(?s)frozen ones in (\w+).*folder: (\S+)", capsys.readouterr().err).groups()
+
+    unfinished("--precision float32"), unfinished("--frozen-dtype bfloat16"), unfinished("--frozen-dtype nf4")
+    assert dtype_of("--seed 5") == ("bfloat16", "runs/model-4")
+    assert dtype_of("") == ("float32", "runs/model-1")
+    run("train", ["--config", "runs/model-1/settings.toml", "--out", "lean", "--weight-dtype", "bfloat16"])
+    refused = f"--config run.toml {LORA} --frozen-dtype nf4 --out refused --memory-limit 0.00001"
+    assert "GiB" in error_of("train", refused, capsys) and dtype_of("--out refused") == ("bfloat16", "refused")
 
 
 def test_the_plan_counts_the_bytes_that_a_run_holds_and_needs_no_kernels(capsys, monkeypatch):

@@ -169,6 +169,28 @@ def test_peft_on_transformers_4_bit_model_gives_our_logits(tmp_path):
         assert_close(each(weights, TOKENS), want, rtol=0, atol=1e-4)
 
 
+def test_whole_weights_beside_the_adapters_load_and_save_on_a_4_bit_base(tmp_path):
+    write(tmp_path)
+    base, trained, named = zoo.load(tmp_path, quantize="nf4"), "blocks.1.mlp.up.weight", "blocks.0.mlp.up.weight"
+    model, params = zoo.lora.add(*base, rank=2)
+    params |= {trained: torch.randn(model.shapes[trained])}
+    zoo.lora.save(model, params, tmp_path / "adapter", also=[trained, named])
+    again, loaded = zoo.lora.load(*base, tmp_path / "adapter")
+    assert loaded[trained].equal(params[trained]) and loaded[named].equal(rounded(zoo.load(tmp_path)[1][named]))
+    assert_close(again(loaded, TOKENS), model(params, TOKENS))
+
+
+@pytest.mark.parametrize("shape", [(), (3, 3), (2, 36)])
+def test_a_users_own_bytes_among_the_parameters_are_left_alone(shape):
+    def loss(model, params, batch, *, mesh, seed):
+        return (params["w"] * batch).sum() * params["mask"].float().mean() / 255, 1, {}
+
+    params, optimizer = {"w": torch.ones(2), "mask": torch.full(shape, 255, dtype=torch.uint8)}, zoo.optim.sgd(0.25)
+    step = zoo.train_step(torch.nn.Identity(), optimizer, loss=loss, compile=False)
+    state = zoo.train(step, zoo.TrainState.create(params, optimizer, freeze="mask"), [torch.ones(2)] * 2)
+    assert state.params["w"].tolist() == [0.5, 0.5]
+
+
 def test_what_4_bits_cannot_do_is_refused(tmp_path, monkeypatch):
     write(tmp_path)
     model, params = zoo.load(tmp_path, quantize="nf4")

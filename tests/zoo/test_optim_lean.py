@@ -201,6 +201,12 @@ def test_bad_options_and_states_are_named():
     params = {"w": torch.ones(2, 32)}
     for call, message in [
         (lambda: optim.adamw(0.1, moment_dtype="int8"), "moment_dtype must be torch.float32, torch.bfloat16 or"),
+        (
+            lambda: optim.chain(optim.chain(optim.adamw(0.1, compensate=True)), optim.clip_by_global_norm(1.0)).init(
+                {"w": torch.ones(2, dtype=BF16)}
+            ),
+            "must be the last of its chain",
+        ),
         (lambda: optim.muon(0.1, offload="cpu"), "offload must be True or False"),
         (lambda: optim.adamw(0.1, seed=0.5), "seed must be a whole number"),
         (lambda: optim.sgd(0.1, moment_dtype=BF16), "keeps no moments. Leave out moment_dtype"),

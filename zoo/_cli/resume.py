@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import zoo
+from zoo._cli.data import TrainingDataSettings
 from zoo._cli.flags import flag
+from zoo._cli.model import TrainingModelSettings
 from zoo._cli.parse import typed
 from zoo._cli.settings import Settings
 from zoo._errors import InputError
 from zoo._training.checkpoint.identity import as_json, differences
 from zoo._training.checkpoint.manifest import saved_steps
-from zoo._training.run.folder import RECORD, check_same_run, read_record
+from zoo._training.run.folder import RECORD, check_same_run, has_begun, read_record
 from zoo._training.run.settings_file import SETTINGS, read_settings
 from zoo._training.run.upgrade import has_old_reading
 from zoo.optim._schedules import Schedule
@@ -87,18 +89,23 @@ def may_have_old_reading(settings: Settings) -> bool:
 
 
 def earlier_frozen_dtype(settings: Settings) -> str | None:
-    """Of the run that this command may resume, which keeps it on any machine. Version 0.1 had only float32."""
-    same = as_json({"--lora-rank": settings.lora_rank, "--freeze": settings.freeze})
-    for out in [settings.out.expanduser()] if settings.out else _numbered(settings).values():
-        if not (record := read_record(out)):
-            continue
-        found, data = record["identity"].get("--frozen-dtype", "float32"), list(map(str, settings.data))
-        if settings.out:
-            return found
-        alike = all(record["identity"].get(key) == x for key, x in same.items()) and not record.get("exported")
-        if alike and found != "nf4" and read_settings(out).get("data", data) == data:  # 4 bits only by request
-            return found
-    return None
+    """Of the run that this command resumes, which keeps it on any machine. Version 0.1 had only float32."""
+    own = (out for out in _numbered(settings).values() if _is_unfinished_run_of(settings, out))
+    out = settings.out.expanduser() if settings.out else next(own, None)
+    if out is None or not has_begun(out) or not (record := read_record(out)):
+        return None
+    return record["identity"].get("--frozen-dtype", "float32")
+
+
+def _is_unfinished_run_of(settings: Settings, out: Path) -> bool:
+    """By the flags alone, as a run's identity is not known until the weights have been read."""
+    if not (record := read_record(out)) or record.get("exported"):
+        return False
+    stored, given = read_settings(out), recorded(settings)
+    names = {field.name for kind in (TrainingDataSettings, TrainingModelSettings) for field in dataclasses.fields(kind)}
+    names |= {*_HYPERPARAMETERS, "seed", "optimizer"} - ({"steps"} if settings.epochs else set())
+    differ = (given[name] is not None and stored.get(name, given[name]) != given[name] for name in names)
+    return "frozen_dtype" not in stored and stored.get("lora_rank") == settings.lora_rank and not any(differ)
 
 
 def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:

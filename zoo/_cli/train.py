@@ -48,7 +48,8 @@ def run(settings: Settings) -> None:
         given = settings.out and settings.out.expanduser()
         if given and on_rank_zero(channel, given.exists):
             stack.enter_context(locked(given, channel))
-        if settings.has_frozen_weights:
+        asked = settings.frozen_dtype
+        if settings.has_frozen_weights and asked is None:
             earlier = on_rank_zero(channel, lambda: resume.earlier_frozen_dtype(settings))
             settings = settings._with_frozen_dtype(mesh.device.type == "cuda", earlier)
         chosen = choose_model(settings, settings.seed, **settings.where(mesh), **lean.loading(settings))
@@ -64,7 +65,7 @@ def run(settings: Settings) -> None:
 
         size = sum(shape.numel() for shape in model.shapes.values())
         where = f"{mesh.device.type}, {mesh}" if mesh.size > 1 else mesh.device.type
-        where += f", the frozen ones in {settings.frozen_dtype}" * (settings.frozen_dtype not in (None, "float32"))
+        where += f", the frozen ones in {settings.frozen_dtype}" * bool(settings.frozen_dtype)
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
         say(mesh, f"{data.summary}\nfolder: {out}")
         if settings.offload_optimizer and mesh.device.type == "cpu":
@@ -106,7 +107,8 @@ def run(settings: Settings) -> None:
             eval_every=settings.eval_every if data.held_out else None,
             out=out,
             identity=identity,
-            settings=resume.recorded(settings),
+            # A default that depends on the machine goes unsaid.
+            settings=resume.recorded(settings) | ({} if settings.frozen_dtype == "nf4" else {"frozen_dtype": asked}),
             **{name: getattr(settings, name) for name in same_names},
         )
         if fault := why_unusable(step, state, data, settings.accumulate, out, channel):

@@ -12,12 +12,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from layers._core import Params, check_params, some
+from layers._core import Params, check_params, nf4, some
 from parallel._internal import beside, is_dtensor
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError, warn
-from zoo._models.model import Model
+from zoo._models.model import Model, narrowest_matrix
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.adapter_names import for_its_class, for_text_model
 from zoo._pretrained.config_file import GENERATION
@@ -90,7 +90,9 @@ def save(
     whole = plan_whole(model, names, layers)
     if sharded := [name for link in whole.links for name in link.params if is_dtensor(params[name])]:
         raise InputError(f"{sharded[0]} is a DTensor. Call parallel.gather(params) on every rank, then save on one.")
-    tensors, sizes = whole.tensors(params), {}
+    packed = [name for link in whole.links for name in link.params if nf4.is_packed(params[name])]
+    dense = {name: nf4.as_dense(params[name], model.shapes[name][-1], torch.float32) for name in packed}
+    tensors, sizes = whole.tensors({**params, **dense}), {}
     for theirs, layer in layers.items():
         matrices = as_one(layer, found, params)
         sizes[layer.parameter or theirs] = matrices.rank, matrices.alpha
@@ -159,7 +161,8 @@ def load(
         changes |= {} if stopping.extras == model.config.extras else {"extras": stopping.extras}
     model, base = rebuilt(model, **changes) if changes else model, dict(params)
     like = {name: base.get(name, base[EMBED]) for name in model.shapes}  # a head that is no longer tied is new
-    params = like | {name: beside(x.to(like[name].dtype).contiguous(), like[name]) for name, x in whole.items()}
+    dtypes = {name: narrowest_matrix(base) if nf4.is_packed(x) else x.dtype for name, x in like.items()}
+    params = like | {name: beside(x.to(dtypes[name]).contiguous(), like[name]) for name, x in whole.items()}
     if changes.get("tie_embeddings") is False:  # a step that donates needs two tensors
         params |= {name: x.clone() for name, x in params.items() if x is base[EMBED]}
     ours = {"funczoo_format": metadata.get("funczoo_format")}

@@ -74,6 +74,12 @@ def _warn_of_lost_updates(name: str, dtype: str) -> None:
     )
 
 
+def _compensates(state: Any) -> bool:
+    if isinstance(state, dict):
+        return {"step", "remainder"} <= state.keys() or any(map(_compensates, state.values()))
+    return isinstance(state, tuple | list) and any(map(_compensates, state))
+
+
 def chain(*optimizers: Optimizer) -> Optimizer:
     """Run optimizers in order, each on the updates of the one before. The state is a tuple of their states.
 
@@ -89,7 +95,13 @@ def chain(*optimizers: Optimizer) -> Optimizer:
         )
 
     def init(params: Params) -> tuple:
-        return tuple(optimizer.init(params) for optimizer in optimizers)
+        states = tuple(optimizer.init(params) for optimizer in optimizers)
+        if _compensates(states[:-1]):
+            raise InputError(
+                "An optimizer with compensate=True must be the last of its chain: its updates take each weight exactly "
+                "to the next value, and changing them would lose part of the sum. Move the others before it."
+            )
+        return states
 
     def update(grads: Params, state: tuple, params: Params) -> tuple[Params, tuple]:
         if not isinstance(state, tuple | list) or len(state) != len(optimizers):

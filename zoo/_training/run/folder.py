@@ -63,10 +63,14 @@ def write_record(out: Path, **fields: Any) -> None:
     write_file(out / RECORD, json.dumps(record, indent=2).encode() + b"\n")
 
 
+def has_begun(out: Path) -> bool:
+    return bool(saved_steps(out) or ((out / METRICS).is_file() and (out / METRICS).stat().st_size))
+
+
 def check_same_run(out: Path, identity: Mapping[str, Any]) -> None:
     """A folder in which no step has been taken is free for any run."""
     record, saved = read_record(out), saved_steps(out)
-    if not saved and not ((out / METRICS).is_file() and (out / METRICS).stat().st_size):
+    if not has_begun(out):
         return
     if record:
         check_identity(out, record["identity"], identity)
