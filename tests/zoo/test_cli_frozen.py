@@ -59,6 +59,7 @@ def test_adapters_on_a_narrow_base_resume_exactly_and_export_what_was_trained(ki
         assert_close(merged(merged_params, TOKENS), want, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_in_4_bits_resumes_on_another_mesh():
     train(f"{LORA} --frozen-dtype nf4 --out whole --steps 4"), train(f"{LORA} --frozen-dtype nf4 --out parts --steps 2")
     flags = ["--config", "parts/settings.toml", "--steps", "4", "--mesh", "seq=2"]
@@ -67,6 +68,7 @@ def test_a_run_in_4_bits_resumes_on_another_mesh():
     assert_close(zoo.load("parts/final")[1], zoo.load("whole/final")[1], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_4_bits_go_with_lean_state_and_accumulation():
     flags = f"{LORA} --frozen-dtype nf4 --steps 3 --tokens-per-step 128"
     train(f"{flags} --out plain")
@@ -103,7 +105,9 @@ def test_a_run_of_the_first_release_stays_in_float32_on_a_gpu(gpus_default, unde
     assert losses(out) == pytest.approx(json.loads(Path("losses.json").read_text())["lora"], rel=1e-5)
 
 
-def test_only_the_run_that_a_command_resumes_decides_its_default(gpus_default, capsys):
+def test_only_the_run_that_a_command_resumes_decides_its_default(gpus_default, capsys, monkeypatch):
+    monkeypatch.setattr(plan, "advice", lambda *args: "")  # it would trace the step for each flag
+
     def unfinished(flags):
         train(f"{LORA} --steps 1 {flags}")
         *_, record = sorted(Path("runs").glob("*/run.json"))

@@ -17,7 +17,8 @@ def narrow_early(graph: fx.Graph) -> None:
     place = {node: i for i, node in enumerate(graph.nodes)}
     regions = [node for node in place if node.target is REGION]
     clock = [place[node] for node in regions]
-    for cast in graph.find_nodes(op="call_function", target=aten._to_copy.default) if regions else ():
+    casts = graph.find_nodes(op="call_function", target=aten._to_copy.default) if regions else ()
+    for cast in (node for node in casts if node.all_input_nodes):  # under vmap, torch casts plain numbers too
         wide, chain = graphs.base(source(cast)), [cast]
         narrows = graphs.layout(cast).dtype == torch.bfloat16 and graphs.layout(wide).dtype.itemsize > 2
         if not narrows or wide.op != "call_function" or list(graphs.readers(wide)) != [cast]:
