@@ -72,8 +72,8 @@ def run(settings: training.Settings) -> None:
         mix, estimate = fastest(mixes.estimate, limit * GIB, mixes.room_on_host)
         if mixes.needs(mix).fit(settings):
             return print(f"\n--remat auto needs {estimate.device / GIB:.2f} GiB, with {in_words(mix, estimate)}.")
-        on_host = mixes.needs(mix).host
-    name, least = ("memory_limit", estimate.device) if estimate.device > limit * GIB else ("host_memory_limit", on_host)
+        host = mixes.needs(mix).host
+    name, least = ("memory_limit", estimate.device) if estimate.device > limit * GIB else ("host_memory_limit", host)
     print(f"\nNone is within {flag(name)}: the least is {least / GIB:.2f} GiB.", end=" ", flush=True)
     print(advice(given, estimate.device / GIB, _leanest))
 
