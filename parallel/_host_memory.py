@@ -37,11 +37,16 @@ def on_accelerator(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in tensors if all_on_host or not (x.is_cpu or is_from_to_host(x))]
 
 
+def pinned_size(size: int) -> int:
+    """The bytes that torch takes for so many of pinned memory: the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
 def bytes_on_host(x: Tensor) -> int:
-    """Of this rank's share. torch rounds pinned memory up to a power of two."""
+    """Of this rank's share."""
     (share,), _ = to_local([x])
     if share.nbytes and (is_from_to_host(x) if x.is_meta else share.is_cpu and share.is_pinned()):
-        return 1 << (share.nbytes - 1).bit_length()
+        return pinned_size(share.nbytes)
     return share.nbytes * share.is_cpu
 
 

@@ -152,6 +152,11 @@ def _name(paths: tuple[Path, ...]) -> str:
     return str(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1) if paths else "the standard library"
 
 
+def longest_buckets(settings: DataSettings, accumulate: int) -> parallel.Buckets:
+    """Those of the phase with the longest rows."""
+    return max(_phases(settings, accumulate).values(), key=lambda each: each.lengths[-1])
+
+
 def _phases(settings: DataSettings, accumulate: int) -> dict[int, parallel.Buckets]:
     schedule = _schedule(settings) if isinstance(settings, TrainingDataSettings) else None
     scheduled = list(schedule.values()) if schedule else []

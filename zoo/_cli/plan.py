@@ -18,7 +18,7 @@ from layers._core import OFFLOADING, Mix, Remat, is_balancing_bias, lift, tree_f
 from parallel._internal import abstract_mesh, add_offloading, bytes_on_host, peak_with_repeats, pinned_with_repeats
 from zoo._cli import lean
 from zoo._cli import settings as training
-from zoo._cli.data import _phases
+from zoo._cli.data import longest_buckets
 from zoo._cli.flags import flag
 from zoo._cli.forks import side_by_side
 from zoo._cli.model import ModelChoice, choose_model
@@ -93,7 +93,7 @@ def advice_for_run(
 
 def _prepared(settings: training.Settings) -> tuple[training.Settings, ModelChoice, zoo.Batch]:
     """The model and the longest batch, on tensors that have shapes and no memory."""
-    buckets = max(_phases(settings, settings.accumulate).values(), key=lambda each: each.lengths[-1])
+    buckets = longest_buckets(settings, settings.accumulate)
     length, gpu = buckets.lengths[-1], settings.device != "cpu"
     settings = settings._with_frozen_dtype(gpu)
     chosen = choose_model(settings, 0, device="meta")

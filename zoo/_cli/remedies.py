@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from zoo._cli.data import _phases
+from zoo._cli.data import longest_buckets
 from zoo._cli.flags import flag
 from zoo._cli.forks import side_by_side
 from zoo._cli.settings import Settings
@@ -56,7 +56,7 @@ def advice(settings: Settings, least: float, needs: Needs) -> str:
 
 
 def _remedies(settings: Settings) -> Iterator[_Remedy]:
-    buckets = max(_phases(settings, settings.accumulate).values(), key=lambda each: each.lengths[-1])
+    buckets = longest_buckets(settings, settings.accumulate)
     length, axes, parts = buckets.lengths[-1], settings._axes() or {}, settings.accumulate
     rows, across = buckets.rows(length), axes.get("data", 1)
     more = [n for n in range(parts + 1, min(rows, _MOST_PARTS) + 1) if rows % (n * across) == 0]

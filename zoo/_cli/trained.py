@@ -1,7 +1,6 @@
 """A run's model without its weights: all that is needed to write a checkpoint's weights for transformers or peft."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +8,14 @@ import torch
 from torch import Tensor
 
 import zoo
-from layers._core import Params, at_least_float32, dtype_for, is_balancing_bias, nf4, some
+from layers._core import Params, at_least_float32, dtype_for, nf4, some
 from zoo._atomic import staged
 from zoo._cli.carrying import keep_copy
 from zoo._data.tokenize.tokenizer import tokenizer_files
 from zoo._errors import InputError
 from zoo._models.frozen import check_nf4
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
-from zoo._pretrained.save import save_lazily
+from zoo._pretrained.save import save_lazily, widest_dtype
 from zoo._pretrained.stops import with_stops
 from zoo._training.run.folder import MODEL_FILES
 from zoo.lora._adapt import adapted
@@ -56,10 +55,7 @@ class Trained:
     def save_model(self, params: Params, folder: Path, dtype: torch.dtype | None = None) -> None:
         """By default in the widest dtype of `params`. Adapters are merged before a weight is rounded to it."""
         layers, model = adapters(self._model(params)._module), zoo.Model(self.config)
-        shapes, floats = model.shapes, (name for name in params if not nf4.is_packed(params[name]))
-        dtype = dtype or functools.reduce(
-            torch.promote_types, {params[name].dtype for name in floats if not is_balancing_bias(name, shapes)}
-        )
+        shapes, dtype = model.shapes, dtype or widest_dtype({name: x.dtype for name, x in params.items()})
         dtypes = {name: dtype_for(name, shapes, dtype) for name in shapes}
         if any(map(nf4.is_packed, params.values())):
             check_nf4()

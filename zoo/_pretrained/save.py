@@ -78,6 +78,12 @@ def save_lazily(
     _write(model, dtypes, make, folder, tokenizer, _checked(model, folder, tokenizer, carry=True))
 
 
+def widest_dtype(dtypes: Dtypes) -> torch.dtype:
+    """Of the floating parameters. A balancing bias is float32 in any model, so it does not count."""
+    floats = {x for name, x in dtypes.items() if x.is_floating_point and not is_balancing_bias(name, dtypes)}
+    return functools.reduce(torch.promote_types, floats)
+
+
 def _write(
     model: Model,
     dtypes: Dtypes,
@@ -86,7 +92,7 @@ def _write(
     tokenizer: Tokenizer | None,
     carried: Carried | None,
 ) -> None:
-    dtype = functools.reduce(torch.promote_types, {x for n, x in dtypes.items() if not is_balancing_bias(n, dtypes)})
+    dtype = widest_dtype(dtypes)
     sizes = {name: shape.numel() * dtypes[name].itemsize for name, shape in model.shapes.items()}
     texts = write_config(model.config, dtype, tokenizer.eos_id if tokenizer else None, carried and carried.keys)
     links = find_family(model.config.family, "The config").links(model.config, model.shapes)

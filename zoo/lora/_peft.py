@@ -161,7 +161,8 @@ def load(
         changes |= {} if stopping.extras == model.config.extras else {"extras": stopping.extras}
     model, base = rebuilt(model, **changes) if changes else model, dict(params)
     like = {name: base.get(name, base[EMBED]) for name in model.shapes}  # a head that is no longer tied is new
-    dtypes = {name: narrowest_matrix(base) if nf4.is_packed(x) else x.dtype for name, x in like.items()}
+    dense = narrowest_matrix(base)
+    dtypes = {name: dense if nf4.is_packed(like[name]) else like[name].dtype for name in whole}
     params = like | {name: beside(x.to(dtypes[name]).contiguous(), like[name]) for name, x in whole.items()}
     if changes.get("tie_embeddings") is False:  # a step that donates needs two tensors
         params |= {name: x.clone() for name, x in params.items() if x is base[EMBED]}

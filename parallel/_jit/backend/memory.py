@@ -16,7 +16,7 @@ from parallel._host_memory import TO_HOST
 from parallel._jit.backend.pieces import Piece, pieces
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
-from parallel._jit.ir.graphs import aten, is_alias, is_item, source
+from parallel._jit.ir.graphs import is_alias, is_item, is_store, source
 from parallel._jit.ir.partition import is_cheap, reduces
 from parallel._jit.loops.step import LoopCall
 from parallel._jit.loops.summation import summation_of
@@ -92,12 +92,12 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bo
 
 
 def _is_loop(node: Node) -> bool:
-    return is_cheap(node) or node.target is aten.copy_.default
+    return is_cheap(node) or is_store(node)
 
 
 def _bytes(node: Node, target: Target) -> int:
     on_host = target.gpu and (moves_to_host(node) or node.target is TO_HOST)
-    return 0 if on_host or node.target is aten.copy_.default else sum(x.nbytes for x in graphs.values(node))
+    return 0 if on_host or is_store(node) else sum(x.nbytes for x in graphs.values(node))
 
 
 def scratch_bytes(node: Node, target: Target, known: dict[int, int]) -> int:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from parallel._host_memory import pinned_size
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten
@@ -61,21 +62,17 @@ def offload(graph: fx.Graph, budget: float = math.inf) -> None:
 def _within(budget: float, moves: list[_Move], tick: dict[Node, int]) -> set[_Move]:
     taken: dict[_Move, int] = {}
     for move in sorted(moves, key=lambda move: tick[move.early]):
-        size = sum(map(_rounded_up, _chunk_bytes(move.x.meta["val"].nbytes)))
+        size = sum(map(pinned_size, _chunk_bytes(move.x.meta["val"].nbytes)))
         if size + sum(n for other, n in taken.items() if tick[other.ahead] > tick[move.early]) <= budget:
             taken[move] = size
     return set(taken)
 
 
-def _rounded_up(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def _chunk_bytes(size: int) -> list[int]:
     """torch rounds each allocation of pinned memory up to a power of two, so a tensor goes as a sum of such powers."""
     chunks, spare = [], max(_WASTE * size, _FEW_BYTES)
-    while _rounded_up(size) - size > spare:
-        chunks.append(_rounded_up(size) // 2)
+    while pinned_size(size) - size > spare:
+        chunks.append(pinned_size(size) // 2)
         size -= chunks[-1]
     return [*chunks, size]
 
@@ -95,7 +92,7 @@ def pinned_bytes(graph: fx.Graph, copies: Callable[[Node], int] = lambda _: 1) -
     most = max((pinned_bytes(loop.graph, copies) for loop in summations(graph)), default=0)
     for node in graph.nodes:
         if moves_to_host(node):
-            held[node] = _rounded_up(node.meta["val"].nbytes) * copies(node)
+            held[node] = pinned_size(node.meta["val"].nbytes) * copies(node)
             most = max(most, sum(held.values()))
         elif node.target in (MOVE, MOVE_BACK):
             for chunk in node.all_input_nodes:

@@ -69,10 +69,10 @@ def has_begun(out: Path) -> bool:
 
 def check_same_run(out: Path, identity: Mapping[str, Any]) -> None:
     """A folder in which no step has been taken is free for any run."""
-    record, saved = read_record(out), saved_steps(out)
+    record = read_record(out)
     if not has_begun(out):
         return
     if record:
         check_identity(out, record["identity"], identity)
-    elif not saved:
+    elif not saved_steps(out):
         raise InputError(f"{out} already holds a run, which has no {RECORD} and no checkpoint. Choose another folder.")
