@@ -10,7 +10,9 @@ from parallel._jit.passes.donation import refuse_shared
 from parallel._sharding.agreement import Disagreement, agree, naming_lost_ranks
 from parallel._sharding.channel import Channel
 from parallel._sharding.context import map_with_context
+from parallel._sharding.launch import warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout
+from parallel._sharding.leaving import note_failure
 from parallel._sharding.mesh import abstract_mesh, as_mesh
 from parallel._sharding.placement import Strategy, check_strategy
 from parallel._sharding.rows import as_rows_of, first_row, local_rows

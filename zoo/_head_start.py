@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from layers._core import import_compiler, prepare_for_gpu
+from zoo._training.run.signals import STOPPING
 
 _FEWEST_VALUES = 1 << 29  # fewer arrive before the import ends, and not everyone goes on to compile
 
@@ -30,6 +31,6 @@ def head_start(shapes: Mapping[str, torch.Size], device: Any, mesh: Any) -> Iter
 def _start_compiler() -> None:
     # Its workers inherit this thread's mask. A scheduler signals them too, and the run must live to save itself.
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     import_compiler()
     prepare_for_gpu()

@@ -1,28 +1,36 @@
 """Small messages between the hosts of a mesh, apart from the collectives of its steps."""
 
-import functools
+import contextlib
+import datetime
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from parallel._sharding.agreement import naming_lost_ranks
+from parallel._sharding.agreement import Disagreement, naming_lost_ranks
 from parallel._sharding.mesh import Mesh
+from parallel._torch.groups import set_timeout, timeout_of
+
+_BEAT = 1.0  # the most seconds between two heartbeats
+_GROUPS: dict[Any, Any] = {}
 
 
 class Channel:
     """Every rank makes the same calls in the same order. Channels of different names may be used in different threads.
 
-    They run on gloo, so they never wait for a GPU. Without real processes there is one rank.
+    They run on gloo, so they never wait for a GPU. They have the mesh's timeout. Without real processes there is one
+    rank.
     """
 
     def __init__(self, mesh: Mesh | None, name: str = "main") -> None:
         self.mesh, self.rank, self.size, self._group = mesh, 0, 1, None
         if mesh is not None and mesh._groups is not None and dist.get_backend(mesh._groups.process_group) != "fake":
             with naming_lost_ranks(mesh):
-                self._group = _group(dist.group.WORLD, tuple(mesh._groups.members), name)
+                self._group = _group(mesh._groups.members, name, timeout_of(mesh._groups.process_group))
             self.rank, self.size = mesh.rank, mesh.size
 
     def exchange(self, value: Any) -> list[Any]:
@@ -53,7 +61,47 @@ class Channel:
 
         return read
 
+    @contextlib.contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For work that may take one rank far longer than the others. All leave the block together, however late.
 
-@functools.cache
-def _group(world: Any, members: tuple[int, ...], name: str) -> Any:
-    return dist.new_group(list(members), backend="gloo", use_local_synchronization=len(members) < world.size())
+        A thread trades heartbeats meanwhile, so the timeout still ends the wait for a rank that is dead or cut off.
+        The block must not use this channel. If it raises on one rank, it raises on all.
+        """
+        if self._group is None:
+            yield
+            return
+        ended, failed, outcome = threading.Event(), threading.Event(), Future[int]()
+        thread = threading.Thread(target=self._beat, args=(ended, failed, outcome), name="heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        except BaseException:
+            failed.set()
+            ended.set()
+            thread.join(3 * _BEAT)  # time for the others to hear of it
+            raise
+        ended.set()
+        thread.join()
+        if (culprit := outcome.result()) >= 0:
+            raise Disagreement(f"Rank {culprit} has failed. Its own output says why.")
+
+    def _beat(self, ended: threading.Event, failed: threading.Event, outcome: Future[int]) -> None:
+        """Until no rank is busy or one has failed. The outcome is that rank, or -1."""
+        try:
+            busy, culprit, pause = 1, -1, min(_BEAT, timeout_of(self._group).total_seconds() / 4)
+            while busy and culprit < 0:
+                working = not ended.wait(pause)
+                busy, culprit = self.largest([int(working), self.rank if failed.is_set() else -1])()
+            outcome.set_result(culprit)
+        except Exception as error:
+            outcome.set_exception(error)
+
+
+def _group(members: Sequence[int], name: str, timeout: datetime.timedelta) -> Any:
+    key = dist.group.WORLD, tuple(members), name
+    if key not in _GROUPS:
+        partial = len(members) < dist.get_world_size()
+        _GROUPS[key] = dist.new_group(list(members), timeout, "gloo", use_local_synchronization=partial)
+    set_timeout(_GROUPS[key], timeout)
+    return _GROUPS[key]

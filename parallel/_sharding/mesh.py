@@ -1,24 +1,25 @@
 """Ranks arranged along named axes."""
 
-import atexit
 import contextlib
 import datetime
 import math
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from parallel._sharding.launch import local_device, may_run_alone, srun_tasks, world_size
 from parallel._sharding.picture import svg
-from parallel._sharding.rendezvous import rendezvous
+from parallel._sharding.rendezvous import connect
 from parallel._torch.fake_group import fake_process_group
 from parallel._torch.groups import Groups
 
+_LONGEST = 10**9  # seconds; a deadline must fit a clock that counts nanoseconds
+
 
 class Mesh:
-    """The processes that torchrun started, along named axes; the last axis varies fastest.
+    """The processes that torchrun or srun started, along named axes; the last axis varies fastest.
 
     Models split rows over "data" and tokens over "seq" and "heads". `shard_map` takes any names.
 
@@ -46,19 +47,22 @@ class Mesh:
                 )
             self._axes = tuple(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
             self._groups = Groups.of(device_mesh) if self.size > 1 else None
-            self._device = _local_device(device_mesh.device_type)
+            self._device = local_device(_kind(device_mesh.device_type))
             return
         self._axes = _checked(axes)
-        processes = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-        if processes != self.size:
+        if (processes := world_size()) != self.size and not (self.size == 1 and may_run_alone()):
+            launcher = "srun --ntasks" if srun_tasks() > 1 else "torchrun --nproc-per-node"
             raise ValueError(
                 f"The mesh {self._sizes()} needs {self.size} process{'es' * (self.size > 1)}, but {processes} "
-                f"{'is' if processes == 1 else 'are'} running. Start it with `torchrun --nproc-per-node {self.size}`, "
+                f"{'is' if processes == 1 else 'are'} running. Start it with `{launcher} {self.size}`, "
                 "or change the mesh. In one process, use Mesh.simulated."
             )
-        self._device = _local_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        kind, duration = _kind(device or ("cuda" if torch.cuda.is_available() else "cpu")), _duration(timeout)
+        if self.size > 1 and not dist.is_initialized():
+            connect(self.size, kind, duration)
+        self._device = local_device(kind)
         if self.size > 1:
-            self._groups = _connect(self._axes, self._device, datetime.timedelta(seconds=timeout or 600))
+            self._groups = Groups.create(self._axes, kind, duration)
 
     @classmethod
     def simulated(cls, **axes: int) -> "Mesh":
@@ -130,24 +134,13 @@ def _checked(axes: dict[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple(axes.items())
 
 
-def _local_device(kind: str) -> torch.device:
-    if kind not in ("cpu", "cuda"):
-        raise ValueError(f'A mesh runs on "cpu" or "cuda", got {kind!r}.')
-    if kind == "cpu":
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_available() else 0))
-    if index >= torch.cuda.device_count():
-        raise ValueError(
-            f"Process {index} on this host needs a GPU of its own, but there are {torch.cuda.device_count()}. "
-            "Start fewer processes, or run on the CPU."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def _kind(device: str) -> str:
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f'A mesh runs on "cpu" or "cuda", got {device!r}.')
+    return device
 
 
-def _connect(axes: Iterable[tuple[str, int]], device: torch.device, timeout: datetime.timedelta) -> Groups:
-    if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timeout, **rendezvous(timeout))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Groups.create(tuple(axes), device.type, timeout)
+def _duration(timeout: float | None) -> datetime.timedelta:
+    if timeout and not 0 < timeout <= _LONGEST:
+        raise ValueError(f"The timeout must be a positive number of seconds, up to {_LONGEST:,}, got {timeout}.")
+    return datetime.timedelta(seconds=timeout or 600)

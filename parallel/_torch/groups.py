@@ -57,12 +57,21 @@ class Groups:
         groups = _MADE[key]
         # A new group does not inherit the timeout of the default one.
         for group in (groups.process_group, *groups.device_mesh.get_all_groups()):
-            if dist.get_backend(group) != "fake":
-                dist.distributed_c10d._set_pg_timeout(timeout, group)
+            set_timeout(group, timeout)
         return groups
 
 
 _MADE: dict[Any, Groups] = {}
+
+
+def set_timeout(group: Any, timeout: datetime.timedelta) -> None:
+    if dist.get_backend(group) != "fake":
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)  # since 2.14
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    """A group has a backend for each kind of device, all with one timeout."""
+    return group._get_backend(min(group._device_types, key=str)).options._timeout
 
 
 @at_trace_time

@@ -14,17 +14,19 @@ from torch import Tensor
 import parallel
 import zoo
 from layers._core import Params
-from parallel._internal import agree, naming_lost_ranks
+from parallel._internal import Channel, agree, naming_lost_ranks
 from zoo._atomic import write_file
 from zoo._cli.data import DataSettings, check_data, evaluation_data
 from zoo._cli.flags import check_numbers
 from zoo._cli.machine import MachineSettings, say
 from zoo._cli.model import ModelSettings, choose_model
+from zoo._data.read.hub import same_commits
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 from zoo._models.presets import PRESETS
 from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base, warn_of_another_base
 from zoo._pretrained.source import find
+from zoo.lora._peft import open_adapter
 
 FORMAT, WITH_ADAPTER = 1, 2  # a reader of the first would take the results for the model's own
 _FIRST_RANGE = 16  # positions; each later range is as long as all those before it
@@ -45,18 +47,28 @@ class Settings(MachineSettings, DataSettings, ModelSettings):
 def run(settings: Settings) -> None:
     check_numbers(settings)
     mesh = settings.connect()
-    check_data(settings)
-    settings.check_compiler(mesh)
+    with same_commits(settings.data, channel := Channel(mesh)):
+        _evaluate(settings, mesh, channel)
+
+
+def _evaluate(settings: Settings, mesh: parallel.Mesh, channel: Channel) -> None:
+    with channel.patiently():
+        check_data(settings)
+        settings.check_compiler(mesh)
     out = settings.out and settings.out.expanduser()
     if out and out.is_dir():
         raise InputError(f"--out names the JSON file to write, but {out} is a folder.")
-    chosen = choose_model(_for_adapter(settings), 0, **settings.where(mesh))
+    with channel.patiently():
+        adapted = _for_adapter(settings)
+    chosen = choose_model(adapted, 0, channel, **settings.where(mesh))
     model, params = chosen.model, None
     if settings.adapter is not None:
-        model, params = zoo.lora.load(model, chosen.params(), settings.adapter)
+        commit = open_adapter(settings.adapter, None, channel)[0].commit  # whole weights do not show their ranks
+        model, params = zoo.lora.load(model, chosen.params(), settings.adapter, revision=commit)
     if settings.model.lower() in PRESETS:
         say(mesh, f"warning: {settings.model} is a preset, with random weights. --model names a trained checkpoint.")
-    data = evaluation_data(settings, chosen.tokenizer, model.config.vocab_size)
+    with channel.patiently():
+        data = evaluation_data(settings, chosen.tokenizer, model.config.vocab_size)
     agree(mesh, data.identity | chosen.identity)
     say(mesh, data.summary)
     precision = settings.precision or ("bfloat16" if mesh.device.type == "cuda" else None)

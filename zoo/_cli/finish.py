@@ -1,6 +1,7 @@
 """Check and write the model of a finished run."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -59,26 +60,38 @@ def why_unusable(
 
 
 def export_model(state: zoo.TrainState, trained: Trained, mesh: parallel.Mesh, out: Path) -> None:
-    """Sharded weights are gathered one at a time and spilled to memory-mapped files, so they need not fit in memory."""
-    whole, spill = {}, temporary_name(out)
+    """Sharded weights are gathered one at a time and spilled to memory-mapped files, so they need not fit in memory.
+
+    While rank 0 writes, the others wait for it on the host. In the next gather they would run into the timeout.
+    """
+    whole, spill, channel = dict(state.params), temporary_name(out), Channel(mesh)
+
+    def keep(name: str, gathered: torch.Tensor, path: Path) -> None:
+        whole[name] = _mapped(gathered, path)
+
     try:
         for number, (name, weight) in enumerate(state.params.items()):
             with naming_lost_ranks(mesh):
                 gathered = parallel.gather(weight)
-            if mesh.rank == 0:
-                whole[name] = weight if gathered is weight else _mapped(gathered, spill / str(number))
-        if mesh.rank == 0:
-            trained = dataclasses.replace(trained, config=with_copy(trained.config, out))
-            where = f"the model in {out / 'final'}"
-            if any(map(is_adapter, whole)):
-                trained.save_adapter(whole, state.frozen, out / "adapter")
-                where += f", its adapters in {out / 'adapter'}"
-                where += " (for --model with the config.json of final/)" * (trained.base is None)
-            trained.save_model(whole, out / "final")
-            write_record(out, exported=int(state.step))
-            say(mesh, f"saved {where}, and each step's metrics in {out / METRICS}")
+            if gathered is not weight:
+                on_rank_zero(channel, functools.partial(keep, name, gathered, spill / str(number)))
+        where = on_rank_zero(channel, lambda: _write(state.replace(params=whole), trained, out))
+        say(mesh, f"saved {where}, and each step's metrics in {out / METRICS}")
     finally:
         shutil.rmtree(spill, ignore_errors=True)
+
+
+def _write(state: zoo.TrainState, trained: Trained, out: Path) -> str:
+    """Says what it wrote, and where."""
+    trained = dataclasses.replace(trained, config=with_copy(trained.config, out))
+    where = f"the model in {out / 'final'}"
+    if any(map(is_adapter, state.params)):
+        trained.save_adapter(state.params, state.frozen, out / "adapter")
+        where += f", its adapters in {out / 'adapter'}"
+        where += " (for --model with the config.json of final/)" * (trained.base is None)
+    trained.save_model(state.params, out / "final")
+    write_record(out, exported=int(state.step))
+    return where
 
 
 def _mapped(x: torch.Tensor, path: Path) -> torch.Tensor:

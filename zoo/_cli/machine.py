@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import re
 import sys
 from contextlib import suppress
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import parallel
-from parallel._internal import AXES, LayoutName, Strategy, agree, check_compiler
+from parallel._internal import AXES, LayoutName, Strategy, agree, check_compiler, warn_of_idle_tasks, world_size
 from zoo._cli.flags import flag
 from zoo._errors import InputError, printable
 from zoo._models.model import Precision
@@ -21,13 +20,15 @@ _MOST_RANKS = 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     mesh: str | None = None
-    """How to split the work among torchrun's processes, such as data=2,seq=2. By default all are "data"."""
+    """How to split the work among the processes, such as data=2,seq=2. By default all are "data"."""
     layout: LayoutName | None = None
     """Which tokens each rank holds. By default balanced."""
     strategy: Strategy = "ring"
     """How ranks reach each other's keys."""
     shard_params: bool = True
     """Split the parameters, and any gradients and optimizer state, over the mesh."""
+    timeout: float | None = None
+    """Seconds that a rank waits for one that is dead, stuck or cut off, before the job ends. By default 600."""
     precision: Precision | None = None
     """Of matrix products. By default bfloat16 on a GPU and float32 on a CPU."""
     device: Literal["cpu", "cuda"] | None = None
@@ -37,9 +38,10 @@ class MachineSettings:
 
     def connect(self) -> parallel.Mesh:
         """The mesh, once all its ranks are known to have the same settings. Paths may differ between hosts."""
-        axes = self._axes() or {"data": int(os.environ.get("WORLD_SIZE", "1"))}
+        axes = self._axes()
         try:
-            mesh = parallel.Mesh(device=self.device, timeout=None, **axes)
+            warn_of_idle_tasks()
+            mesh = parallel.Mesh(device=self.device, timeout=self.timeout, **axes or {"data": world_size()})
         except ValueError as error:
             raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
         paths = "data", "eval_data", "out", "config"

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from parallel._internal import Disagreement, Miscompiled, NoCompiler
+from parallel._internal import Disagreement, Miscompiled, NoCompiler, note_failure
 from zoo._cli import evaluate, export, generate, plan, plot, preview, train
 from zoo._cli.parse import parse
 from zoo._errors import InputError, printable
@@ -57,7 +57,8 @@ def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    note_failure()
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(3)  # if rank 0 has the same error, torchrun ends this process meanwhile, so it prints once
     print(printable(f"error: {message}"), file=sys.stderr, flush=True)
     sys.exit(status)

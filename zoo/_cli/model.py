@@ -10,13 +10,15 @@ import torch
 
 import zoo
 from layers._core import Params
+from parallel._internal import Channel
 from zoo._cli.flags import flag
 from zoo._cli.trained import Trained
 from zoo._errors import InputError
 from zoo._models.frozen import Dtypes, FrozenDtype, narrow_dtypes
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
-from zoo._pretrained.config_file import find_config, read_config
+from zoo._pretrained.config_file import CONFIG, find_config, read_config
+from zoo._pretrained.copies import agreed_revision
 from zoo._pretrained.extend import extended
 from zoo._pretrained.load import load_as
 from zoo._pretrained.mistaken import base_name
@@ -106,8 +108,9 @@ class ModelChoice:
         return Trained(self.model.config, self.tokenizer, self.base, self.alpha, self.revision)
 
 
-def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoice:
-    """`where` is `mesh=` or `device=`. For the device "meta", no weights are read."""
+def choose_model(settings: ModelSettings, seed: int, channel: Channel | None = None, **where: Any) -> ModelChoice:
+    """`where` is `mesh=` or `device=`. For the device "meta", no weights are read. All of `channel` make the call."""
+    channel = channel or Channel(None)
     if isinstance(settings, TrainingModelSettings):
         _check_adapter_flags(settings)
         _check_frozen_flags(settings)
@@ -116,7 +119,10 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
         if settings.context_length is None:
             raise InputError("--rope-scaling needs the length to extend to: --max-length, or --context-length.")
     tokens = settings.add_tokens if isinstance(settings, TrainingModelSettings) else ()
-    chosen = _new(settings, tokens, seed, where) if settings.has_new_weights else _checkpoint(settings, tokens, where)
+    if settings.has_new_weights:
+        chosen = _new(settings, tokens, seed, channel, where)
+    else:
+        chosen = _checkpoint(settings, tokens, channel, where)
     if settings.chat_template is not None:
         chosen = dataclasses.replace(chosen, tokenizer=chosen.tokenizer._with_template(settings.chat_template))
     if not isinstance(settings, TrainingModelSettings):
@@ -144,53 +150,71 @@ def choose_model(settings: ModelSettings, seed: int, **where: Any) -> ModelChoic
     return dataclasses.replace(chosen, flags=as_json({flag(name): x for name, x in flags.items()}))
 
 
-def _new(settings: ModelSettings, tokens: tuple[str, ...], seed: int, where: dict[str, Any]) -> ModelChoice:
+def _new(
+    settings: ModelSettings, tokens: tuple[str, ...], seed: int, channel: Channel, where: dict[str, Any]
+) -> ModelChoice:
     if settings.model.lower() not in PRESETS:
-        config, tokenizer = _shape_of(settings)
+        config, tokenizer = _shape_of(settings, channel)
     elif settings.revision is not None:
         raise InputError(f"{settings.model} is a preset, which has no revisions. Leave out --revision.")
     else:
-        config, tokenizer = zoo.preset(settings.model), _named_tokenizer(settings) or zoo.Tokenizer.bytes()
+        config, tokenizer = zoo.preset(settings.model), _named_tokenizer(settings, channel) or zoo.Tokenizer.bytes()
     tokenizer = with_tokens(tokenizer, tokens) if tokens else tokenizer
     config = extended(config, settings.context_length, settings.rope_scaling)
     model = zoo.Model(dataclasses.replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
     return ModelChoice(model, tokenizer, lambda: model.init(seed, **where), 0.4 / config.dim)
 
 
-def _shape_of(settings: ModelSettings) -> tuple[zoo.Config, zoo.Tokenizer]:
+def _shape_of(settings: ModelSettings, channel: Channel) -> tuple[zoo.Config, zoo.Tokenizer]:
     """For --from-scratch. --model may be the JSON file itself."""
-    source, file = find_config(settings.model, settings.revision)
-    name, config = source.name, read_config(source, file, for_new_weights=True)
-    if tokenizer := _named_tokenizer(settings):  # the config's ids are those of another vocabulary
+    revision = settings.revision
+    if not Path(settings.model).expanduser().is_file():
+        revision = agreed_revision(settings.model, revision, CONFIG, channel)
+    with channel.patiently():
+        source, file = find_config(settings.model, revision)
+        name, config = source.name, read_config(source, file, for_new_weights=True)
+    if tokenizer := _named_tokenizer(settings, channel):  # the config's ids are those of another vocabulary
         named = tokenizer._named_tokens()
         ids = {f"{key}_id": tokenizer._backend.token_to_id(named[key]) for key in named.keys() & _NAMED_TOKENS}
         kept = {key: x for key, x in config.extras.items() if not key.endswith(("_token_id", "generation_config"))}
         return dataclasses.replace(config, extras=kept | ids), tokenizer
     if "tokenizer.json" not in source.files:
         raise InputError(f"There is no tokenizer.json in {name}. Give --tokenizer a checkpoint that has one, or bytes.")
-    return config, zoo.load_tokenizer(name, revision=settings.revision)
+    return config, _load_tokenizer(name, revision, channel)
 
 
-def _named_tokenizer(settings: ModelSettings) -> zoo.Tokenizer | None:
+def _named_tokenizer(settings: ModelSettings, channel: Channel) -> zoo.Tokenizer | None:
     if settings.tokenizer == "bytes" and not Path("bytes").is_dir():
         return zoo.Tokenizer.bytes()
-    return zoo.load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    return _load_tokenizer(settings.tokenizer, None, channel) if settings.tokenizer else None
 
 
-def _checkpoint(settings: ModelSettings, tokens: tuple[str, ...], where: dict[str, Any]) -> ModelChoice:
+def _load_tokenizer(name: str, revision: str | None, channel: Channel) -> zoo.Tokenizer:
+    revision = agreed_revision(name, revision, "tokenizer.json", channel)
+    with channel.patiently():
+        return zoo.load_tokenizer(name, revision=revision)
+
+
+def _checkpoint(
+    settings: ModelSettings,
+    tokens: tuple[str, ...],
+    channel: Channel,
+    where: dict[str, Any],
+) -> ModelChoice:
     name, longer = settings.model, (settings.context_length, settings.rope_scaling)
     try:
+        revision = agreed_revision(name, settings.revision, CONFIG, channel)
         if where.get("device") == "meta":  # to plan, the config is enough
-            source, file = find_config(name, settings.revision)
+            source, file = find_config(name, revision)
             name, model = source.name, zoo.Model(extended(read_config(source, file), *longer))
             params: Params = {}
         else:
-            how: dict[str, Any] = {"revision": settings.revision, "max_length": longer[0], "rope_scaling": longer[1]}
-            model, params = load_as(lambda model: _frozen_dtypes(settings, model), name, **how | where)
+            how: dict[str, Any] = {"revision": revision, "max_length": longer[0], "rope_scaling": longer[1]}
+            model, params = load_as(lambda model: _frozen_dtypes(settings, model), name, channel=channel, **how | where)
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None
-    tokenizer = _named_tokenizer(settings) or zoo.load_tokenizer(name, revision=settings.revision)
+    tokenizer = _named_tokenizer(settings, channel) or _load_tokenizer(name, revision, channel)
     if tokens:
         old, tokenizer = tokenizer, with_tokens(tokenizer, tokens)
         model = rebuilt(model, vocab_size=max(model.config.vocab_size, tokenizer.vocab_size))

@@ -24,6 +24,7 @@ from zoo._cli.plan import advice_for_run
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._cli.untrained import untrained_end_notice
+from zoo._data.read.hub import same_commits
 from zoo._errors import InputError
 from zoo._pretrained.save import check_savable
 from zoo._training.checkpoint.identity import model_identity
@@ -42,9 +43,11 @@ def run(settings: Settings) -> None:
     mesh = settings.connect()
     settings.check_host_memory_limit(mesh.device.type)
     channel = Channel(mesh)
-    check_data(settings, settings.accumulate)
-    settings.check_compiler(mesh)
     with ExitStack() as stack:
+        stack.enter_context(same_commits([*settings.data, *settings.eval_data], channel))
+        with channel.patiently():
+            check_data(settings, settings.accumulate)
+            settings.check_compiler(mesh)
         given = settings.out and settings.out.expanduser()
         if given and on_rank_zero(channel, given.exists):
             stack.enter_context(locked(given, channel))
@@ -52,7 +55,7 @@ def run(settings: Settings) -> None:
         if settings.has_frozen_weights and asked is None:
             earlier = on_rank_zero(channel, lambda: resume.earlier_frozen_dtype(settings))
             settings = settings._with_frozen_dtype(mesh.device.type == "cuda", earlier)
-        chosen = choose_model(settings, settings.seed, **settings.where(mesh), **lean.loading(settings))
+        chosen = choose_model(settings, settings.seed, channel, **settings.where(mesh), **lean.loading(settings))
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
         epochs, (out, data, settings, identity) = settings.epochs, _find_run(settings, chosen, mesh, channel)
@@ -74,8 +77,9 @@ def run(settings: Settings) -> None:
             say(mesh, f"--epochs {epochs:g} is {settings.steps:,} step{'s' * (settings.steps > 1)}")
         if notice := on_rank_zero(channel, lambda: resume.schedule_notice(out, old, settings)):
             say(mesh, notice)
-        if data.batches._is_released and (notice := _reading_notice(out, data, settings, chosen)):
-            say(mesh, notice)
+        with channel.patiently():
+            if data.batches._is_released and (notice := _reading_notice(out, data, settings, chosen)):
+                say(mesh, notice)
         if not settings.streaming and (unused := on_rank_zero(channel, lambda: _unused(settings, chosen, data))):
             say(
                 mesh,
@@ -125,8 +129,10 @@ def _find_run(
     given = settings.out and settings.out.expanduser()
 
     def find(released: bool) -> tuple[Path | None, Data, Settings, dict[str, Any]]:
-        data = _data(settings, chosen, released)
-        counted, identity = in_steps(settings, data), _identity(settings, chosen, data, mesh, channel)
+        with channel.patiently():  # one host may have the tokens in its cache, and another not
+            data = _data(settings, chosen, released)
+            counted = in_steps(settings, data)
+        identity = _identity(settings, chosen, data, mesh, channel)
         fresh = resume.resolved(counted, chosen.default_lr, identity, {})
         out = given or on_rank_zero(channel, lambda: str(resume.unfinished(fresh, identity) or ""))
         return Path(out) if out else None, data, counted, identity

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from layers import Rope
 from layers._core import dtype_for
-from parallel._internal import as_mesh
+from parallel._internal import Channel, agree, as_mesh
 from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
 from zoo._models.frozen import Dtypes, check_nf4, narrow_dtypes, stored_as
 from zoo._models.model import Model, place
 from zoo._pretrained.config_file import CONFIG, read_config
+from zoo._pretrained.copies import agreed_revision, check_same_weights
 from zoo._pretrained.extend import extended
 from zoo._pretrained.family import Link
 from zoo._pretrained.matching import match
@@ -72,8 +73,9 @@ def load_as(
     mesh: Any = None,
     max_length: int | None = None,
     rope_scaling: str | Rope | None = None,
+    channel: Channel | None = None,
 ) -> tuple[Model, dict[str, Tensor]]:
-    """`load`, with other dtypes for some parameters."""
+    """`load`, with other dtypes for some parameters. `channel` has the ranks that load it, by default the mesh's."""
     try:
         first_stop = torch.empty(0, device=device or "cpu").device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -81,13 +83,19 @@ def load_as(
         raise InputError(f'The device {device!r} cannot be used ({reason}). Choose another, such as "cpu".') from None
 
     first_stop = first_stop if mesh is None else torch.device("cpu")
-    source = find(name, revision, CONFIG)
-    try:
-        model, plan = match(extended(read_config(source), max_length, rope_scaling), source)
-    except InputError as error:
-        if found := other_head(source.name, source.read_json(CONFIG)):
-            raise InputError(f"{found} {error}") from None
-        raise
+    channel = channel or Channel(None if mesh is None else as_mesh(mesh))
+    revision = agreed_revision(name, revision, CONFIG, channel)
+    with channel.patiently():
+        source = find(name, revision, CONFIG)
+        try:
+            model, plan = match(extended(read_config(source), max_length, rope_scaling), source)
+        except InputError as error:
+            if found := other_head(source.name, source.read_json(CONFIG)):
+                raise InputError(f"{found} {error}") from None
+            raise
+    if channel.mesh is not None:
+        agree(channel.mesh, {"the model": repr(model.config)})
+    check_same_weights(source, (each for _, stored in plan for each in stored), channel)
     params: dict[str, Tensor] = {}
     size = sum(each.nbytes for _, stored in plan for each in stored)
     shapes = model.shapes
@@ -100,7 +108,7 @@ def load_as(
             x = x.to(as_mesh(mesh).device)
         return place(_dense(stored_as(x, dtypes[key])), device, mesh)
 
-    with head_start(shapes, device, mesh), progress(f"Loading {source.name}", size) as advance:
+    with head_start(shapes, device, mesh), progress(f"Loading {source.name}", size) as advance, channel.patiently():
         for link, stored in plan:
             wanted = {dtypes[key] for key in link.params}
             exact = len(wanted) > 1 or torch.uint8 in wanted

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 from zoo._parsing import load_json
 from zoo._pretrained.mistaken import from_scratch, what_it_holds
+from zoo._rate_limit import is_rate_limit, retried
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_TIMEOUT = 10  # seconds
@@ -74,7 +75,7 @@ def _find_on_hub(name: str, revision: str | None, needed: str) -> Source:
 
     # One request with a time limit. A download would retry for minutes where there is no network.
     try:
-        info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT)
+        info = retried(lambda: hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT))
     except hub.errors.HFValidationError as error:
         raise InputError(f"{name} is neither a folder nor a valid name on the Hub: {error}") from None
     except Exception as error:  # the classes depend on the HTTP library behind the client's version
@@ -83,6 +84,9 @@ def _find_on_hub(name: str, revision: str | None, needed: str) -> Source:
             at = f" at revision {revision!r}" if revision else ""
             raise InputError(f"Cannot find {name}{at}: it is not a folder or in the cache. {_why(error)}") from None
         folder = Path(cached).parent
+        busy = is_rate_limit(error) or getattr(getattr(error, "response", None), "status_code", 0) >= 500
+        if busy and folder.name != revision:
+            warn(f"The Hub did not say which commit of {name} is the newest. Taking {folder.name} from the cache.")
         return Source(name, _list(folder), folder, advice=f"Only its cached files were searched. {_why(error)}")
     files = frozenset(file.rfilename for file in info.siblings or ())
     if needed not in files:
@@ -98,7 +102,7 @@ def _download(name: str, file: str, revision: str | None) -> Path:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.hf_hub_download(name, file, revision=revision))
+        return Path(retried(lambda: hub.hf_hub_download(name, file, revision=revision)))
     except Exception as error:
         raise InputError(f"Cannot download {file} of {name}. {_why(error)}") from error
 
@@ -114,6 +118,8 @@ def _why(error: BaseException) -> str:
         return "The model has no such revision. Give one of its branches, tags or commits."
     if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
         return "The Hub does not offer it. Check the spelling; for a private model, run `hf auth login`."
+    if is_rate_limit(error):
+        return "The Hub has had too many requests. Try again later; `hf auth login` raises the limit."
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         return _why(error.__cause__)
     reason = str(error).strip().partition("\n")[0]

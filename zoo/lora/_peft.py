@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layers._core import Params, check_params, nf4, some
-from parallel._internal import beside, is_dtensor
+from parallel._internal import Channel, beside, is_dtensor, mesh_of
 from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError, warn
@@ -21,10 +21,11 @@ from zoo._models.model import Model, narrowest_matrix
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.adapter_names import for_its_class, for_text_model
 from zoo._pretrained.config_file import GENERATION
+from zoo._pretrained.copies import agreed_revision, check_same_weights
 from zoo._pretrained.mistaken import ADAPTER_CONFIG
-from zoo._pretrained.source import find
+from zoo._pretrained.source import Source, find
 from zoo._pretrained.stops import as_ids, stops_of, with_stops
-from zoo._pretrained.tensors import open_tensors
+from zoo._pretrained.tensors import StoredTensor, open_tensors
 from zoo._pretrained.vocabulary import rebuilt
 from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers
 from zoo.lora._changes import changed_weights, remember_base
@@ -147,10 +148,7 @@ def load(
     torch.Size([2, 128])
     """
     check_params(model._module, params)
-    source = find(name, revision, CONFIG)
-    config = source.read_json(CONFIG)
-    _check_config(config, source.name)
-    stored, metadata = open_tensors(source.fetch(WEIGHTS))
+    source, config, stored, metadata = open_adapter(name, revision, Channel(mesh_of(list(params.values()))))
     _check_metadata(metadata, model, source.name)
     stored, config = for_text_model(stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
@@ -178,6 +176,20 @@ def load(
     model = adapted(model, sizes)
     remember_base(model, like)
     return model, joined(model, params, new)
+
+
+def open_adapter(
+    name: str | os.PathLike[str], revision: str | None, channel: Channel
+) -> tuple[Source, dict[str, Any], dict[str, StoredTensor], dict[str, str]]:
+    """Its source, config, tensors and their metadata, once all the ranks are known to have the same."""
+    revision = agreed_revision(name, revision, CONFIG, channel)
+    with channel.patiently():
+        source = find(name, revision, CONFIG)
+        config = source.read_json(CONFIG)
+        _check_config(config, source.name)
+        stored, metadata = open_tensors(source.fetch(WEIGHTS))
+    check_same_weights(source, stored.values(), channel)
+    return source, config, stored, metadata
 
 
 def _check_metadata(metadata: dict[str, str], model: Model, origin: str) -> None:

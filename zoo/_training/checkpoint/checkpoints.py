@@ -17,7 +17,7 @@ from zoo._training.checkpoint.identity import as_json, check_identity
 from zoo._training.checkpoint.loading import first_good, read_state
 from zoo._training.checkpoint.manifest import CHECKPOINTS, best_in, checkpoint_in, read_manifest, saved_steps
 from zoo._training.checkpoint.ranks import Damaged, on_all_ranks, on_rank_zero
-from zoo._training.checkpoint.saving import FrozenFiles, PendingSave, wait_until_seen
+from zoo._training.checkpoint.saving import FrozenFiles, PendingSave, folder_for_all, wait_until_seen
 from zoo._training.step.state import TrainState
 
 _SECONDS_BETWEEN_SAVES = 600  # unless a number of steps is given
@@ -67,6 +67,8 @@ class Checkpoints:
         if not later:
             here = checkpoint_in(self._out, done)
             return state, (manifest_of(here)["run"] or {}) if here in steps else {}
+        # A host that cannot see the checkpoint would report it as damaged.
+        on_all_ranks(self._channel, lambda: wait_until_seen(later[0], self._channel.rank))
         try:
             (restored, run), self._damaged = first_good(later, load)
         except Damaged as error:
@@ -83,7 +85,7 @@ class Checkpoints:
             moved = on_rank_zero(self._channel, partial(_set_aside, path))
             say(f"warning: {fault} It is now {moved}, which you may delete.")
         if self._keep and self._channel.size > 1:  # find out now, not at the first save, if hosts share the folder
-            made = Path(on_rank_zero(self._channel, lambda: str(make_stage(self._out))))
+            made = folder_for_all(self._channel, self._out, lambda: make_stage(self._out))
             on_all_ranks(self._channel, lambda: wait_until_seen(made, self._channel.rank))
             on_rank_zero(self._channel, made.rmdir)
 

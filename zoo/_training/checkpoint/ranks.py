@@ -12,12 +12,16 @@ class Damaged(InputError):
 
 
 def on_all_ranks(channel: Channel, work: Callable[[], Any]) -> list[Any]:
-    """Each rank's JSON result of `work`. If it fails on any rank, it fails on all."""
-    try:
-        result = work()
-    except (InputError, OSError) as error:
-        channel.exchange({"error": str(error), "damaged": isinstance(error, Damaged)})
-        raise
+    """Each rank's JSON result of `work`, which may take any time. If it fails on any rank, it fails on all."""
+    failure = None
+    with channel.patiently():
+        try:
+            result = work()
+        except (InputError, OSError) as error:
+            failure = error
+    if failure is not None:
+        channel.exchange({"error": str(failure), "damaged": isinstance(failure, Damaged)})
+        raise failure
     answers = channel.exchange({"result": result})
     for answer in answers:
         if "error" in answer:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class PendingSave:
     ) -> None:
         self._folder, self._rank = folder, channel.rank
         self._content = {"step": int(state.step), "run": run} | outline(state)
-        self._stage = Path(on_rank_zero(channel, self._begin))
+        self._stage = folder_for_all(channel, folder, self._begin)
         self._count = 0
         self._linked = self._link(frozen) if frozen else {}
         self._trained: _Shares = {}
@@ -103,14 +103,14 @@ class PendingSave:
     def _failure(self, error: Exception) -> InputError:
         return InputError(f"Cannot save to {self._folder}: {reason(error)}.")
 
-    def _begin(self) -> str:
+    def _begin(self) -> Path:
         folder = self._folder
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Name a folder to save to.")
         if (folder / MANIFEST).exists() and not any(WEIGHTS.fullmatch(name) for name in os.listdir(folder)):
             raise InputError(f"{folder / MANIFEST} is not a saved state's, and would be overwritten. Save elsewhere.")
         try:
-            return str(make_stage(folder))
+            return make_stage(folder)
         except OSError as error:
             raise self._failure(error) from error
 
@@ -169,8 +169,14 @@ class PendingSave:
                 (self._folder / name).unlink()
 
 
+def folder_for_all(channel: Channel, near: Path, make: Callable[[], Path]) -> Path:
+    """Rank 0 makes a folder in or beside `near`. Each rank gets its own path to it, as hosts may mount it anywhere."""
+    inside, name = on_rank_zero(channel, lambda: ((made := make()).parent == near, made.name))
+    return (near if inside else near.parent) / name
+
+
 def wait_until_seen(path: Path, rank: int) -> None:
-    """Wait until this rank sees `path`, which rank 0 has just made."""
+    """Wait until this rank sees `path`, which rank 0 may have just made."""
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not path.exists():
         if time.monotonic() > deadline:

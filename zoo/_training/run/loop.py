@@ -68,9 +68,9 @@ def train(
     """Run `step` on the batches, with progress, until `state.step` is `steps` or the batches end.
 
     Step n trains on batch n of `zoo.batches`, so a state that has taken some steps goes on where it was. With `out`
-    the same call again resumes, from the newest good checkpoint that is further on than `state`. SIGTERM and Ctrl-C
-    then save before they raise SystemExit and KeyboardInterrupt. It is an error if weights cease to be finite, or if
-    a new run skips all its steps.
+    the same call again resumes, from the newest good checkpoint that is further on than `state`. SIGTERM and SIGUSR1
+    then save before they raise SystemExit, and Ctrl-C before KeyboardInterrupt. It is an error if weights cease to be
+    finite, or if a new run skips all its steps.
 
     Args:
         step: from `train_step`, or any function `(state, batch) -> (state, metrics)` whose metrics have a "loss".
@@ -120,8 +120,9 @@ def train(
     if out is not None and isinstance(today := batches, Batches) and today._as_released:
         folder = Path(out).expanduser()
         if on_rank_zero(channel, lambda: has_old_reading(folder)):
-            batches = today._as_released()
-            notice = reading_notice(folder, batches, lambda: today)
+            with channel.patiently():
+                batches = today._as_released()
+                notice = reading_notice(folder, batches, lambda: today)
     steps = _last_step(batches, given) if steps is None else steps
     of_data = batches._run_identity() if isinstance(batches, Batches) else {}
     if channel.mesh is not None and isinstance(batches, Batches):

@@ -68,7 +68,8 @@ class Run:
 
     def check_data(self, data: Prefetcher, done: int) -> None:
         """Raises on every rank if one cannot make its batch."""
-        error = data.error_within(1 + self._data_fails)
+        with self._channel.patiently():  # after a resume, a stream is read up to its place
+            error = data.error_within(1 + self._data_fails)
         if done and self._channel.rank == 0 and isinstance(error, InputError) and not isinstance(error, Changed):
             folder.write_record(self.out, identity=as_json(self._options.identity), broken_after=done)
         found = self._channel.exchange(error and f"Rank {self._channel.rank} cannot read its data: {error}")
@@ -169,13 +170,16 @@ class Run:
             self.checkpoints.wait()
         if best := self._best:
             self._say(f"the best held-out loss is {best.held_out_loss:.4f}, at step {best.step}: {best_in(self.out)}")
-        if self._channel.rank == 0 and not self.stopping:
-            try:
-                plot([self.out], self.out / "loss.png")
-            except (InputError, OSError) as error:
-                warn(f"loss.png was not drawn: {error}")
+        if not self.stopping:
+            on_rank_zero(self._channel, self._plot)
         if number := max(self._channel.exchange(self._signals.received)):
             kept = self.checkpoints.newest == done
             saved = f"saved in {self.out}, from where the same command goes on" if kept else "nothing is saved"
             self._say(f"stopped by {signal.Signals(number).name} after step {done}; {saved}")
             self._signals.deliver(number)
+
+    def _plot(self) -> None:
+        try:
+            plot([self.out], self.out / "loss.png")
+        except (InputError, OSError) as error:
+            warn(f"loss.png was not drawn: {error}")

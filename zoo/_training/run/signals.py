@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a request to stop, which the loop grants between two steps."""
+"""SIGTERM, a scheduler's notice and Ctrl-C as a request to stop, which the loop grants between two steps."""
 
 import os
 import signal
@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
+# What a scheduler sends before a job's time is up. Windows has neither.
+_NOTICES = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
+STOPPING = signal.SIGINT, signal.SIGTERM, *_NOTICES
+
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, after the run has saved and said so."""
@@ -14,7 +18,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Block SIGINT and SIGTERM in this thread, and so in the processes that it starts.
+    """Block the signals that stop a run in this thread, and so in the processes that it starts.
 
     A terminal or a scheduler signals every process of a job, and a killed compiler would fail the step before the run
     can save. Our own handler still runs, through another thread or at the end of the block.
@@ -22,7 +26,7 @@ def signals_blocked() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     try:
         yield
     finally:
@@ -39,7 +43,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            # A program that handles a notice itself may mean something else by it.
+            ours = [n for n in STOPPING if n not in _NOTICES or signal.getsignal(n) == signal.SIG_DFL]
+            self._before = {number: signal.signal(number, self._note) for number in ours}
         return self
 
     def __exit__(self, *_: Any) -> None:

@@ -1,0 +1,63 @@
+"""Each host may have its own copy of a checkpoint. If two differed, the ranks would splice a model from both."""
+
+import os
+import re
+import socket
+import zlib
+from collections.abc import Iterable
+
+import torch
+
+from layers._core import some
+from parallel._internal import Channel, Disagreement
+from zoo._pretrained.source import Source, find
+from zoo._pretrained.tensors import CPU, Weight
+
+
+def agreed_revision(name: str | os.PathLike[str], revision: str | None, needed: str, channel: Channel) -> str | None:
+    """One commit for all ranks, even if a branch has just moved or a host has only its cache. A folder has none."""
+    if channel.size == 1:
+        return revision
+    from_hub = from_cache = None
+    with channel.patiently():
+        if not (re.fullmatch("[0-9a-f]{40}", revision or "") or os.path.isdir(os.path.expanduser(name))):
+            source = find(name, revision, needed)
+            from_hub, from_cache = source.commit, source.folder.name
+    told, cached = zip(*channel.exchange([from_hub, from_cache]), strict=True)
+    return next(filter(None, told + cached)) if from_cache else revision
+
+
+def check_same_weights(source: Source, weights: Iterable[Weight], channel: Channel) -> None:
+    """Raise on every rank unless all have these values. The ranks that read the same copy share the work."""
+    if channel.size == 1:
+        return
+    copies = channel.exchange(_which_copy(source))
+    if len(set(copies)) == 1:
+        return
+    readers = [rank for rank, copy in enumerate(copies) if copy == copies[channel.rank]]
+    with channel.patiently():
+        own = {x.name: _checksum(x) for x in list(weights)[readers.index(channel.rank) :: len(readers)]}
+    sums: dict[str, dict[str, int]] = {copy: {} for copy in copies}
+    for copy, each in zip(copies, channel.exchange(own), strict=True):
+        sums[copy] |= each
+    first = sums[copies[0]]
+    for copy, other in sums.items():
+        if names := sorted(name for name in first | other if first.get(name) != other.get(name)):
+            raise Disagreement(
+                f"{source.name} holds other weights for rank {copies.index(copy)} than for rank 0: {some(names)}. "
+                "Copy the same checkpoint to every host."
+            )
+
+
+def _which_copy(source: Source) -> str:
+    if source.commit:
+        return source.commit
+    files = (path.stat() for path in sorted(source.folder.glob("*.safetensors")) if path.exists())
+    return f"{socket.gethostname()} {zlib.crc32(repr([(x.st_dev, x.st_ino, x.st_mtime_ns) for x in files]).encode())}"
+
+
+def _checksum(weight: Weight) -> int:
+    crc = zlib.crc32(repr(weight.shape).encode())
+    for start, stop in weight.ranges():
+        crc = zlib.crc32(weight.rows(start, stop, CPU).contiguous().view(torch.uint8).numpy().data, crc)
+    return crc
