@@ -5,12 +5,16 @@ import json
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -24,6 +28,31 @@ _CONTEXT.set_forkserver_preload(
     ]
 )
 LIMIT = 240  # seconds
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def variables(world, gpu=False):
+    """For each rank."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
+    return [meeting | {"RANK": str(rank)} | (_on_gpu(rank, world) if gpu else NO_GPU) for rank in range(world)]
+
+
+def _on_gpu(rank, world):
+    import torch
+
+    count = torch.cuda.device_count()
+    # After an error, NCCL's watchdog would leave a minute for debugging dumps.
+    own = {"LOCAL_RANK": str(rank % count), "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500", "NCCL_DEBUG": "WARN"}
+    own |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    own |= {"TORCHINDUCTOR_COMPILE_THREADS": "2"} if world > 1 else {}
+    # NCCL lets ranks share a GPU if it takes them for different hosts. It then joins them by sockets.
+    return own | ({"NCCL_HOSTID": f"host{rank}"} if count < world else {})
 
 
 class Job:
@@ -33,20 +62,18 @@ class Job:
     """
 
     def __init__(self, fn, *args, world=1, limit=LIMIT, gpu=False):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-        env = os.environ | meeting | {"WORLD_SIZE": str(world)} | hidden
         context = multiprocessing.get_context("spawn") if gpu else _CONTEXT
-        self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + limit
-        self._logs = [Path(self._folder.name, str(rank)) for rank in range(world)]
-        self.ranks = []
-        for rank, log in enumerate(self._logs):
-            log.touch()
-            self.ranks.append(context.Process(target=_main, args=(fn, args, env | {"RANK": str(rank)}, log)))
-            with mock.patch.dict(os.environ, hidden):  # for the fork server too
+        for env, log in zip(variables(world, gpu), self._prepare(world, limit), strict=True):
+            self.ranks.append(context.Process(target=_main, args=(fn, args, os.environ | env, log)))
+            with mock.patch.dict(os.environ, {} if gpu else NO_GPU):  # for the fork server too
                 self.ranks[-1].start()
+
+    def _prepare(self, world, limit):
+        self._folder, self._deadline = tempfile.TemporaryDirectory(), time.monotonic() + limit
+        self.ranks, self._logs = [], [Path(self._folder.name, str(rank)) for rank in range(world)]
+        for log in self._logs:
+            log.touch()
+        return self._logs
 
     def __enter__(self):
         return self
@@ -66,7 +93,7 @@ class Job:
 
     def until(self, condition):
         while not condition():
-            assert self.has_time() and all(p.is_alive() for p in self.ranks), self.output
+            assert (self.has_time() and all(p.is_alive() for p in self.ranks)) or condition(), self.output
             time.sleep(0.01)
 
     def send(self, number, rank=0):
@@ -80,6 +107,44 @@ class Job:
             self.codes, output = [process.exitcode for process in self.ranks], self.output
         assert set(self.codes) <= ({status} if isinstance(status, int) else set(status)), f"{self.codes}\n{output}"
         return output
+
+
+class Programs(Job):
+    """Commands in place of a function, for what depends on how a real program starts and ends."""
+
+    def __init__(self, commands, envs, folders=None, limit=LIMIT):
+        shared = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+            "OMP_NUM_THREADS": "1",
+        }
+        logs = self._prepare(len(commands), limit)
+        for command, env, folder, log in zip(commands, envs, folders or [None] * len(logs), logs, strict=True):
+            with log.open("a") as output:
+                options = {"env": shared | env, "cwd": folder, "stdout": output, "stderr": output}
+                self.ranks.append(_Program(list(map(str, command)), stdin=subprocess.DEVNULL, **options))
+
+    @classmethod
+    def python(cls, code, world, gpu=False):
+        return cls([[sys.executable, "-c", code]] * world, variables(world, gpu))
+
+
+class _Program(subprocess.Popen):
+    """With the methods of multiprocessing's processes."""
+
+    exitcode = property(subprocess.Popen.poll)
+
+    def is_alive(self):
+        return self.poll() is None
+
+    def join(self, timeout=None):
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(timeout)
+
+    def kill(self):
+        for child in psutil.Process(self.pid).children(recursive=True) if self.is_alive() else ():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        super().kill()
 
 
 def _main(fn, args, env, log):

@@ -51,13 +51,13 @@ COLLECTIVES = {
     ),
     "axis_index and axis_size": (
         lambda x, axis, n: x * parallel.axis_index(axis) + parallel.axis_size(axis) + parallel.psum(1, axis),
-        lambda x, n: x * torch.arange(n)[:, None, None] + 2 * n,
+        lambda x, n: x * torch.arange(n, device=x.device)[:, None, None] + 2 * n,
     ),
 }
 
 
 def _loss(f):
-    return lambda *xs: (y := f(*xs)).flatten().sin() @ torch.arange(y.numel(), dtype=y.dtype).cos()
+    return lambda *xs: (y := f(*xs)).flatten().sin() @ torch.arange(y.numel(), dtype=y.dtype, device=y.device).cos()
 
 
 def _grad(f):
@@ -131,7 +131,7 @@ def functions(mesh, axis, names, inside=_same):
         blocks = (x.unflatten(0, (n, n)) * w).sin()
         return torch.cat([(f(blocks, n) * w[0]).tanh().flatten(1) for f in whole_forms], 1).flatten()
 
-    return sharded, whole, (torch.randn(n * n, 2 * n).double(), torch.randn(2 * n).double())
+    return sharded, whole, tuple(torch.randn(shape).double().to(mesh.device) for shape in [(n * n, 2 * n), (2 * n,)])
 
 
 def check_outside(mesh, axis, names, transform):
@@ -202,9 +202,9 @@ def check_other_dtypes(mesh):
         moved = parallel.ppermute((x, odd, None), names, [(0, n - 1)])
         return parallel.psum(odd, names), parallel.all_gather(x[0], names), moved, parallel.psum(x.bfloat16(), names)
 
-    x = torch.arange(1, n + 1)
+    x = torch.arange(1, n + 1, device=mesh.device)
     count, gathered, moved, total = shard_map(local, mesh, P(names), (P(), P(), P(names), P()))(x)
-    assert_close((count, gathered), (torch.tensor([(n + 1) // 2]), x))
+    assert_close((count, gathered), (x.new_tensor([(n + 1) // 2]), x))
     assert_close(moved, ((x == n).long(), x == n, None))
     assert_close(total, x.sum(0, keepdim=True).bfloat16())
 

@@ -114,7 +114,7 @@ MODES = {
 }
 
 
-def check_case(mesh, strategy, layout, mask, scores, transform, mode, shape):
+def check_case(mesh, strategy, layout, mask, scores, transform, mode, shape, dtype=torch.float64):
     (rows, T), (mask, seen) = shape, MASKS[mask](*shape)
     value_size = {"plain": 6, "alibi, sinks": 3}.get(scores, 4)  # so that values of their own width meet every factor
     args = randn(rows, T, HEADS, 4), randn(rows, T, 2, 4), randn(rows, T, 2, value_size), randn(HEADS)
@@ -129,7 +129,9 @@ def check_case(mesh, strategy, layout, mask, scores, transform, mode, shape):
     expected = transform(lambda q, k, v, w: flat(reference.attention(q, k, v, seen, **options(w))))(*args)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* rows of padding")
-        assert_close(MODES[mode](transform, sharded)(*args), expected)
+        got = MODES[mode](transform, sharded)(*(x.to(mesh.device, dtype) for x in args))
+    narrow = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False, "check_device": False}
+    assert_close(got, expected, **{} if dtype == torch.float64 else narrow)
 
 
 def pairwise(*factors):

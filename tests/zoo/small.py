@@ -20,10 +20,10 @@ def packed_batch(*rows, seed=0):
     return zoo.Batch.from_tokens(tokens, segments)
 
 
-def raw_gradient(model, params, batch, mesh=None, shard=False, **options):
+def raw_gradient(model, params, batch, mesh=None, shard=False, freeze=(), **options):
     """The gradient that a train step applied, and its metrics. Adam would hide a wrong factor."""
     optimizer = zoo.optim.sgd(1.0)
-    state = zoo.TrainState.create(params, optimizer, mesh=mesh if shard else None)
+    state = zoo.TrainState.create(params, optimizer, mesh=mesh if shard else None, freeze=freeze)
     state, metrics = zoo.train_step(model, optimizer, mesh, **{"compile": "trace"} | options)(state, batch)
     return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
 
