@@ -29,12 +29,15 @@ COMMITS = {OLD: TEXTS | {"fr/train.jsonl": ["un"]}, NEW: TEXTS | {"fr/train.json
 
 class Hub(http.server.BaseHTTPRequestHandler):
     main, down, requests = OLD, False, 0
+    refusals = ()  # the numbers of the requests that are refused as too many
 
     def do_GET(self):
         Hub.requests += 1
         path = urllib.parse.unquote(self.path.partition("?")[0])
         if Hub.down or "/datasets/owner/words" not in path:
             return self.answer(b"", 503 if Hub.down else 404, {"X-Error-Code": "" if Hub.down else "RepoNotFound"})
+        if Hub.requests in Hub.refusals:
+            return self.answer(b"", 429, {"Retry-After": "0"})
         _, action, revision, name = [*path.partition("/owner/words")[2].split("/", 3), "", "", ""][:4]
         commit = Hub.main if revision in ("", "main") else revision
         if commit not in COMMITS:
@@ -102,6 +105,7 @@ def check():
     def read(source, **options):
         return texts(zoo.batches(source, tokenizer, Buckets([64]), **options))
 
+    Hub.refusals = 1, 3, 4
     assert read("owner/words:en") == read("owner/words:en", streaming=True) == ["one", "three", "two"]
     assert read("owner/words:en:train[:1]") == ["one"]
     Path("local.txt").write_text("here")
