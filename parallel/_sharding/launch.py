@@ -34,18 +34,19 @@ def warn_of_idle_tasks() -> None:
 
 def export_variables(size: int) -> None:
     """Set those that the ranks need in order to meet. What is set already stays."""
-    if "RANK" not in os.environ and srun_tasks() == size:
+    task = os.environ.get("SLURM_PROCID")
+    if srun_tasks() == size and os.environ.get("RANK", task) == task:  # else the task has started ranks of its own
         # Jobs and steps that share a host get different ports.
         port = _PORTS[(_number("SLURM_JOB_ID", 0) * 31 + _number("SLURM_STEP_ID", 0)) % len(_PORTS)]
         found = {
-            "RANK": os.environ.get("SLURM_PROCID"),
+            "RANK": task,
             "LOCAL_RANK": os.environ.get("SLURM_LOCALID"),
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": first_host(os.environ.get("SLURM_STEP_NODELIST", "")),
             "MASTER_PORT": str(port),
         }
         os.environ.update({name: x for name, x in found.items() if x and name not in os.environ})
-    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ValueError(
             f"This is one of {size} processes, but it lacks {' and '.join(missing)}. Set each, or start the "
             "processes with torchrun or srun."

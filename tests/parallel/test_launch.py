@@ -57,6 +57,7 @@ def test_jobs_and_steps_get_ports_of_their_own_and_given_variables_stay(env):
     assert len(ports) == 4
     given = {"MASTER_ADDR": "elsewhere", "MASTER_PORT": "5", "WORLD_SIZE": "2"}  # as from a batch script
     assert (given | {"RANK": "1"}).items() <= exported(**given).items()
+    assert exported(RANK="1") == exported()
     assert "LOCAL_RANK" not in exported(**given | {"RANK": "7", "WORLD_SIZE": "8"})  # a task that starts ranks itself
 
 

@@ -1,13 +1,12 @@
 """Which run a folder belongs to: its lock, and run.json."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from parallel._internal import Channel
+from parallel._internal import Channel, world_size
 from zoo._atomic import write_file
 from zoo._errors import InputError, warn
 from zoo._parsing import load_json
@@ -30,7 +29,7 @@ def locked(out: Path, channel: Channel) -> Iterator[None]:
             out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(out.resolve() / LOCK, timeout=0, is_singleton=True))
         except filelock.Timeout:
-            alone = channel.size == 1 and os.environ.get("WORLD_SIZE", "1") != "1"
+            alone = channel.size == 1 and world_size() > 1
             hint = " If it is another rank of this run, pass mesh= to zoo.train." * alone
             raise InputError(
                 f"{out} is in use by another run. Stop that one, or choose another folder.{hint}"
