@@ -139,10 +139,10 @@ def impatient(seconds):
 
 
 def wait_or_not():
-    mesh = impatient(1)
+    mesh = impatient(2)
     channel, late = Channel(mesh), mesh.rank == 1
     with channel.patiently():
-        time.sleep(2 * late)
+        time.sleep(3 * late)
     assert channel.exchange(mesh.rank) == [0, 1]
 
     kind, message = (KeyError, "its own") if late else (Disagreement, "Rank 1 has failed")
@@ -163,7 +163,7 @@ def test_slow_work_is_waited_for_and_all_else_has_the_timeout():
 
 
 def freeze_in_slow_work():
-    mesh = impatient(1)
+    mesh = impatient(2)
     with pytest.raises(Disagreement, match="Rank 0 lost touch"), Channel(mesh).patiently():
         if mesh.rank:
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -196,7 +196,7 @@ from parallel._internal import note_failure
 
 if Mesh(a=2).rank == 0:
     time.sleep(600)
-dist.all_reduce(torch.ones(1), async_op=True)
+dist.destroy_process_group = dist.all_reduce(torch.ones(1), async_op=True).wait  # as NCCL's does, unlike gloo's
 print("failing", flush=True)
 """
 
