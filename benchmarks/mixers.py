@@ -1,14 +1,17 @@
 """Each recurrent mixer, forward and backward, beside transformers and flash-linear-attention.
 
     python benchmarks/mixers.py            # 16,384 tokens in bfloat16 on a GPU; 2,048 in float32 on a CPU
-    python benchmarks/mixers.py --count    # operators, FLOPs and bytes at the GPU's size, on any machine
+    python benchmarks/mixers.py --systems funczoo flash-linear-attention --profile FILE
+    python benchmarks/mixers.py --count    # operators, FLOPs and bytes without kernels, on any machine
 
 The layers have the shapes of Mamba-2 1.3B and Qwen3-Next 80B, and all systems get the same weights. "transformers" is
 its plain-PyTorch form, even where faster kernels are installed. "flash-linear-attention" is our layer under
-torch.compile with that library's kernel (version 0.6) as the recurrence. Each system runs in a process of its own.
+torch.compile with that library's kernel (`pip install fla-core==0.6.*`) as the recurrence. Each system runs in a
+process of its own.
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -25,7 +28,7 @@ from torch.utils.flop_counter import flop_registry
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import layers
 import parallel
-from layers._recurrent import state
+from layers._recurrent import fused, state
 
 GPU, DIM = torch.cuda.is_available(), 2048
 MIXERS = {
@@ -47,13 +50,24 @@ def _by_autograd(forward):
     return run
 
 
-def funczoo(mixer):
+def funczoo(mixer, as_block=False):
+    """As a block, as in a model, the passes are compiled apart, and `jit` chooses what to keep between them."""
+
     def run(params, x, cotangent):
         context = _context(x)
-        y, pull = torch.func.vjp(lambda p, x: layers.apply(mixer, p, x, context), params, x)
+
+        def forward(params, x):
+            return layers.apply(mixer, params, x, context)
+
+        y, pull = torch.func.vjp(functools.partial(context.block, forward) if as_block else forward, params, x)
         return y, pull(cotangent)
 
     return parallel.jit(run)
+
+
+def without_kernels(mixer):
+    fused._has_kernels = lambda *_: False
+    return funczoo(mixer)
 
 
 def eager(mixer):
@@ -86,7 +100,7 @@ def flash_linear_attention(mixer):
             if matrix:
                 q, k, v, beta, log_decay = inputs
                 return chunk_gated_delta_rule(q, k, v, g=log_decay, beta=beta.to(v.dtype), scale=1.0)[0]
-            x, b, c, log_decay = inputs
+            c, b, x, log_decay = inputs
             b, c = (y.repeat_interleave(x.shape[2] // y.shape[2], 2) for y in (b, c))
             return simple_gla(c, b, x, g=log_decay, scale=1.0)[0]
 
@@ -94,8 +108,11 @@ def flash_linear_attention(mixer):
     return _by_autograd(lambda params, x: forward(params, x, Kernels(**vars(_context(x)))))
 
 
+PEERS = "transformers", "flash-linear-attention"
 SYSTEMS = {
     "funczoo": funczoo,
+    "funczoo, as a block": functools.partial(funczoo, as_block=True),
+    "funczoo, without kernels": without_kernels,
     "funczoo, eager": eager,
     "transformers": transformers,
     "flash-linear-attention": flash_linear_attention,
@@ -120,6 +137,12 @@ def measure(system, name, flags):
         sample = run(*args)[0][0, -1].tolist()  # waits for the device
         seconds.append(time.perf_counter() - start)
     memory = torch.cuda.max_memory_allocated() / 2**30 if GPU else None
+    if flags.profile:
+        with torch.profiler.profile() as profiler:
+            run(*args)[0][0, -1].tolist()
+        order = "self_cuda_time_total" if GPU else "self_cpu_time_total"
+        with open(flags.profile, "a") as file:
+            print(system, name, profiler.key_averages().table(sort_by=order, row_limit=40), sep="\n", file=file)
     return {"ms": 1000 * statistics.median(seconds[2:]), "first": seconds[0], "memory": memory, "sample": sample}
 
 
@@ -150,6 +173,7 @@ class Counter(TorchDispatchMode):
 
 
 def count(flags):
+    fused._has_kernels = lambda *_: False
     print("| mixer | system | operators | bfloat16 GFLOP | float32 GFLOP | GB moved |\n|---|---|---|---|---|---|")
     for name in MIXERS:
         mixer, args = problem(name, flags, "meta")
@@ -165,14 +189,18 @@ def in_own_process(system, name):
     if system == "flash-linear-attention" and not (GPU and importlib.util.find_spec("fla")):
         return "needs a GPU, and fla-core installed"
     env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    done = subprocess.run([sys.executable, *sys.argv, "--only", system, name], stdout=subprocess.PIPE, env=env)
+    command = [sys.executable, *sys.argv, "--only", system, name]
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=env)
     return "failed" if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--mixers", nargs="+", choices=MIXERS, default=list(MIXERS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--tokens", type=int)
-    parser.add_argument("--chunk-size", type=int, help="of our layers, in place of their default")
+    parser.add_argument("--profile", metavar="FILE", help="append each system's slowest kernels to this file")
+    parser.add_argument("--chunk-size", type=int, help="of our layers without kernels, in place of their default")
     parser.add_argument("--repeats", type=int, default=10 if GPU else 2, help="timed runs; the median counts")
     parser.add_argument("--count", action="store_true", help="count the eager forms' work instead of timing")
     parser.add_argument("--only", nargs=2, metavar=("SYSTEM", "MIXER"), help="measure in this process, and print JSON")
@@ -184,21 +212,24 @@ def main():
     print(
         f"{torch.cuda.get_device_name() if GPU else f'CPU, {torch.get_num_threads()} threads'}, {torch.__version__}\n"
     )
-    print("| mixer | system | ms | speed against transformers | GiB | first call, s | last output differs by |")
-    print("|---|---|---|---|---|---|---|")
-    for name in MIXERS:
-        results = {system: in_own_process(system, name) for system in SYSTEMS}
-        peer = results["transformers"]
+    print("| mixer | system | ms | speed ÷ fastest peer | GiB | ÷ that peer | first call, s | last output differs by |")
+    print("|---" * 8 + "|")
+    for name in flags.mixers:
+        results = {system: in_own_process(system, name) for system in flags.systems}
+        peers = [results[system] for system in PEERS if isinstance(results.get(system), dict)]
+        peer = min(peers, key=lambda result: result["ms"], default=None)
         for system, result in results.items():
             if isinstance(result, str):
                 print(f"| {name} | {system} | {result} |")
                 continue
-            speed = error = ""
-            if not isinstance(peer, str):
+            speed = error = more = ""
+            if peer:
                 ours, theirs = torch.tensor(result["sample"]), torch.tensor(peer["sample"])
                 speed, error = f"{peer['ms'] / result['ms']:.2f}×", f"{(ours - theirs).norm() / theirs.norm():.0e}"
-            memory = f"{result['memory']:.1f}" if GPU else ""
-            print(f"| {name} | {system} | {result['ms']:.1f} | {speed} | {memory} | {result['first']:.0f} | {error} |")
+                more = f"{result['memory'] / peer['memory']:.2f}×" if GPU else ""
+            memory = f"{result['memory']:.2f}" if GPU else ""
+            cells = name, system, f"{result['ms']:.1f}", speed, memory, more, f"{result['first']:.0f}", error
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Less than e⁻⁴⁰ is lost in rounding even in float64. It counts as 0, since subnormal numbers slow a CPU's products.
-_FORGOTTEN = -40.0
+FORGOTTEN = -40.0
 
 
 class Decays(NamedTuple):
@@ -25,7 +25,7 @@ class Decays(NamedTuple):
         sees = (document[:, :, None] == document[:, None]).tril()
         # A segmented cumulative sum, so that one document cannot change even the rounding of the next. It is written
         # as a small product, in float64, which neither autocast nor TF32 narrows.
-        total = (log_decay.clamp(min=2 * _FORGOTTEN).double().mT @ sees.double().mT).to(log_decay.dtype)
+        total = (log_decay.clamp(min=2 * FORGOTTEN).double().mT @ sees.double().mT).to(log_decay.dtype)
         return Decays(
             sees,
             _exp(total[..., None] - total[..., None, :], sees[:, None]),
@@ -36,7 +36,7 @@ class Decays(NamedTuple):
 
 def _exp(x: Tensor, keep: Tensor) -> Tensor:
     # Masked before the exponential, whose overflow would make the gradient NaN.
-    return x.masked_fill(~keep | (x < _FORGOTTEN), -math.inf).exp()
+    return x.masked_fill(~keep | (x < FORGOTTEN), -math.inf).exp()
 
 
 def check_dt_range(dt_range: tuple[float, float]) -> None:

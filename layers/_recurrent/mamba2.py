@@ -1,14 +1,9 @@
-"""Mamba-2: a state that decays at a rate that each token chooses.
-
-This is the chunked state space duality (SSD) algorithm of Dao and Gu, arXiv:2405.21060. It has no fused kernel, so each
-chunk's decays, [heads, C, C], pass through memory.
-"""
+"""Mamba-2 (Dao and Gu, arXiv:2405.21060): a state that decays at a rate that each token chooses."""
 
 import math
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from layers._core.dtypes import at_least_float32
@@ -16,8 +11,9 @@ from layers._nn.basic import Activation, Linear
 from layers._nn.context import Context
 from layers._nn.weights import weight
 from layers._recurrent.conv import ShortConv, check_sizes
-from layers._recurrent.decay import Decays, check_dt_range, draw_rates
-from layers._recurrent.recurrence import Summary, zero_where
+from layers._recurrent.decay import check_dt_range, draw_rates
+from layers._recurrent.fused import SSD
+from layers._recurrent.recurrence import zero_where
 
 
 class Mamba2(nn.Module):
@@ -31,7 +27,7 @@ class Mamba2(nn.Module):
         bias: on the two linear layers.
         dt_limit: every time step is clamped to this.
         dt_range: the time steps that `init` starts from.
-        chunk_size: tokens in each matrix product. It changes speed and memory, not the result.
+        chunk_size: tokens in each matrix product. It changes speed and memory, not the result. A GPU's kernels use 64.
 
     >>> mixer = Mamba2(16, heads=4, head_dim=8, state_dim=4)
     >>> apply(mixer, init(mixer), torch.ones(2, 5, 16), Context.create(torch.zeros(2, 5, dtype=torch.int64))).shape
@@ -91,7 +87,7 @@ class Mamba2(nn.Module):
         dt = dt if self.dt_limit is None else dt.clamp(*self.dt_limit)
         log_decay = -dt * self.A_log.to(wide).exp()
         written = (x * dt[..., None]).to(dtype)
-        y = context.recur(written, b, c, log_decay, summarize=_summarize, chunk_size=self.chunk_size, step=_step)
+        y = context.recur(c, b, written, log_decay, summarize=SSD, chunk_size=self.chunk_size, step=_step)
         y = y.addcmul(x, self.D.to(wide)[:, None]).flatten(-2)
         return zero_where(padding, self.out_proj(self.norm(y * F.silu(gate.to(wide))).to(dtype)))
 
@@ -108,26 +104,7 @@ class _GroupedNorm(nn.Module):
         return (x * ((x * x).mean(-1, keepdim=True) + self.eps).rsqrt()).flatten(-2) * self.weight
 
 
-def _summarize(starts: Tensor, x: Tensor, b: Tensor, c: Tensor, log_decay: Tensor) -> Summary:
-    """x is [N, C, H, P], b and c are [N, C, G, S], and the state is [N, H, P, S]."""
-    dtype, heads, groups = x.dtype, x.shape[2], b.shape[2]
-    decays = Decays.of(starts, log_decay)
-    b, c = b.transpose(1, 2), c.transpose(1, 2)
-    # The heads of a group stand side by side in one product, so b and c are never repeated.
-    surviving = rearrange((x * decays.to_end.mT[..., None]).to(dtype), "n c (g r) p -> n g (r p) c", g=groups)
-    update = (surviving @ b).reshape(len(x), heads, x.shape[3], b.shape[3])
-
-    def read(state: Tensor) -> Tensor:
-        scores = (c @ b.mT)[:, :, None] * decays.between.unflatten(1, (groups, -1))
-        within = scores.flatten(1, 2).to(dtype) @ x.transpose(1, 2)
-        before = c @ rearrange(state.to(dtype), "n (g r) p s -> n g s (r p)", g=groups)
-        before = rearrange(before, "n g c (r p) -> n c (g r) p", p=x.shape[3])
-        return (before * decays.from_start.mT[..., None] + within.transpose(1, 2)).to(dtype)
-
-    return decays.from_start[..., -1, None, None], update, read
-
-
-def _step(state: Tensor, x: Tensor, b: Tensor, c: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+def _step(state: Tensor, c: Tensor, b: Tensor, x: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
     b, c = (y.to(state.dtype).repeat_interleave(x.shape[1] // y.shape[1], 1)[:, :, None] for y in (b, c))
     state = (state * log_decay.exp()[..., None, None]).addcmul(x[..., None], b)
     return state, (state * c).sum(-1).to(x.dtype)

@@ -14,8 +14,20 @@ Summary = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]
 Summarize = Callable[..., Summary]
 Step = Callable[..., tuple[Tensor, Tensor]]
 
-# (transitions, updates), both [B, chunks, ...] -> the state [B, ...] before the first chunk
-Enter = Callable[[Tensor, Tensor], Tensor]
+# The state [B, ...] before the first chunk, None for zeros, or a function that finds it from the transitions and
+# updates of the chunks, both [B, chunks, ...].
+Enter = Tensor | Callable[[Tensor, Tensor], Tensor] | None
+
+
+@dataclass(frozen=True)
+class WithKernels:
+    """A `summarize` whose whole recurrence also has kernels."""
+
+    summarize: Summarize
+    over: Callable[..., tuple[Tensor, Tensor] | None]  # as `Recurrence.over`, or None where they do not run
+
+    def __call__(self, *chunks: Tensor) -> Summary:
+        return self.summarize(*chunks)
 
 
 @dataclass(frozen=True)
@@ -27,8 +39,10 @@ class Recurrence:
     matrix: bool
     step: Step | None
 
-    def over(self, starts: Tensor, inputs: Sequence[Tensor], enter: Enter | None = None) -> tuple[Tensor, Tensor]:
+    def over(self, starts: Tensor, inputs: Sequence[Tensor], enter: Enter = None) -> tuple[Tensor, Tensor]:
         """starts [B, T] and inputs [B, T, ...] -> outputs [B, T, ...], and the state [B, ...] after the last token."""
+        if isinstance(self.summarize, WithKernels) and (results := self.summarize.over(starts, inputs, enter)):
+            return results
         rows, length = starts.shape
         # What is left over is a shorter chunk. Filling it up would need inputs that leave any state as it is.
         whole = length - length % self.chunk_size
@@ -42,7 +56,9 @@ class Recurrence:
         transitions, updates = (
             _join([x.unflatten(0, (rows, count)) for x, count in zip(xs, counts, strict=True)]) for xs in steps
         )
-        initial = updates.new_zeros(()).expand(updates[:, 0].shape) if enter is None else enter(transitions, updates)
+        if enter is None:
+            enter = updates.new_zeros(()).expand(updates[:, 0].shape)
+        initial = enter if isinstance(enter, Tensor) else enter(transitions, updates)
         states, final = pass_state(transitions, updates, initial, self.matrix)
         outputs = []
         befores = states.split(counts, 1) if len(parts) > 1 else [states]
@@ -56,7 +72,7 @@ class Recurrence:
     def resume(self, starts: Tensor, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         """`over`, from the state that earlier tokens left."""
         if self.step is None or starts.shape[1] > 1:
-            return self.over(starts, inputs, lambda *_: state)
+            return self.over(starts, inputs, state)
         after, y = self.step(zero_where(starts[:, 0], state), *(x[:, 0] for x in inputs))
         if after.shape != state.shape:
             raise ValueError(f"`step` must give the state first, {tuple(state.shape)}, got {tuple(after.shape)}.")

@@ -155,7 +155,7 @@ def test_transforms(make, transform, mode):
 @pytest.mark.parametrize("transform", ["vmap of grad", "jvp", "grad of grad"])
 @pytest.mark.quick("vmap of grad", "jvp")
 def test_delta_net_under_jit_is_one_operator_over_tiles(transform, monkeypatch):
-    monkeypatch.setattr("layers._recurrent.delta_net._TILE", 3 * 4 * 4 * 4)  # three of the four chunks
+    monkeypatch.setattr("layers._recurrent.delta_chunks._TILE", 3 * 4 * 4 * 4)  # three of the four chunks
     check(delta_net(), torch.stack([segments(8), segments(-1, 2, 5)]), transform, "jit")
 
 
