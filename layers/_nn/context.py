@@ -92,6 +92,11 @@ class Context:
         """`shift` by several positive distances, for the price of the longest."""
         return [zero_where(self._depth < n, y) for n, y in zip(by, self._earlier(x, by), strict=True)]
 
+    @property
+    def _has_whole_rows(self) -> bool:
+        """Whether a token's predecessors are those before it in the same tensor: not so in a shard, or with a cache."""
+        return type(self)._earlier is Context._earlier
+
     def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
         """`_shifts`, with any values where there is no such token."""
         dim, reach = self.positions.dim() - 1, max(by)

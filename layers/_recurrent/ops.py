@@ -1,7 +1,7 @@
-"""The two opaque operators behind which the kernels sit.
+"""The opaque operators behind which the kernels sit. The convolution's shapes are in triton_kernels/conv.py.
 
-Their inputs are the initial state [B, H, V, K], k [B, T, G, K], v [B, T, H, V] and log_decay [B, T, H]; then, if the
-recurrence `erases`, beta [B, T, H]; then, if it `reads`, q [B, T, G, K]. Their outputs are the final state and, if it
+A recurrence's inputs are the initial state [B, H, V, K], k [B, T, G, K], v [B, T, H, V] and log_decay [B, T, H]; then,
+if it `erases`, beta [B, T, H]; then, if it `reads`, q [B, T, G, K]. Its outputs are the final state and, if it
 reads, y [B, T, H, V]. starts is [B, T].
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layers._core.flat import Tensors
 from layers._core.kernels import register_kernel
-from layers._recurrent.sizes import CHUNK, GATES
+from layers._recurrent.sizes import CHUNK, CONV_SPAN, GATES
 
 
 def with_absent(inputs: Tensors, erases: bool, reads: bool) -> tuple[Tensor, Tensor, Tensor, Tensor, Any, Any]:
@@ -70,3 +70,31 @@ torch.library.impl("funczoo::recur_gradients", "default", _backward)
 torch.library.register_fake("funczoo::recur_gradients", lambda _, inputs, *__: [x.new_empty(x.shape) for x in inputs])
 register_kernel(torch.ops.funczoo.recur.default, _forward_scratch)
 register_kernel(torch.ops.funczoo.recur_gradients.default, _backward_scratch)
+
+
+def _convolve(depth: Tensor, x: Tensor, taps: Tensor, silu: bool) -> Tensor:
+    from layers._recurrent.triton_kernels import conv
+
+    return conv.forward(depth, x, taps, silu)
+
+
+def _convolve_gradients(depth: Tensor, x: Tensor, taps: Tensor, dy: Tensor, silu: bool) -> tuple[Tensor, Tensor]:
+    from layers._recurrent.triton_kernels import conv
+
+    return conv.backward(depth, x, taps, dy, silu)
+
+
+torch.library.define("funczoo::convolve", "(Tensor depth, Tensor x, Tensor taps, bool silu) -> Tensor")
+torch.library.impl("funczoo::convolve", "default", _convolve)
+torch.library.register_fake("funczoo::convolve", lambda _, x, *__: x.new_empty(x.shape))
+torch.library.define(
+    "funczoo::convolve_gradients", "(Tensor depth, Tensor x, Tensor taps, Tensor dy, bool silu) -> (Tensor, Tensor)"
+)
+torch.library.impl("funczoo::convolve_gradients", "default", _convolve_gradients)
+torch.library.register_fake(
+    "funczoo::convolve_gradients", lambda _, x, taps, *__: (x.new_empty(x.shape), taps.new_empty(taps.shape))
+)
+register_kernel(torch.ops.funczoo.convolve.default)
+register_kernel(
+    torch.ops.funczoo.convolve_gradients.default, lambda _, __, x, taps, *___: taps.nbytes * -(-x.shape[1] // CONV_SPAN)
+)

@@ -5,6 +5,7 @@ On a CPU most cases put a loop in float64 in the kernels' place, which checks al
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 pytest.importorskip("triton")
@@ -13,7 +14,7 @@ import layers
 import parallel
 import zoo
 from layers._core import KERNELS
-from layers._recurrent import fused, triton_kernels
+from layers._recurrent import conv, fused, triton_kernels
 from parallel import Mesh
 from tests.layers import recurrence
 from tests.layers.interpreter import teach_bfloat16
@@ -50,6 +51,8 @@ def loop(monkeypatch):
 def kernels(monkeypatch):
     if not GPU:
         monkeypatch.setattr(fused, "_has_kernels", lambda device, dtype, fits: dtype == torch.bfloat16)
+        monkeypatch.setattr(conv, "_has_kernel", lambda x: x.dtype == torch.bfloat16)
+        monkeypatch.setattr("layers._recurrent.triton_kernels.conv.CONV_SPAN", 8)
         teach_bfloat16(monkeypatch)
 
 
@@ -141,7 +144,8 @@ def test_a_mixer_on_the_real_kernels(kernels, name, autocast):
         def run(*arguments):
             with Operations() as log, torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
                 results = f(*arguments)
-            assert [op for op, *_ in log.seen if op.startswith(("recur", "pass"))] == ["recur", "recur_gradients"]
+            ours = [op for op, *_ in log.seen if op.startswith(("recur", "pass", "convolve"))]
+            assert ours == ["convolve", "recur", "recur_gradients", "convolve_gradients"]
             return results
 
         return run
@@ -160,6 +164,51 @@ def test_the_real_kernels_under_jit_and_remat(kernels, name, compile):
 @pytest.mark.parametrize("name", WIDER)
 def test_a_tangent_beside_the_real_kernels(kernels, name):
     check_on_kernels(name, lambda f: lambda p, x, dx: torch.func.jvp(lambda x: f(p, x), (x,), (dx,)))
+
+
+def _second_order(f):
+    def run(p, x, dx):
+        return torch.func.vjp(torch.func.grad(lambda p, x: (f(p, x) * dx).sum(), 1), p, x)[1](dx)
+
+    return run
+
+
+CONV_TRANSFORMS = {
+    "grad": _with_gradients,
+    "vmap": lambda f: lambda p, *xs: torch.vmap(_with_gradients(f), (None, 0, 0))(p, *map(torch.stack, (xs, xs[::-1]))),
+    "jvp": lambda f: lambda p, x, dx: torch.func.jvp(f, (p, x), (p, dx)),
+    "second order": _second_order,
+}
+
+
+@pytest.mark.parametrize("transform", CONV_TRANSFORMS)
+@pytest.mark.parametrize(
+    ("channels", "width", "bias", "activation"), [(24, 4, True, "silu"), (520, 3, False, None), (7, 2, True, "silu")]
+)
+@pytest.mark.quick("24-*-grad", "520-*-grad", "7-*-jvp", "7-*-second order")
+def test_the_convolutions_kernel_against_torchs_on_each_document(kernels, channels, width, bias, activation, transform):
+    rows = [[127, 1, 2, 130, 41], [301]] if GPU else [[7, 1, 2, 8, 1], [19]]
+    docs, module = (
+        torch.stack([segments(*row) for row in rows]),
+        conv.ShortConv(channels, width, bias=bias, activation=activation),
+    )
+    p = {name: torch.randn_like(w).bfloat16() for name, w in layers.init(module).items()}
+    x, dy = torch.randn(2, *docs.shape, channels + 8).bfloat16()
+
+    def ours(p, x):
+        return layers.apply(module, p, x, context_of(docs.to(DEVICE)))
+
+    def torchs(p, x):
+        parts = [part.T for row, sizes in zip(x, rows, strict=True) for part in row.split(sizes)]
+        ys = [F.conv1d(F.pad(part, (width - 1, 0)), p["weight"], p.get("bias"), groups=channels).T for part in parts]
+        return (F.silu if activation else torch.clone)(torch.cat(ys).view_as(x))
+
+    def on(f, device, dtype):
+        weights, (a, b) = {n: w.to(device, dtype) for n, w in p.items()}, (y.to(device, dtype) for y in (x, dy))
+        return torch.utils._pytree.tree_leaves(CONV_TRANSFORMS[transform](f)(weights, a[..., 8:], b[..., 8:]))
+
+    for got, wanted in zip(on(ours, DEVICE, torch.bfloat16), on(torchs, "cpu", torch.float64), strict=True):
+        assert (got.cpu() - wanted).norm() <= torch.finfo(torch.bfloat16).eps * wanted.norm()
 
 
 class _Wider(Hybrid):

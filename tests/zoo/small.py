@@ -9,7 +9,7 @@ import zoo
 
 def small_model(**changes):
     shape = {"dim": 16, "layers": 2, "heads": 4, "kv_heads": 2, "head_dim": 4, "mlp_dim": 24, "vocab_size": 31}
-    model = zoo.Model(zoo.preset("tiny", init_std=0.3, **shape | changes))
+    model = zoo.Model(zoo.preset("tiny", **shape | {"init_std": 0.3} | changes))
     return model, model.init(dtype=torch.float64)
 
 

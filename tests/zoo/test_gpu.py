@@ -40,7 +40,7 @@ def test_each_family_has_the_cpus_gradient_and_tokens(cases, name, monkeypatch):
     case = cases(name)
     got = grad(lambda params: zoo.loss(case.model, params, on_gpu(BATCH)))(on_gpu(case.params))
     assert_close(got, on_gpu(grad(lambda params: zoo.loss(case.model, params, BATCH))(case.wide)), rtol=1e-3, atol=1e-5)
-    compile = name in ("gemma2", "mamba2", "qwen3_next")
+    compile = name in ("gemma2", "mamba2", "qwen3_next", "deepseek_v3", "gemma4_text", "lfm2")
     tokens = zoo.generate(case.model, on_gpu(case.params), TOKENS[:, :6], 12, compile=compile)
     assert tokens.equal(zoo.generate(case.model, case.wide, TOKENS[:, :6], 12, compile=False))
 
@@ -69,6 +69,17 @@ def test_grouped_products_train_and_replay():
     assert error(torch.ops.funczoo.grouped_product(*on_gpu((x, weight, ends), torch.bfloat16)), y) < 0.01
     outer = torch.ops.funczoo.grouped_outer(*on_gpu((y, x, ends), torch.bfloat16))
     assert error(outer, torch.ops.funczoo.grouped_outer(y, x, ends)) < 0.01
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs grouped products")
+@pytest.mark.filterwarnings("error:Experts run one after another")
+def test_adapters_on_experts_have_the_cpus_gradient():
+    base = zoo.Model(zoo.preset("tiny", layers=1, experts=3, active_experts=3))
+    model, params = zoo.lora.add(base, base.init(dtype=torch.float64), rank=3, targets="*.experts.*")
+    params |= {name: torch.randn_like(x) / 8 for name, x in params.items() if "lora_b" in name}
+    batch = packed_batch([70, 31], [101])
+    want = raw_gradient(model, params, batch, compile=False)[0]
+    assert worst(raw_gradient(model, on_gpu(params), batch, compile=True)[0], want) < 0.03
 
 
 @pytest.mark.parametrize(("preset", "precision", "most"), [("hybrid", "bfloat16", 0.05), ("tiny", "float8", 0.3)])

@@ -20,6 +20,7 @@ G serves, transposed. So dv = β Y and dβ = Z · Y, and nothing is divided by �
     read        y, and Mamba-2's gradient of v
     gradients   those of q and k
     tuning      tile sizes
+    conv        the short convolution in front of the recurrence
 
 Shortcomings: a state for each chunk passes through memory, and the backward pass computes them again. `states` has a
 program for each row, head and 64 values, so one row with few heads leaves much of a GPU idle.

@@ -1,4 +1,4 @@
-"""Tile sizes, chosen ahead of time from the registers and shared memory that they need.
+"""Tile sizes. Hopper's were timed on an H100, and the others chosen by the registers and shared memory they need.
 
 `benchmarks/mixer_tiles.py` checks and times others. On Hopper, mind that ptxas before CUDA 13.3 miscompiles some chains
 of warpgroup products (triton-lang/triton#9433 and #11366), most often on tiles 32 wide. With fewer than four warps,
@@ -21,21 +21,29 @@ class Tiling(NamedTuple):
 
 Tuning = dict[str, Tiling]
 
-HOPPER: Tuning = {
-    "gates": Tiling(0, 0, 2, 1),
+# These fit the 99 KiB of shared memory that every GPU from Ampere on has.
+PORTABLE: Tuning = {
+    "gates": Tiling(0, 0, 1, 1),
     "solve": Tiling(128, 0, 4, 1),
     "add": Tiling(64, 64, 4, 4),
-    "erase": Tiling(256, 64, 4, 3),
-    "erase back": Tiling(256, 64, 4, 3),
+    "erase": Tiling(256, 64, 4, 2),
+    "erase back": Tiling(256, 64, 4, 2),
     "read": Tiling(64, 128, 4, 2),
     "scores": Tiling(64, 64, 4, 2),
     "overlaps": Tiling(64, 64, 4, 2),
     "queries": Tiling(64, 64, 4, 2),
     "keys": Tiling(64, 64, 4, 2),
-    "decays": Tiling(0, 0, 2, 1),
+    "decays": Tiling(0, 0, 1, 1),
 }
-# These fit the 99 KiB of shared memory that every GPU from Ampere on has.
-PORTABLE: Tuning = HOPPER | {"erase": Tiling(256, 64, 4, 2), "erase back": Tiling(256, 64, 4, 2)}
+HOPPER: Tuning = PORTABLE | {
+    "add": Tiling(64, 64, 4, 5),
+    "erase": Tiling(256, 64, 4, 3),
+    "erase back": Tiling(256, 64, 4, 3),
+    "scores": Tiling(64, 64, 4, 3),
+    "overlaps": Tiling(128, 128, 4, 2),
+    "queries": Tiling(128, 64, 4, 2),
+    "keys": Tiling(64, 64, 4, 3),
+}
 
 
 @functools.cache
