@@ -1,7 +1,7 @@
 """What a train step costs the host: tracing with accumulation, the Python of one call, and the slowest step of a run.
 
 The models are as deep as their namesakes but narrow, so that a CPU's kernels take little time. Times are the CPU time
-of this process's main thread.
+of this process's main thread. The case "gpu" trains the whole 135m on 8,192 tokens a step, and times it on the GPU.
 """
 
 import argparse
@@ -70,10 +70,38 @@ def run(lora: bool, steps: int) -> None:
     )
 
 
+def on_gpu(steps: int) -> None:
+    model = zoo.Model(zoo.preset("135m"))
+    state, step = (
+        zoo.TrainState.create(model.init(device="cuda"), OPTIMIZER),
+        zoo.train_step(model, OPTIMIZER, donate=True),
+    )
+    batches, ends = [zoo.Batch.from_tokens(x) for x in torch.randint(49152, (steps + 1, 1, 8192))], list[Any]()
+
+    def mark(*_: Any) -> None:
+        ends.append(torch.cuda.Event(enable_timing=True))
+        ends[-1].record()
+
+    with contextlib.redirect_stderr(io.StringIO()):
+        state = zoo.train(step, state, batches, callbacks=[mark])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(state, batches[0])[1]["loss"].item()
+    kernels = sum(event.self_device_time_total for event in profile.events()) / 1e3
+    times = [a.elapsed_time(b) for a, b in itertools.pairwise(ends)]
+    median, slowest = statistics.median(times), sorted(enumerate(times, 2), key=lambda each: -each[1])[:5]
+    print(f"a step takes {median:.1f} ms, {median / kernels:.2f}× its kernels' time. The slowest, over the median:")
+    print(", ".join(f"step {number}: {ms / median:.2f}×" for number, ms in slowest))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=["tracing", "run", "lora"])
+    parser.add_argument("case", choices=["tracing", "run", "lora", "gpu"])
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    tracing() if options.case == "tracing" else run(options.case == "lora", options.steps)
+    if options.case == "tracing":
+        tracing()
+    elif options.case == "gpu":
+        on_gpu(options.steps)
+    else:
+        run(options.case == "lora", options.steps)

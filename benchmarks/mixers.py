@@ -6,8 +6,8 @@
 
 The layers have the shapes of Mamba-2 1.3B and Qwen3-Next 80B, and all systems get the same weights. "transformers" is
 its plain-PyTorch form, even where faster kernels are installed. "flash-linear-attention" is our layer under
-torch.compile with that library's kernel (`pip install fla-core==0.6.*`) as the recurrence. Each system runs in a
-process of its own.
+torch.compile with that library's kernel (`pip install fla-core==0.6.*`) as the recurrence, so it has our kernel
+for the convolution. Each system runs in a process of its own.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import functools
 import importlib.util
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -28,7 +27,7 @@ from torch.utils.flop_counter import flop_registry
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import layers
 import parallel
-from layers._recurrent import fused, state
+from layers._recurrent import conv, fused, state
 
 GPU, DIM = torch.cuda.is_available(), 2048
 MIXERS = {
@@ -66,7 +65,7 @@ def funczoo(mixer, as_block=False):
 
 
 def without_kernels(mixer):
-    fused._has_kernels = lambda *_: False
+    fused._has_kernels = conv._has_kernel = lambda *_: False
     return funczoo(mixer)
 
 
@@ -129,13 +128,21 @@ def problem(name, flags, device):
 
 def measure(system, name, flags):
     mixer, args = problem(name, flags, "cuda" if GPU else "cpu")
-    run, seconds = SYSTEMS[system](mixer), []
-    for number in range(2 + flags.repeats):
-        if GPU and number == 1:
-            torch.cuda.reset_peak_memory_stats()
+    run = SYSTEMS[system](mixer)
+
+    def seconds_each(calls):
+        """Calls follow each other as in training, and only the last is awaited."""
         start = time.perf_counter()
-        sample = run(*args)[0][0, -1].tolist()  # waits for the device
-        seconds.append(time.perf_counter() - start)
+        for _ in range(calls - 1):
+            run(*args)
+        sample = run(*args)[0][0, -1].tolist()
+        return (time.perf_counter() - start) / calls, sample
+
+    first, _ = seconds_each(1)
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+        seconds_each(flags.repeats)  # until the card has slowed to its power limit
+    seconds, sample = seconds_each(flags.repeats)
     memory = torch.cuda.max_memory_allocated() / 2**30 if GPU else None
     if flags.profile:
         with torch.profiler.profile() as profiler:
@@ -143,7 +150,7 @@ def measure(system, name, flags):
         order = "self_cuda_time_total" if GPU else "self_cpu_time_total"
         with open(flags.profile, "a") as file:
             print(system, name, profiler.key_averages().table(sort_by=order, row_limit=40), sep="\n", file=file)
-    return {"ms": 1000 * statistics.median(seconds[2:]), "first": seconds[0], "memory": memory, "sample": sample}
+    return {"ms": 1000 * seconds, "first": first, "memory": memory, "sample": sample}
 
 
 class Counter(TorchDispatchMode):
@@ -173,7 +180,7 @@ class Counter(TorchDispatchMode):
 
 
 def count(flags):
-    fused._has_kernels = lambda *_: False
+    fused._has_kernels = conv._has_kernel = lambda *_: False
     print("| mixer | system | operators | bfloat16 GFLOP | float32 GFLOP | GB moved |\n|---|---|---|---|---|---|")
     for name in MIXERS:
         mixer, args = problem(name, flags, "meta")
@@ -201,7 +208,7 @@ def main():
     parser.add_argument("--tokens", type=int)
     parser.add_argument("--profile", metavar="FILE", help="append each system's slowest kernels to this file")
     parser.add_argument("--chunk-size", type=int, help="of our layers without kernels, in place of their default")
-    parser.add_argument("--repeats", type=int, default=10 if GPU else 2, help="timed runs; the median counts")
+    parser.add_argument("--repeats", type=int, default=100 if GPU else 2, help="timed runs; the mean counts")
     parser.add_argument("--count", action="store_true", help="count the eager forms' work instead of timing")
     parser.add_argument("--only", nargs=2, metavar=("SYSTEM", "MIXER"), help="measure in this process, and print JSON")
     flags = parser.parse_args()

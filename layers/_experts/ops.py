@@ -54,8 +54,9 @@ def _outer(y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     """y [N, O] and x [N, I] -> each group's sum of outer products, [G, O, I]."""
     shape = len(ends), y.shape[1], x.shape[1]
     if _has_kernel(x, shape):
-        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
-        return F.grouped_mm(y.contiguous().T, x.contiguous(), offs=ends.int()).masked_fill_(idle[:, None, None], 0)
+        from layers._experts.idle import zero_idle_
+
+        return zero_idle_(F.grouped_mm(y.contiguous().T, x.contiguous(), offs=ends.int()).contiguous(), ends)
     out = x.new_zeros(shape)
     for group, rows in _groups(ends):
         torch.mm(y[rows].T, x[rows], out=out[group])
@@ -76,10 +77,13 @@ def _define(name: str, one: Callable[..., Tensor], own_shape: Callable[..., tupl
             out[i] = run(*(x[i % len(x)] for x in (a, b, ends)))
         return out
 
-    torch.library.define(f"funczoo::{name}", "(Tensor a, Tensor b, Tensor ends) -> Tensor")
+    # For exact strides, Inductor would store an operand a second time if another product reads it too.
+    schema, tags = "(Tensor a, Tensor b, Tensor ends) -> Tensor", (torch.Tag.flexible_layout,)
+    torch.library.define(f"funczoo::{name}", schema, tags=tags)
     torch.library.impl(f"funczoo::{name}", "default", run)
     torch.library.register_fake(f"funczoo::{name}", fake)
 
 
 _define("grouped_product", _product, lambda x, weight, ends: (x.shape[-2], weight.shape[-2]))
 _define("grouped_outer", _outer, lambda y, x, ends: (ends.shape[-1], y.shape[-1], x.shape[-1]))
+OPERATORS = torch.ops.funczoo.grouped_product.default, torch.ops.funczoo.grouped_outer.default

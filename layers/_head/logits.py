@@ -9,7 +9,7 @@ from torch import Tensor
 from layers._core.dtypes import at_least_float32
 from layers._core.softcap import capped, check_softcap
 from layers._core.torch.dynamo import in_graph
-from layers._core.torch.functorch import needs_gradient
+from layers._core.torch.functorch import forward_mode_active, needs_gradient
 from layers._core.torch.trees import AttributeKey, register_pytree_node
 from layers._head.rules import Gradients, KnownGradients, Losses
 from layers._masks.segments import check_integers
@@ -78,7 +78,8 @@ def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | No
     if summed and needs_gradient(hidden, weight):
         # A sum's cotangent is one scalar, so the gradients can be made now, while the logits exist, and scaled later.
         ones = torch.ones(flat.shape, dtype=at_least_float32(hidden.dtype), device=flat.device)
-        losses, dhidden, dweight = Gradients.apply(hidden, weight, flat, ones, softcap)
+        frozen = not (needs_gradient(weight) or forward_mode_active())
+        losses, dhidden, dweight = Gradients.apply(hidden, weight, flat, ones, softcap, frozen)
         return KnownGradients.apply(losses.detach().sum(), hidden, weight, dhidden, dweight)
     (losses,) = Losses.apply(hidden, weight, flat, softcap)
     return losses.sum() if summed else losses.reshape(targets.shape)

@@ -63,11 +63,17 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
 
 
 @autocast_as(())
-def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None) -> Any:
+def _run(
+    hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None, frozen: bool = False
+) -> Any:
+    """The gradient of a `frozen` weight has no rows."""
     dtype = at_least_float32(hidden.dtype)
     losses = hidden.new_empty(targets.shape, dtype=dtype)
     if weights is not None:
-        dhidden, dweight = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape, dtype=dtype)
+        dhidden, dweight = (
+            hidden.new_empty(hidden.shape),
+            weight.new_empty(_gradient_shape(weight, frozen), dtype=dtype),
+        )
     for group, tokens in chunks(hidden, weight.shape[1]):
         if tokens.start == 0:
             matrix = weight[group].to(hidden.dtype)
@@ -84,10 +90,14 @@ def _run(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None
             losses[group, tokens] = _losses_and_gradient_(logits, own, scale, softcap)
             if scale is not None:
                 torch.mm(logits, matrix, out=dhidden[group, tokens])
-        if scale is not None:
+        if scale is not None and not frozen:
             _add_product_(dweight[group], logits.T, rows, first=tokens.start == 0)
         del logits
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
+
+
+def _gradient_shape(weight: Tensor, frozen: bool) -> tuple[int, ...]:
+    return weight.shape[0], 0 if frozen else weight.shape[1], weight.shape[2]
 
 
 def _scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
@@ -97,9 +107,9 @@ def _scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
     return logits * (hidden.itemsize + widened) + (weight.dtype != hidden.dtype) * weight[0].numel() * hidden.itemsize
 
 
-def _scratch_of_gradients(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
+def _scratch_of_gradients(gpu: bool, hidden: Tensor, weight: Tensor, *rest: Any) -> int:
     """A 16-bit weight's gradient is added up in float32. The result is made from that once the logits are gone."""
-    result = weight.nbytes * (weight.itemsize < 4)
+    result = weight.nbytes * (weight.itemsize < 4 and not rest[-1])
     return max(_scratch(gpu, hidden, weight) + result, 2 * result)
 
 
@@ -112,12 +122,13 @@ torch.library.impl("funczoo::head", "default", lambda h, w, targets, softcap: _r
 torch.library.register_fake("funczoo::head", _losses_shape)
 torch.library.define(
     "funczoo::head_gradients",
-    "(Tensor hidden, Tensor weight, Tensor targets, Tensor weights, float? softcap) -> (Tensor, Tensor, Tensor)",
+    "(Tensor hidden, Tensor weight, Tensor targets, Tensor weights, float? softcap, bool frozen)"
+    " -> (Tensor, Tensor, Tensor)",
 )
 torch.library.impl("funczoo::head_gradients", "default", _run)
 torch.library.register_fake(
     "funczoo::head_gradients",
-    lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(w.shape)),
+    lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(_gradient_shape(w, rest[-1]))),
 )
 register_kernel(torch.ops.funczoo.head.default, _scratch)
 register_kernel(torch.ops.funczoo.head_gradients.default, _scratch_of_gradients)

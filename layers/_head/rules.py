@@ -44,8 +44,10 @@ def _derivative(
     return tiled("head", json.dumps(softcap), kinds, tensors, [targets])
 
 
-def _pull_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None, dlosses: Tensor) -> Tensors:
-    return Gradients.apply(hidden, weight, targets, dlosses, softcap)[1:]
+def _pull_losses(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dlosses: Tensor) -> tuple[Tensor, Any]:
+    frozen = not ctx.needs_input_grad[1]
+    _, dhidden, dweight = Gradients.apply(hidden, weight, targets, dlosses, ctx.softcap, frozen)
+    return dhidden, None if frozen else dweight
 
 
 class Losses(torch.autograd.Function):
@@ -66,7 +68,7 @@ class Losses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor) -> Any:
         hidden, weight, targets = ctx.saved_tensors
-        return *_pull_losses(hidden, weight, targets, ctx.softcap, dlosses), None, None
+        return *_pull_losses(ctx, hidden, weight, targets, dlosses), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
@@ -75,30 +77,39 @@ class Losses(torch.autograd.Function):
 
 
 class Gradients(torch.autograd.Function):
-    """Each token's loss, and the gradients of the weighted sum for hidden and weight, from one pass over the logits."""
+    """Each token's loss, and the gradients of the weighted sum for hidden and weight, from one pass over the logits.
+
+    The gradient of a `frozen` weight has no rows, and costs nothing.
+    """
 
     vmap = staticmethod(fold_into_batch(lambda *args: Gradients.apply(*args)))
 
     @staticmethod
-    def forward(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensors:
-        return torch.ops.funczoo.head_gradients(hidden, weight, targets, weights, softcap)
+    def forward(
+        hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, softcap: float | None, frozen: bool
+    ) -> Tensors:
+        return torch.ops.funczoo.head_gradients(hidden, weight, targets, weights, softcap, frozen)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        Losses.setup_context(ctx, inputs, output)
+        Losses.setup_context(ctx, inputs[:-1], output)
+        ctx.frozen = inputs[-1]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor | None, *rest: Tensor | None) -> Any:
         hidden, weight, targets, weights = ctx.saved_tensors
         dhidden = dweight = dweights = None
+        rest = (rest[0], None) if ctx.frozen else rest
         if any(x is not None for x in rest):
             inputs = hidden, weight, weights
             dhidden, dweight, dweights = _derivative("vv", ctx.softcap, targets, inputs, rest, inputs[:2])
         if dlosses is not None:
-            a, b = _pull_losses(hidden, weight, targets, ctx.softcap, dlosses)
-            dhidden, dweight = (a, b) if dhidden is None or dweight is None else (dhidden + a, dweight + b)
-        return dhidden, dweight, None, dweights, None
+            a, b = _pull_losses(ctx, hidden, weight, targets, dlosses)
+            dhidden, dweight = (
+                new if old is None or new is None else old + new for old, new in [(dhidden, a), (dweight, b)]
+            )
+        return dhidden, dweight, None, dweights, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
@@ -106,7 +117,7 @@ class Gradients(torch.autograd.Function):
             inputs, given = (hidden, weight, weights), (*tangents[:2], tangents[3])
             (losses,) = _derivative("j", ctx.softcap, targets, inputs[:2], given[:2], inputs[:2])
             dhidden, dweight = _derivative("vj", ctx.softcap, targets, inputs, given, inputs)
-            return losses, dhidden.to(hidden.dtype), dweight.to(weight.dtype)
+            return losses, dhidden.to(hidden.dtype), dweight[:, : 0 if ctx.frozen else None].to(weight.dtype)
 
 
 class KnownGradients(torch.autograd.Function):
@@ -128,7 +139,8 @@ class KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> Any:
-        return None, *((x * dtotal).to(x.dtype) for x in ctx.saved_tensors), None, None
+        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=False)
+        return None, *((x * dtotal).to(x.dtype) if needed else None for x, needed in wanted), None, None
 
     @staticmethod
     def jvp(ctx: Any, ttotal: Tensor, thidden: Tensor, tweight: Tensor, *_: Tensor) -> Tensor:

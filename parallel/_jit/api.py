@@ -46,6 +46,7 @@ from layers._core import (
 )
 from parallel._jit.backend.check import refuse_idle_check
 from parallel._jit.backend.executable import Executable, build
+from parallel._jit.backend.replay import release_graphs, with_replay
 from parallel._jit.inputs import Inputs, settings_by_name
 from parallel._jit.ir.calls import traced
 from parallel._jit.ir.digest import digest
@@ -286,8 +287,10 @@ class Jitted(Generic[P, R]):
             number = next((number for number, entry in self._entries.items() if entry.identity == identity), None)
             is_new = number is None
             if number is None:
+                release_graphs()
                 run, number = build(graph, self._inductor, self._check), next(_NUMBERS)
-                self._entries[number] = _Entry(run, identity)
+                donated = {i for i, (_, is_donated) in enumerate(trace.spans) if is_donated}
+                self._entries[number] = _Entry(with_replay(run, graph, donated) if self._inductor else run, identity)
         trace = trace._replace(number=number)
         if trace.unwatchable:  # of the graphs that served one call, only the last is worth keeping
             wanted = {number, *(each.number for each in self._traces.values())}

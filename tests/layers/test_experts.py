@@ -7,6 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import layers
+import parallel
 from layers._experts import ops
 from layers._experts.layer import Experts
 from tests.layers.battery import TRANSFORMS, check, peak_bytes, run
@@ -127,3 +128,21 @@ def test_bad_arguments_are_named():
     layer = Experts(4, 6, **PLAIN)
     with pytest.raises(ValueError, match="a boolean for each token"):
         layers.apply(layer, layers.init(layer), torch.ones(3, 4), torch.zeros(3, dtype=torch.int64))
+
+
+def test_rows_that_are_large_enough_to_be_rewritten_for_inductor():
+    x, order = torch.randn(4096, 256).bfloat16(), torch.randperm(3 * 4096)
+
+    def f(x, order):
+        copies = (x * 2)[:, None].expand(-1, 3, -1).flatten(0, 1)[order].unflatten(0, (-1, 3))
+        return copies.sum(1), copies.float().sum(-2, keepdim=True)
+
+    for got, want in zip(parallel.jit(f)(x, order), f(x, order), strict=True):
+        assert_close(got, want)
+
+
+def test_only_idle_experts_gradients_are_zeroed():
+    zero_idle_ = pytest.importorskip("layers._experts.idle").zero_idle_
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    out, ends = torch.randn(5, 260, 264, device=device), torch.tensor([0, 3, 3, 9, 9], device=device)
+    assert_close(zero_idle_(out.clone(), ends), out * torch.tensor([0, 1, 0, 1, 0], device=device)[:, None, None])

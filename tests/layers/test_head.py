@@ -1,9 +1,12 @@
 """The loss head against dense cross-entropy."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import grad, vmap
+from torch.testing import assert_close
 
 import layers
 from layers._head import ops, rules
@@ -176,3 +179,22 @@ def test_torch_compile_serves_new_lengths_with_one_dynamic_graph():
 def test_errors(targets, softcap, error, message):
     with pytest.raises(error, match=message):
         layers.Logits(torch.randn(2, 6), torch.randn(VOCAB, 6), softcap).token_losses(targets)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_frozen_weight_costs_no_product_and_can_still_be_differentiated_from_outside(summed):
+    hidden, weight, targets = torch.randn(9, 4).double(), torch.randn(7, 4).double(), torch.randint(7, (9,))
+
+    def ours(hidden, weight):
+        logits = layers.Logits(hidden, weight)
+        return logits.total_loss(targets) if summed else logits.token_losses(targets).sum()
+
+    def dense(hidden, weight):
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+
+    with torch.profiler.profile() as profile:
+        got = torch.func.grad(ours)(hidden, weight)
+    assert_close(got, torch.func.grad(dense)(hidden, weight))
+    assert not any(event.name == "aten::addmm_" for event in profile.events())
+    for outer, argnum in itertools.product((torch.func.jacrev, torch.func.jacfwd), (0, 1)):
+        assert_close(*(outer(torch.func.grad(f), argnum)(hidden, weight) for f in (ours, dense)))

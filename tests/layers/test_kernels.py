@@ -514,7 +514,8 @@ def head_by_odds(hidden, weight, targets, weights, monkeypatch):
     monkeypatch.setattr(head, "_losses_and_gradient_", None)
     monkeypatch.setattr(head, "tokens_in_chunk", lambda vocab, gpu: 256)
     return [
-        x[0] for x in torch.ops.funczoo.head_gradients(*(x[None] for x in (hidden, weight, targets, weights)), None)
+        x[0]
+        for x in torch.ops.funczoo.head_gradients(*(x[None] for x in (hidden, weight, targets, weights)), None, False)
     ]
 
 

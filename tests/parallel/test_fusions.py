@@ -3,6 +3,8 @@
 Without a GPU only the rewriting of the graph is tested, in float32, with the kernels' definitions in their place.
 """
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,3 +157,24 @@ def test_a_fusion_says_why_it_does_not_apply(changes, expected, launched):
     traced = parallel.jit(layers.remat(lambda x: layers.apply(mlp, params, x))).trace(x)
     before, (line,) = traced.graph, traced.fusions()
     assert line.startswith(f"block0, silu: {expected}") and traced.graph == before
+
+
+def test_the_products_of_adapted_layers_add_into_one_result(monkeypatch):
+    seen, inductor = [], executable.inductor
+
+    def note(module, inputs):
+        seen.extend(len(node.args[0]) for node in module.graph.nodes if "summed_products" in str(node.target))
+        return inductor(module, inputs)
+
+    def adapted(x, w, a, b):
+        return F.linear(x, w) + F.linear(F.linear(x, a) * 2, b)
+
+    def f(x, first, second, dy):
+        block = functools.partial(run_region, lambda x, p, q: adapted(x, *p) * adapted(x, *q).tanh())
+        y, pull = torch.func.vjp(lambda *args: block(args, {}, "none"), x, first, second)
+        return y, pull(dy)
+
+    monkeypatch.setattr(executable, "inductor", note)
+    x, dy = torch.randn(2, 2, 1700, 320)
+    check(f, x, *([torch.randn(shape) / 20 for shape in [(320, 320), (4, 320), (320, 4)]] for _ in "pq"), dy)
+    assert seen == [2, 2, 3]  # in the backward pass, both adapters' products are one

@@ -20,6 +20,7 @@ from torch._inductor.scheduler import SchedulerNode
 from torch.fx import Node
 
 from layers._core.torch import inductor_passes as passes
+from layers._core.torch import inductor_rows
 from layers._core.torch.inductor_passes import HALVES, aten
 from layers._core.torch.versions import needs
 
@@ -50,6 +51,8 @@ def configured(graph: fx.Graph) -> Iterator[dict[str, Any]]:
             if needs("keep casts"):  # older versions have two more ways to skip the rounding
                 early.append(passes.keep_casts_apart)
                 stack.enter_context(mock.patch("torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"))
+        inductor_rows.store_repeated_rows(graph)
+        inductor_rows.unroll_sums_of_rows(graph)
         passes.keep_layout_of_repeats(graph)
         for node in graph.nodes:
             node.meta = {}

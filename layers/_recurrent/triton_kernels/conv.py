@@ -5,6 +5,8 @@ depth is [B, T] and x is [B, T, C]. taps [B, W + 1, C] holds, in float32, the we
 tokens before it from the nearest on, and the bias.
 """
 
+# mypy: disable-error-code="assignment"
+# Triton builds its tuples an item at a time, and takes no annotation for them.
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,0 +1,185 @@
+"""Replaying an executable as a CUDA graph, where the host could not launch its kernels as fast as the GPU runs them.
+
+A graph holds addresses. Donated inputs keep theirs from call to call, so only a function that donates is replayed.
+Small inputs, such as a batch, are copied to a fixed place, and results are copied out. Any other input that has moved
+sends the call the usual way.
+"""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import increment_version
+from torch.fx import Node
+
+from layers._core import KERNELS, Tensors, TensorSpec, expert_ops
+from parallel._jit.backend.executable import Executable
+from parallel._jit.backend.memory import Target, peak_bytes
+from parallel._jit.ir import graphs
+from parallel._jit.ir.calls import REGION, Region
+from parallel._jit.ir.graphs import aten
+from parallel._jit.loops.summation import Summation
+from parallel._jit.passes.donation import span
+from parallel._torch.tracing import namespace
+
+_BRIEF = 0.04  # milliseconds for each traced operation, below which a call may be bound by the host
+_SMALL = 1 << 20  # bytes of an input that is copied
+# Parts of the names of torch's operators that wait for the GPU, although their shapes are known.
+_WAITING = "linalg", "cholesky", "inverse", "ctc_loss", "hist", "bincount", "repeat_interleave", "embedding_bag", "isin"
+
+_ALL: weakref.WeakSet["Replayed"] = weakref.WeakSet()
+_TURN = threading.RLock()  # graphs share memory, so one's results must be copied out before the next one runs
+
+
+def with_replay(run: Executable, graph: fx.Graph, donated: Container[int]) -> Executable:
+    """`run`, which was built from `graph`. If that can be captured, later calls may be replayed."""
+    inputs, stored = graphs.placeholders(graph), {graphs.source(node) for node in graph.nodes if graphs.is_store(node)}
+    if not stored or (device := graphs.layout(next(iter(stored))).device).type != "cuda":
+        return run
+    operations = list(_operations(graph))
+    if not all(_can_capture(node, device) for node in {*inputs, *operations}):
+        return run
+    copied = [i for i, node in enumerate(inputs) if i not in donated and _is_small(graphs.layout(node))]
+    stores = [i for i, node in enumerate(inputs) if node in stored]
+    return Replayed(run, device, copied, stores, len(operations) * _BRIEF, peak_bytes(graph, Target(True, gpu=True)))
+
+
+def release_graphs() -> None:
+    """Give back their memory, which a new executable may need. Each is captured again if there is still room."""
+    for each in list(_ALL):
+        each.capture = None
+
+
+def _operations(graph: fx.Graph) -> Iterator[Node]:
+    """Those of each block too, as often as it is called."""
+    for node in graph.nodes:
+        if isinstance(called := node.meta.get("region"), Region | Summation) and node.target is REGION:
+            yield from list(_operations(called.graph)) * (called.length if isinstance(called, Summation) else 1)
+        elif node.op in ("call_function", "get_attr") and not (graphs.is_alias(node) or graphs.is_item(node)):
+            yield node
+
+
+def _can_capture(node: Node, device: torch.device) -> bool:
+    """A replay runs no Python, so a user's own operator would be left out, and a wait would end the capture."""
+    if any(x.device != device for x in graphs.values(node)):
+        return False
+    if node.op != "call_function" or node.target in KERNELS or node.target in expert_ops.OPERATORS:
+        return True
+    if node.target in (aten.index_put.default, aten.index.Tensor):
+        return all(graphs.layout(x).dtype != torch.bool for x in node.all_input_nodes)
+    return namespace(node) == "aten" and not (graphs.has_effect(node) or any(x in str(node.target) for x in _WAITING))
+
+
+def _is_small(layout: TensorSpec) -> bool:
+    """And dense, so that it can be copied into."""
+    return span(layout) == torch.Size(layout.shape).numel() * layout.dtype.itemsize <= _SMALL
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class _Call(NamedTuple):
+    """All that a graph fixes, beside the shapes."""
+
+    addresses: list[int]
+    stream: torch.cuda.Stream
+    settings: Hashable
+
+
+class _Capture(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    call: _Call
+    copies: list[Tensor]  # of the small inputs
+    results: list[Tensor | int]  # or the place of the input that a result is
+
+
+class Replayed:
+    """An executable that is captured after its first call, and stays so if its first replay was brief."""
+
+    def __init__(
+        self, run: Executable, device: torch.device, copied: list[int], stores: list[int], brief: float, needs: int
+    ) -> None:
+        self._run, self._device, self._copied, self._stores = run, device, copied, stores
+        self._brief, self._needs = brief, needs  # milliseconds, and bytes
+        self._timer: Sequence[torch.cuda.Event] = ()
+        self._last: _Call | None = None
+        self._never = False
+        self.capture: _Capture | None = None
+        _ALL.add(self)
+
+    def __call__(self, *tensors: Tensor) -> Tensors:
+        with torch.cuda.device(self._device):
+            if self._timer and self._timer[1].query() and self._timer[0].elapsed_time(self._timer[1]) > self._brief:
+                self._never, self.capture, self._timer = True, None, ()
+            if self._never or torch.cuda.is_current_stream_capturing():
+                return self._run(*tensors)
+            if self._last is None:
+                return self._first(tensors)
+            with _TURN:
+                last, self._last = self._last, self._call_with(tensors)
+                if last != self._last:
+                    self.capture = None
+                elif capture := self.capture or self._captured(tensors, last):
+                    return self._replay(capture, tensors)
+            return self._run(*tensors)
+
+    def _first(self, tensors: Tensors) -> Tensors:
+        """It compiles kernels, which a capture cannot. Capturing straight after spares a later call the pause."""
+        loops, results = expert_ops.loops, self._run(*tensors)
+        self._last, self._never = self._call_with(tensors), expert_ops.loops != loops  # those wait for the GPU
+        if not self._never:
+            with _TURN:
+                self._captured(tensors, self._last)
+        return results
+
+    def _call_with(self, tensors: Tensors) -> _Call:
+        addresses, products = list(map(Tensor.data_ptr, tensors)), torch.backends.cuda.matmul
+        for i in self._copied:
+            addresses[i] = 0
+        rounding = products.fp32_precision, products.allow_bf16_reduced_precision_reduction
+        return _Call(addresses, torch.cuda.current_stream(), (rounding, torch.are_deterministic_algorithms_enabled()))
+
+    def _captured(self, tensors: Tensors, call: _Call) -> _Capture | None:
+        """Capturing runs no kernel, and so changes no input. A graph keeps its memory, so it must leave as much."""
+        if 2 * self._needs > torch.cuda.mem_get_info()[0]:
+            return None
+        graph, inputs = torch.cuda.CUDAGraph(), list(tensors)
+        for i in self._copied:
+            inputs[i] = TensorSpec.of(tensors[i]).empty()
+        others = [each.capture.graph for each in _ALL if each.capture and each.capture.call.stream == call.stream]
+        try:
+            with torch.cuda.stream(_stream(self._device)):
+                # With "thread_local", other threads may use the GPU meanwhile, as for loading or saving.
+                graph.capture_begin(others[0].pool() if others else None, capture_error_mode="thread_local")
+                try:
+                    results = self._run(*inputs)
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            self._never = True
+            warnings.warn(f"This function is not replayed as a CUDA graph, which may slow it: {error}", stacklevel=5)
+            return None
+        places = {(x.data_ptr(), TensorSpec.of(x)): i for i, x in enumerate(inputs)}
+        known = [places.get((x.data_ptr(), TensorSpec.of(x)), x) for x in results]
+        self.capture = _Capture(graph, call, [inputs[i] for i in self._copied], known)
+        return self.capture
+
+    def _replay(self, capture: _Capture, tensors: Tensors) -> Tensors:
+        for copy, i in zip(capture.copies, self._copied, strict=True):
+            copy.copy_(tensors[i])
+        if self._timer:
+            capture.graph.replay()
+        else:
+            self._timer = start, end = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            start.record()
+            capture.graph.replay()
+            end.record()
+        increment_version([tensors[i] for i in self._stores])
+        return [tensors[x] if isinstance(x, int) else x.clone() for x in capture.results]
