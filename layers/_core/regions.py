@@ -28,6 +28,7 @@ class Mix(NamedTuple):
     host: int = 0  # bytes of the host's memory for blocks' inputs, the earliest first
     first: int = 0  # with `rest`: how many of the outermost blocks keep `policy`
     rest: Remat | None = None  # for those after them
+    rerun: bool = False  # where `host` is too little: make up to every second input again, from the one before it
 
 
 # (cotangents, which floating outputs they are for) -> gradients, from what the forward pass kept; None if it cannot

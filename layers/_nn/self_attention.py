@@ -1,7 +1,7 @@
 """The attention layer of a transformer."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from einops import rearrange
 from torch import Tensor, nn
@@ -61,6 +61,39 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """`angles` is `Rope.angles(context.positions, head_dim)`, computed once for all layers."""
+        q, k, v = self._inward()(x, angles)
+        return self._attend(q, k, v, x, context)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
+        """The finished heads [..., T, heads, head_dim] of the layer's input x -> [..., T, dim]."""
+        return self._outward()(self._mix(q, k, v, context), x)
+
+    def _inward(self) -> "_Inward":
+        q_norm, k_norm = (self.q_norm, self.k_norm) if self.qk_norm else (None, None)
+        return _Inward(self.q, self.k, self.v, q_norm, k_norm, self.qk_norm, self.head_dim)
+
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """The only part in which tokens meet. It gives [..., T, heads, head_dim]."""
+        mask = None if self.window is None else sliding_window(self.window)
+        return context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap, sinks=self.sinks)
+
+    def _outward(self) -> "_Outward":
+        return _Outward(self.out, self.gate)
+
+
+# Each holds only its own weights, so that a block can run it on a tile of tokens without the others' gradients.
+class _Inward(NamedTuple):
+    """x [..., dim] -> q, k and v [..., heads, head_dim]."""
+
+    q: Any
+    k: Any
+    v: Any
+    q_norm: Any
+    k_norm: Any
+    qk_norm: str | None
+    head_dim: int
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (rearrange(f(x), "... (h d) -> ... h d", d=self.head_dim) for f in (self.q, self.k, self.v))
         if self.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
@@ -68,11 +101,15 @@ class SelfAttention(nn.Module):
             q, k = self.q_norm(q.flatten(-2)).reshape(q.shape), self.k_norm(k.flatten(-2)).reshape(k.shape)
         if angles is not None:
             q, k = Rope.rotate(q, *angles), Rope.rotate(k, *angles)
-        return self._attend(q, k, v, x, context)
+        return q, k, v
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, context: Context) -> Tensor:
-        """The finished heads [..., T, heads, head_dim] of the layer's input x -> [..., T, dim]."""
-        mask = None if self.window is None else sliding_window(self.window)
-        out = context.attend(q, k, v, mask, scale=self.scale, softcap=self.softcap, sinks=self.sinks)
-        out = rearrange(out, "... h d -> ... (h d)")
-        return self.out(out if self.gate is None else out * self.gate(x).sigmoid())
+
+class _Outward(NamedTuple):
+    """What the heads found [..., heads, head_dim], and the layer's input x -> [..., dim]."""
+
+    out: Any
+    gate: Any
+
+    def __call__(self, found: Tensor, x: Tensor) -> Tensor:
+        found = rearrange(found, "... h d -> ... (h d)")
+        return self.out(found if self.gate is None else found * self.gate(x).sigmoid())

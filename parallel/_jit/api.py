@@ -314,7 +314,8 @@ class Jitted(Generic[P, R]):
         (result, results_placed, writes), stored = found
         given = [i in self._donated for i, part in enumerate(inputs.parts) for _ in part.tensors]
         spans = list(zip(map(span, layouts), given, strict=True)) if any(given) else []
-        graph = run_passes("whole", graph, Options(select(range(len(given)), given), compiler.offloads, stored))
+        donated = select(range(len(given)), given)
+        graph = run_passes("whole", graph, Options(donated, compiler.offloads, stored, reruns=compiler.reruns))
         known_by = digest(graph)  # before the order of the operations has a say in that of the collectives
         graph = run_passes("order", graph)
         checks = list(compiler.checks.values())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from layers._core import Remat
+from layers._core import OFFLOADING, Remat
 from zoo._cli.data import TrainingDataSettings
 from zoo._cli.flags import check_numbers, flag
 from zoo._cli.machine import MachineSettings
@@ -56,7 +56,7 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     remat: Literal["auto", Remat] = "auto"
     """What the backward pass recomputes, to save memory. auto does so in as few blocks as it must."""
     host_memory_limit: float | None = None
-    """For --remat auto on a GPU, in GiB of the host's memory for each rank; 0 offloads nothing. By default most."""
+    """For offloading from a GPU, in GiB of the host's memory for each rank; auto keeps within it. By default most."""
     memory_limit: float | None = None
     """For --remat auto, in GiB on each rank. By default most of the device's memory."""
     weight_dtype: Literal["float32", "bfloat16"] | None = None
@@ -131,8 +131,8 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
         return dataclasses.replace(self, frozen_dtype=earlier or ("bfloat16" if narrow else "float32"))
 
     def check_host_memory_limit(self, device: str | None) -> None:
-        if self.host_memory_limit is not None and (self.remat != "auto" or device == "cpu"):
-            raise InputError("--host-memory-limit guides --remat auto on a GPU. Leave it out.")
+        if self.host_memory_limit is not None and (self.remat not in ("auto", *OFFLOADING) or device == "cpu"):
+            raise InputError("--host-memory-limit guides --remat auto on a GPU, or bounds offloading. Leave it out.")
 
     def _check_schedule(self) -> None:
         warmup, end = self.warmup_steps or 0, self.decay_steps or self.steps

@@ -1,15 +1,17 @@
 """One layer of the decoder."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from layers import Context
+from layers import Context, SelfAttention
 from zoo._models.config import Part, Spec
 from zoo._models.specs import LayerSpec
 
 _TILE = 1 << 27  # of the MLP's hidden values at once: 16,384 tokens of the 1b preset
+_LONG = 1 << 29  # values in the residual stream, from which all but attention is tiled: 262,144 tokens of that preset
 
 
 class Block(nn.Module):
@@ -25,6 +27,9 @@ class Block(nn.Module):
         self.tile = _tokens_in_tile(spec.mlp)
 
     def forward(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
+        is_long = context.remat != "none" and self.tile is not None and x.numel() >= _LONG
+        if is_long and type(self.attention) is SelfAttention:  # a subclass may mix tokens anywhere
+            return self._around_attention(x, context, angles)
         if self.attention is not None:
             attention = _Residual(self.attention_norm, self.attention, self.attention_out_norm, self.scale)
             h = attention(x, None, context, angles)
@@ -35,6 +40,31 @@ class Block(nn.Module):
     def _with_mlp(self, x: Tensor, source: Tensor | None, context: Context) -> Tensor:
         mlp = _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale)
         return _in_tiles(mlp, self.tile, x, source, context)
+
+    def _around_attention(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
+        """`forward` in tiles before attention and after it, so that only its inputs and output are ever whole."""
+        attention, tokens = self.attention, x.shape[:-1]
+
+        def tiles(whole: Tensor) -> Sequence[Tensor]:
+            return whole.flatten(0, len(tokens) - 1).split(self.tile)
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return torch.cat(list(parts)).unflatten(0, tokens)
+
+        xs, before = tiles(x), _BeforeAttention(self.attention_norm, attention._inward())
+        turns = [None] * len(xs) if angles is None else zip(*map(tiles, angles), strict=True)
+        heads = [context.block(before, a, b, context.dtype) for a, b in zip(xs, turns, strict=True)]
+        found = tiles(attention._mix(*map(joined, zip(*heads, strict=True)), context))
+
+        outward = attention._outward()
+        norm = None if outward.gate is None else self.attention_norm  # only a gate reads the input again
+        after = _AfterAttention(
+            _Residual(norm, _Projection(outward), self.attention_out_norm, self.scale),
+            _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale),
+            self.parallel_residual,
+        )
+        each = zip(xs, found, tiles(context.segments), strict=True)
+        return joined([context.block(after, a, b, context._of_tile(c)) for a, b, c in each])
 
 
 class _Residual(NamedTuple):
@@ -48,11 +78,43 @@ class _Residual(NamedTuple):
     def __call__(self, x: Tensor, source: Tensor | None, context: Context, *args: Any) -> Tensor:
         if self.module is None:
             return x
-        h = x if source is None else source
-        h = h.to(context.dtype) if self.before is None else self.before(h, context.dtype)
-        h = self.module(h, context, *args)
+        h = self.module(_normed(self.before, x if source is None else source, context.dtype), context, *args)
         h = h if self.after is None else self.after(h, x.dtype)
         return x + (h if self.scale == 1 else h.to(x.dtype) * self.scale)
+
+
+class _BeforeAttention(NamedTuple):
+    """A tile [N, dim] -> its queries, keys and values."""
+
+    norm: Any
+    inward: Any
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor] | None, dtype: torch.dtype) -> Any:
+        return self.inward(_normed(self.norm, x, dtype), angles)
+
+
+class _Projection(NamedTuple):
+    """The end of an attention layer, as the module of a `_Residual`."""
+
+    outward: Any
+
+    def __call__(self, x: Tensor, context: Context, found: Tensor) -> Tensor:
+        return self.outward(found, x)
+
+
+class _AfterAttention(NamedTuple):
+    """A tile [N, dim], and what its heads found [N, heads, head_dim] -> the block's result for it."""
+
+    attention: _Residual
+    mlp: _Residual
+    parallel_residual: bool
+
+    def __call__(self, x: Tensor, found: Tensor, context: Context) -> Tensor:
+        return self.mlp(self.attention(x, None, context, found), x if self.parallel_residual else None, context)
+
+
+def _normed(norm: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if norm is None else norm(x, dtype)
 
 
 def _parts(layer: LayerSpec, part: Spec | None, dim: int, present: bool = True) -> tuple[Any, Any, Any]:

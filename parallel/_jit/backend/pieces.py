@@ -20,6 +20,8 @@ from parallel._jit.ir.graphs import Copier, aten, base, is_alias, is_item, is_sc
 from parallel._jit.passes.offload import MOVE, MOVE_BACK
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
+# Inductor fuses no concatenation of more parts, and the piece around it would hold them all until it returns.
+_FEW_PARTS, _LARGE = 8, 1 << 28  # the second in bytes
 # Inductor would add up embedding gradients with atomics, in another order on every run, and would wrap a
 # negative token id round to the end of the vocabulary.
 _LEFT_TO_TORCH = aten.embedding.default, aten.embedding_dense_backward.default
@@ -47,6 +49,8 @@ def _stands_alone(node: Node) -> bool:
     node = source(node) if is_item(node) else node
     if node.target in _BY_STRIDES and _has_gaps(node.meta["val"]) and _is_read_by_strides(node):
         return True
+    if node.target is aten.cat.default and len(node.all_input_nodes) > _FEW_PARTS:
+        return node.meta["val"].nbytes >= _LARGE
     return (
         node.target in (REGION, MOVE, MOVE_BACK, TO_DEVICE, TO_HOST, *_LEFT_TO_TORCH)
         or graphs.has_effect(node)

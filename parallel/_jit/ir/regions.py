@@ -40,11 +40,13 @@ class Compiler:
         self.cache: dict[Hashable, Any] = {}
         self.checks: dict[Hashable, Callable[[], None]] = {}  # to run on the host before every call
         self.offloads: float = 0
+        self.reruns = False
         self.blocks = 0  # how many have followed the latest mix
         self._mix: Mix | None = None
 
     def follow(self, mix: Mix) -> None:
         self._mix, self.blocks, self.offloads = mix, 0, max(self.offloads, mix.host)
+        self.reruns |= mix.rerun
 
     def policy_of_block(self, policy: Remat) -> Remat:
         if self._mix is None or policy != self._mix.policy:

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     offloads: float = 0  # bytes of the host's memory for blocks' inputs
     stored: int = 0  # how many of the last results go into Python state, and so not into a donated input
     summing: bool = False  # whether the graph is a summation's body
+    reruns: bool = False  # whether blocks' inputs that the host has no room for are made again
 
 
 # A pass changes its graph, or returns another.
@@ -42,7 +43,7 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     # Cast motion: casts move into or out of blocks, to where they fuse with a loop that runs anyway.
     ("whole", lambda graph, _: move_casts(graph)),
     # Blocks' inputs wait for the backward pass in the host's memory.
-    ("whole", lambda graph, options: offload(graph, options.offloads) if options.offloads else None),
+    ("whole", lambda graph, options: offload(graph, options.offloads, options.reruns) if options.offloads else None),
     # State that waits on the host is fetched once, and goes back once.
     ("whole", lambda graph, _: cancel_round_trips(graph)),
     # Results are stored into donated inputs.
@@ -66,7 +67,9 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
 
 def run_passes(stage: Stage, graph: fx.Graph, options: Options = Options()) -> fx.Graph:  # noqa: B008
     for loop in summations(graph):
-        loop.graph = run_passes(stage, loop.graph, Options(offloads=options.offloads, summing=True))
+        loop.graph = run_passes(
+            stage, loop.graph, Options(offloads=options.offloads, summing=True, reruns=options.reruns)
+        )
     for _, rewrite in (each for each in _PASSES if each[0] == stage):
         graph = rewrite(graph, options) or graph
     return graph

@@ -2,6 +2,9 @@
 
 A copy runs on a second stream while one block computes, and is awaited right after that block. So the allocator needs
 no `record_stream`, but a copy that takes longer than the block stalls the GPU.
+
+Where the host has too little room, up to every second input can be dropped, and made again from the one before it. That
+one then returns a block earlier, in place of the dropped one, so the GPU holds no more.
 """
 
 import contextlib
@@ -17,7 +20,7 @@ from torch.fx import Node
 
 from parallel._host_memory import pinned_size
 from parallel._jit.ir import graphs
-from parallel._jit.ir.calls import REGION
+from parallel._jit.ir.calls import REGION, Region
 from parallel._jit.ir.graphs import aten
 from parallel._jit.loops.summation import summations
 
@@ -33,17 +36,15 @@ class _Move(NamedTuple):
     late: Node  # the one that needs it
 
 
-def offload(graph: fx.Graph, budget: float = math.inf) -> None:
-    """`budget` is in bytes of the host's memory. What waits from the earliest on goes first."""
-    regions = [node for node in graph.nodes if node.target is REGION]
-    place, tick = {node: i for i, node in enumerate(graph.nodes)}, {node: i for i, node in enumerate(regions)}
-    moves = []
-    for late in regions:
-        for x in filter(_is_activation, late.all_input_nodes):
-            before = [node for node in graphs.readers(graphs.base(x)) if place[node] < place[late]]
-            early = max(before, key=place.__getitem__, default=None)
-            if early is not None and early in tick and tick[late] - tick[early] >= _SHORTEST_GAP:
-                moves.append(_Move(x, early, regions[tick[late] - 1], late))
+def offload(graph: fx.Graph, budget: float = math.inf, rerun: bool = False) -> None:
+    """`budget` is in bytes of the host's memory. What waits from the earliest on goes first.
+
+    With `rerun`, blocks run once more to make inputs again, until the others are within the budget.
+    """
+    if rerun:
+        _drop_inputs(graph, budget)
+    place, tick, moves = _moves(graph)
+    regions = list(tick)
     for x, early, ahead, late in filter(_within(budget, moves, tick).__contains__, moves):
         with graph.inserting_before(early):
             here = _available_at(graph, x, place[early], place)
@@ -55,8 +56,52 @@ def offload(graph: fx.Graph, budget: float = math.inf) -> None:
         for region, busy in ((early, here), (ahead, back)):
             with graph.inserting_after(region):
                 graphs.call(graph, AWAIT, busy)
-        late.replace_input_with(x, back)
+        for region in regions[tick[late] : tick[late] + _SHORTEST_GAP]:  # too soon for a move of their own
+            region.replace_input_with(x, back)
     graphs.eliminate_dead_code(graph)
+
+
+def _moves(graph: fx.Graph) -> tuple[dict[Node, int], dict[Node, int], list[_Move]]:
+    """Each node's place, each region's number in turn, and all that could wait on the host."""
+    regions = [node for node in graph.nodes if node.target is REGION]
+    place, tick = {node: i for i, node in enumerate(graph.nodes)}, {node: i for i, node in enumerate(regions)}
+    moves = []
+    for late in regions:
+        for x in filter(_is_activation, late.all_input_nodes):
+            before = [node for node in graphs.readers(graphs.base(x)) if place[node] < place[late]]
+            early = max(before, key=place.__getitem__, default=None)
+            if early is not None and early in tick and tick[late] - tick[early] >= _SHORTEST_GAP:
+                moves.append(_Move(x, early, regions[tick[late] - 1], late))
+    return place, tick, moves
+
+
+def _drop_inputs(graph: fx.Graph, budget: float) -> None:
+    """Call a region again for a result that would wait, if one of that region's inputs waits longer anyway."""
+    _, tick, moves = _moves(graph)
+    kept, dropped = list(moves), set[Node]()
+    for move in sorted(moves, key=lambda move: tick[move.early]):
+        maker = _repeatable_maker(move.x)
+        if maker is None or not dropped.isdisjoint(map(graphs.base, maker.all_input_nodes)):
+            continue
+        if not any(m.early is maker and tick[m.late] > tick[move.late] for m in kept):
+            continue
+        left = set(kept) - _within(budget, kept, tick)
+        if any(tick[m.early] < tick[move.ahead] and tick[move.early] < tick[m.ahead] for m in left):
+            with graph.inserting_before(move.late):
+                move.late.replace_input_with(move.x, _made_again(graph, move.x, maker))
+            kept.remove(move)
+            dropped.add(graphs.base(move.x))
+
+
+def _repeatable_maker(x: Node) -> Node | None:
+    """The call of a region that gave x, unless another call would draw other random numbers."""
+    item = graphs.base(x)
+    called = graphs.source(item).meta.get("region") if graphs.is_item(item) else None
+    return graphs.source(item) if isinstance(called, Region) and not called.draws else None
+
+
+def _made_again(graph: fx.Graph, x: Node, maker: Node) -> Node:
+    return graph.node_copy(x, lambda read: read if x is maker else _made_again(graph, read, maker))
 
 
 def _within(budget: float, moves: list[_Move], tick: dict[Node, int]) -> set[_Move]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import parallel
 from layers._core import (
     COMPILER,
+    OFFLOADING,
     Mix,
     Params,
     Remat,
@@ -41,6 +42,7 @@ from zoo._training.step.balance import balanced, biases_in, imbalance
 from zoo._training.step.fitted import Fitted, Limits
 from zoo._training.step.lean import check_grad_dtype, kept_in, new_or_old
 from zoo._training.step.memory import advising
+from zoo._training.step.offloading import HostCheck
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, apply_updates, global_norm
 
@@ -81,6 +83,7 @@ def train_step(
             "auto" recomputes and offloads, for each shape of batch, only as many blocks as it must to fit.
         memory_limit: for "auto", in GiB on each rank. By default most of the device's memory.
         host_memory_limit: likewise, for what a GPU's step keeps on the host. With 0, "auto" offloads nothing.
+            A policy that offloads is refused if it needs more.
         precision: of matrix products. By default the model's, or else bfloat16 on a GPU.
         accumulate: run the batch in this many parts, cut along its first dimension, to save memory.
         donate: write the new state over the old one, which then raises if used.
@@ -98,8 +101,11 @@ def train_step(
         raise ValueError(f"accumulate must be a positive whole number, got {accumulate!r}.")
     if memory_limit is not None and (remat != "auto" or not memory_limit > 0):
         raise ValueError(f'memory_limit must be positive and needs remat="auto", got {memory_limit} and {remat!r}.')
-    if host_memory_limit is not None and (remat != "auto" or not host_memory_limit >= 0):
-        raise ValueError(f'host_memory_limit must be 0 or more and needs remat="auto", got {host_memory_limit}.')
+    offloads = (remat or as_model(model)._options["remat"]) in OFFLOADING
+    if host_memory_limit is not None and (not (remat == "auto" or offloads) or not host_memory_limit >= 0):
+        raise ValueError(
+            f'host_memory_limit must be 0 or more and needs remat="auto" or offloading, got {host_memory_limit}.'
+        )
     if remat == "auto" and not compile:
         raise ValueError('remat="auto" measures the traced step. Use compile=True or "trace", or name a policy.')
     refuse_idle_check(check, compile)
@@ -118,8 +124,9 @@ def train_step(
         return parallel.jit(eager, donate=0 if donate else (), compile=compile, check=check) if compile else eager
 
     base, limits = recipe(None), Limits(memory_limit, host_memory_limit)
-    run = Fitted(step, limits, mesh, base, base.facts(compile, donate)) if remat == "auto" else step(remat)
-    return TrainStep(base, run, donate, compile, check)
+    run: Any = Fitted(step, limits, mesh, base, base.facts(compile, donate)) if remat == "auto" else step(remat)
+    host = HostCheck(run, host_memory_limit, mesh) if offloads and compile else None
+    return TrainStep(base, run, donate, compile, check, host)
 
 
 class _Recipe(NamedTuple):
@@ -148,9 +155,17 @@ class _Recipe(NamedTuple):
 class TrainStep:
     """What `train_step` returns."""
 
-    def __init__(self, recipe: _Recipe, step: Any, donate: bool, compile: bool | Literal["trace"], check: bool) -> None:
+    def __init__(
+        self,
+        recipe: _Recipe,
+        step: Any,
+        donate: bool,
+        compile: bool | Literal["trace"],
+        check: bool,
+        host: HostCheck | None = None,
+    ) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
-        self._step, self._optimizer = step, recipe.optimizer
+        self._step, self._optimizer, self._check_host = step, recipe.optimizer, host
         self._evaluate: Any = parallel.jit(
             lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed),
             compile=compile,
@@ -175,6 +190,8 @@ class TrainStep:
         if self._donate and not self._compile:  # `jit` does this for a traced step
             refuse_shared(lift(state).tensors, lift((self._step, batch)).tensors)
         with naming_lost_ranks(self._mesh), advising():
+            if self._check_host:
+                self._check_host(state, batch)
             new, metrics = self._step(state, batch)
         if self._donate:
             if not self._compile:

@@ -17,6 +17,7 @@ from zoo._training.step.search import ENDLESS, Estimate, fastest, in_words
 from zoo._training.step.state import TrainState
 
 _MARGIN = 0.08  # of a limit that the user did not give, which a mix leaves free
+ONLY_FOR_A_GPU = "--host-memory-limit (host_memory_limit=) is for a GPU's step. On a CPU, leave it out."
 
 
 class Limits(NamedTuple):
@@ -37,6 +38,11 @@ class _Room(NamedTuple):
 
 def can_offload(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def shapes_of(state: TrainState, batch: Any) -> Hashable:
+    """What a step's need of memory depends on, from one call to the next."""
+    return state.step.device, state.frozen, *(x.shape for x in tree_leaves(batch) if isinstance(x, Tensor))
 
 
 class Fitted:
@@ -65,7 +71,7 @@ class Fitted:
         return tuple(reason for step in self._steps.values() for reason in step.reasons)
 
     def __call__(self, state: TrainState, batch: Any) -> Any:
-        key = state.step.device, state.frozen, *(x.shape for x in tree_leaves(batch) if isinstance(x, Tensor))
+        key = shapes_of(state, batch)
         if (chosen := self._chosen.get(key)) is None:
             chosen = self._chosen[key] = self._choose(state, batch)
         mix, self.latest = chosen
@@ -115,11 +121,11 @@ class Fitted:
                 return Mix("none"), "none"
         host = max(on_host.host_limit - on_host.host_held, 0)
         margin, before = _MARGIN * room.limit * (self._limits.device is None), dict(known)
-        mix, needs = fastest(estimate, room.limit, host, margin)
+        mix, needs = fastest(estimate, room.limit, host, margin, rerun=True)
         probe = mix if mix in before else next(iter(before), None)
         if on_any_rank(probe is not None and measure(probe) != before[probe]):  # the step has changed since
             known.clear()
-            mix, needs = fastest(estimate, room.limit, host, margin)
+            mix, needs = fastest(estimate, room.limit, host, margin, rerun=True)
         if known != before:
             remember(path, known)
         self._check(needs, room, on_host)
@@ -138,7 +144,7 @@ class Fitted:
         elif host_limit is None:
             host = on_host
         else:
-            raise InputError("--host-memory-limit (host_memory_limit=) is for a GPU's step. On a CPU, leave it out.")
+            raise InputError(ONLY_FOR_A_GPU)
         return _Room(min(usable, ENDLESS), held, int(max(min(host, ENDLESS), 0)), on_host)
 
     def _check_host(self, on_host: _Room) -> None:

@@ -13,7 +13,7 @@ from zoo._training.step.host import share_of_host
 
 GIB = 1 << 30
 _USABLE = {"cuda": 0.92, "cpu": 0.8}  # the rest is for fragments, the estimate's error, and on a CPU all else
-_WITH_A_SNAPSHOT = 0.95
+_WITH_A_SNAPSHOT, _PINNABLE = 0.95, 0.9
 ADVICE = (
     "Use fewer tokens at once (--accumulate, --tokens-per-step, --max-length), recompute more (--remat, or a lower "
     "--memory-limit), train fewer weights (--lora-rank), or add processes (--mesh seq=2). See `zoo plan`."
@@ -40,6 +40,11 @@ def usable_on_host(state_bytes: int) -> float:
     """Beside a GPU. Pinned memory is never given back, so it must leave room for a checkpoint's copy of the state."""
     share = share_of_host()
     return min(_USABLE["cpu"] * share, _WITH_A_SNAPSHOT * share - state_bytes)
+
+
+def most_on_host() -> float:
+    """Beyond this, too little is left for the process itself and the system."""
+    return _PINNABLE * share_of_host()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,7 +2,8 @@
 
 From the fastest to the leanest: block after block keeps only its attention; then their inputs go to the host, as far as
 it has room; then block after block keeps nothing. Memory falls nearly in a line along each of those three stretches, so
-the secant method finds the place in two or three estimates. An estimate costs a trace.
+the secant method finds the place in two or three estimates. An estimate costs a trace. Last of all, inputs for which
+the host has no room are made again.
 """
 
 import functools
@@ -23,10 +24,13 @@ class Estimate(NamedTuple):
     blocks: int
 
 
-def fastest(estimate: Callable[[Mix], Estimate], limit: float, host: int, margin: float = 0) -> tuple[Mix, Estimate]:
+def fastest(
+    estimate: Callable[[Mix], Estimate], limit: float, host: int, margin: float = 0, rerun: bool = False
+) -> tuple[Mix, Estimate]:
     """The fastest mix within `limit` bytes of the device and `host` bytes of the host; or else the leanest.
 
     A mix can fill the device to the brim, as one policy seldom does. So it must stay `margin` bytes further below.
+    `rerun` says that `estimate` knows mixes of that kind.
     """
     estimate = functools.cache(estimate)
     ends = list(dict.fromkeys([Mix("none"), Mix("keep_attention"), Mix("keep_attention", host), Mix("full", host)]))
@@ -34,6 +38,8 @@ def fastest(estimate: Callable[[Mix], Estimate], limit: float, host: int, margin
         if estimate(end).device <= limit:
             mix = _between(estimate, ends[i - 1], end, limit - margin) if i else end
             return mix, estimate(mix)
+    if rerun and 0 < host < ENDLESS:
+        ends.append(Mix("full", host, rerun=True))
     return (leanest := min(ends, key=lambda end: estimate(end).device)), estimate(leanest)
 
 
@@ -71,4 +77,5 @@ def in_words(mix: Mix, estimate: Estimate) -> str:
     text = (
         f"{mix.policy} in {mix.first} of {estimate.blocks} blocks, {mix.rest} in the rest" if mix.rest else mix.policy
     )
+    text += " with some inputs made again" * mix.rerun
     return text + f", and {estimate.pinned / GIB:.3g} GiB of inputs on the host" * bool(estimate.pinned)
