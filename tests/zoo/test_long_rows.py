@@ -124,7 +124,7 @@ def test_auto_makes_inputs_again_when_nothing_else_fits(monkeypatch):
     state = zoo.TrainState.create(params, SGD)
     step = auto(model, needs(model, state, Mix("full", 6 * INPUT)), 3.5 * INPUT)
     assert_close(step(state, BATCH)[0].params, zoo.train_step(model, SGD, compile=False)(state, BATCH)[0].params)
-    assert step._step.latest.startswith("full with some inputs made again, and ")
+    assert step._step.latest.startswith("full, some inputs made again, and ")
 
 
 def test_a_named_policy_is_refused_if_the_host_is_too_small(monkeypatch):

@@ -77,5 +77,5 @@ def in_words(mix: Mix, estimate: Estimate) -> str:
     text = (
         f"{mix.policy} in {mix.first} of {estimate.blocks} blocks, {mix.rest} in the rest" if mix.rest else mix.policy
     )
-    text += " with some inputs made again" * mix.rerun
+    text += ", some inputs made again" * mix.rerun
     return text + f", and {estimate.pinned / GIB:.3g} GiB of inputs on the host" * bool(estimate.pinned)
