@@ -15,6 +15,7 @@ from torch.fx import Node
 from layers._core import KEEP, Remat, is_inexact, select
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import Copier, aten
+from parallel._jit.ir.sums import is_thin, products_in_sum
 from parallel._torch.collectives import ALL_GATHER, WAIT
 from parallel._torch.tracing import tags
 
@@ -101,6 +102,7 @@ def may_save(nodes: Sequence[Node], remat: Remat) -> set[Node]:
         ):
             maker = graphs.source(node) if graphs.is_item(node) else node
             cheap = is_cheap(maker) and not _is_small_reduction(node, maker)
+            cheap &= not any(map(is_thin, products_in_sum(node)))  # one tensor in place of a layer's and its adapter's
             cheap |= maker.target is WAIT and graphs.source(maker).target is ALL_GATHER  # saving it would undo sharding
             if torch.Tag.nondeterministic_seeded in tags(maker) or (remat == "none" and not cheap):
                 chosen.add(node)
