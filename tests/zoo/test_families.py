@@ -137,6 +137,7 @@ VARIANTS = {
         },
     ),
     "ministral3-plain": dict(GROUPED, sliding_window=4, rope_parameters={"rope_type": "default", ORIGINAL: 8, BETA: 0}),
+    "ministral3-outer-length": dict(GROUPED, rope_parameters=dict(YARN, **{BETA: 0.5}), **{ORIGINAL: 7}),
     "lfm2-old-keys": dict(GROUPED, block_ff_dim=24, block_auto_adjust_ff_dim=False, tie_embedding=False, conv_L_cache=4)
     | {"layer_types": ["full_attention", "conv"]},
     "gemma4_unified_text-sharing": dict(
@@ -268,6 +269,27 @@ def test_omitted_keys_have_the_defaults_of_transformers(family):
     assert bare == spelled
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         assert bare.extras.get(key) == spelled.extras.get(key)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_null_fraction_rotates_whole_heads_as_in_transformers(family):
+    keys = {"head_dim": 16, "partial_rotary_factor": None}
+    theirs = transformers.AutoConfig.for_model(family, **keys).rope_parameters.get("partial_rotary_factor", 1)
+    assert _parse({"model_type": family, **keys}, "the keys").rope.fraction == theirs == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("deepseek_v3", {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}),
+        ("glm4_moe_lite", {"topk_method": "noaux_tc"}),
+        ("lfm2", {"block_dim": 32, "conv_dim": 32, "block_ff_dim": 48, "full_attn_idxs": [1]}),
+        ("nemotron_h", {"n_shared_experts": 1, "attention_bias": False, "mamba_proj_bias": False, "norm_eps": 1e-5}),
+    ],
+)
+def test_an_export_has_the_published_keys_that_only_other_programs_read(case, keys, tmp_path):
+    zoo.save(case.model, case.params, tmp_path)
+    assert keys.items() <= json.loads((tmp_path / "config.json").read_text()).items()
 
 
 @battery

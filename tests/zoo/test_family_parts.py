@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.func import jvp
 from torch.testing import assert_close
 
@@ -94,6 +94,20 @@ def test_gemma4s_unused_keys_and_values_are_carried(case, tmp_path):  # noqa: F8
     unshared = zoo.Model(replace(model.config, wiring=replace(model.config.wiring, sharing_layers=0, double_mlp=False)))
     with pytest.raises(InputError, match=r"wiring=.*carry=False"):
         zoo.save(unshared, unshared.init(), tmp_path / "unshared")
+
+
+@pytest.mark.parametrize("name", ["gemma4_text"])
+def test_adapters_of_gemma4s_unused_keys_are_left_out(case, tmp_path):  # noqa: F811
+    """transformers had those layers at first, so adapters of that time have them too."""
+    model, params = zoo.lora.add(case.model, case.params, rank=2)
+    params = {name: torch.randn_like(x) / 8 if "lora_b" in name else x for name, x in params.items()}
+    zoo.lora.save(model, params, tmp_path)
+    path, layer = tmp_path / "adapter_model.safetensors", "base_model.model.model.layers.3.self_attn.k_proj"
+    unused = {f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": torch.ones(32, 2)}
+    save_file({key: x.clone() for key, x in load_file(path).items()} | unused, path)
+    with pytest.warns(UserWarning, match=r"does not run: .*3\.self_attn\.k_proj"):
+        again, loaded = zoo.lora.load(case.model, case.params, tmp_path)
+    assert_close(again(loaded, TOKENS), model(params, TOKENS))
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "olmo3", "ministral3", "qwen3_5_text", "lfm2"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ import zoo
 from tests.zoo.published import with_vision
 from tests.zoo.test_families import CASES, VARIANTS
 from tests.zoo.test_pretrained import EXACT, SIZES, agree, edit, edit_tensors, read, write
+from zoo._cli.carrying import keep_copy, with_copy
 from zoo._errors import InputError
 from zoo._pretrained import tensors
 
@@ -152,6 +154,17 @@ def test_quantised_towers_are_saved_dequantised_even_over_their_source(tmp_path)
         assert_close(load_file(folder / "model.safetensors"), meant, **EXACT)
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu], ids=str)
+def test_a_runs_copy_of_quantised_weights_exports(scale_dtype, tmp_path):
+    source, run = tmp_path / "source", tmp_path / "run"
+    write(source), edit_tensors(source, lambda stored: stored | {"mtp.eh_proj.weight": torch.randn(16, 16)})
+    meant = quantise(source, fp8([8, 8]), (8, 8), scale_dtype=scale_dtype)
+    model, params = zoo.load(source)
+    keep_copy(model.config, run), shutil.rmtree(source)
+    zoo.save(zoo.Model(with_copy(model.config, run)), params, tmp_path / "out")
+    assert_close(load_file(tmp_path / "out" / "model.safetensors"), meant, **EXACT)
+
+
 def to_mxfp4(folder):
     def change(stored):
         for name in [name for name in stored if re.search(r"experts.*proj$", name)]:
@@ -193,6 +206,16 @@ def test_mxfp4_equals_the_dequantisation_of_transformers(dtype, tmp_path):
 )
 def test_other_quantisations_are_refused_by_name_before_any_weight_is_needed(keys, name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **keys}))
+    with pytest.raises(InputError, match=f"quantised with {name}.*Load the unquantised model"):
+        zoo.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("mark", "name"), [("weight_scale_2", "NVFP4"), ("qweight", "GPTQ or AWQ"), ("weight.absmax", "bitsandbytes")]
+)
+def test_a_quantisation_that_only_its_tensors_show_is_named(mark, name, tmp_path):
+    packed = {UP: torch.zeros(48, 16, dtype=torch.uint8), UP.replace("weight", mark): torch.ones(1)}
+    write(tmp_path), edit_tensors(tmp_path, lambda stored: stored | packed)
     with pytest.raises(InputError, match=f"quantised with {name}.*Load the unquantised model"):
         zoo.load(tmp_path)
 

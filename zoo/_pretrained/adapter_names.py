@@ -9,6 +9,7 @@ from torch import Tensor
 from layers._core import some
 from zoo._errors import warn
 from zoo._models.config import Config
+from zoo._pretrained.carried import is_carried
 from zoo._pretrained.config_file import CARRIED
 from zoo._pretrained.spellings import as_text_model, renamed, unwrapped, with_vision
 from zoo._pretrained.tensors import StoredTensor
@@ -31,12 +32,15 @@ def for_its_class(
 
 
 def for_text_model(
-    stored: Mapping[str, StoredTensor], settings: dict[str, Any], origin: str
+    config: Config, stored: Mapping[str, StoredTensor], settings: dict[str, Any], origin: str
 ) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """The reverse, from either spelling."""
     if towers := {name for name in stored if _TOWERS.fullmatch(name.removeprefix(_PREFIX))}:
         warn(f"Leaving out what {origin} holds for vision or audio, which text does not reach: {some(sorted(towers))}.")
-    text = {name: x for name, x in stored.items() if name not in towers}
+    is_unused = is_carried({}, config)
+    if unused := {name for name in stored if is_unused(name.removeprefix(_PREFIX))}:
+        warn(f"Leaving out what {origin} holds for layers that the model does not run: {some(sorted(unused))}.")
+    text = {name: x for name, x in stored.items() if name not in towers and name not in unused}
     # A pattern is a regular expression over the names that the file has, so it is applied before they change.
     modules = {name.removeprefix(_PREFIX).partition(".lora_")[0] for name in text}
     patterns = (settings.get("alpha_pattern") or {}).items()

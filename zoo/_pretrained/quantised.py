@@ -25,6 +25,9 @@ _SCALES = "{name}_scale_inv", "{name}_scale", "{module}.scale", "{module}.qscale
 _SCALE_DTYPES = {*DTYPES, "U8", "F8_E8M0"}  # the last two hold exponents
 # For kernels that quantise activations or the cache, as ours do not.
 _ACTIVATION_SCALES = re.compile(r".*[._]((input|output|activation|q|k|v|kv|prob)_scale(_ub)?|qscale_act)")
+# Tensors that give a format away where config.json does not name it, as when that is in a file of its own.
+_MARKS = {"weight_scale_2": "NVFP4", "weight_global_scale": "NVFP4", "qweight": "GPTQ or AWQ"}
+_MARKS |= dict.fromkeys(("absmax", "SCB"), "bitsandbytes")
 _E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # FP4's magnitudes; its top bit is the sign
 _GROUP = 32  # MXFP4 values that share an exponent
 
@@ -105,6 +108,8 @@ def dequantised(
                 del found[name], found[scale]
     if len(found) < len(tensors) or unquantised(keys) != keys:
         found = {name: x for name, x in found.items() if not _ACTIVATION_SCALES.fullmatch(name)}
+    if method := next((_MARKS[end] for name in found if (end := name.rpartition(".")[2]) in _MARKS), None):
+        raise InputError(f"{origin} holds weights that are quantised with {method}. {_ADVICE}")
     plain = DTYPES.keys() | (INDICES.keys() if buffers else set())
     if odd := [
         f"{name} ({x.dtype})" for name, x in found.items() if isinstance(x, StoredTensor) and x.dtype not in plain

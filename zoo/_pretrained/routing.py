@@ -14,6 +14,8 @@ from zoo._pretrained.settings import Settings
 from zoo._pretrained.windows import pattern
 
 STORED_BIAS = "gate.e_score_correction_bias"
+# transformers reads none of these. DeepSeek's own code and servers such as vLLM do, and assume a softmax without them.
+MAKERS_KEYS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 _FIELDS: common.Table = {"experts": ("n_routed_experts", int), "active_experts": ("num_experts_per_tok", int)}
 _FIELDS = {**_FIELDS, "normalize_routing": ("norm_topk_prob", bool), "expert_dim": ("moe_intermediate_size", int)}
 _ROUTING = {"groups": ("n_group", int), "active_groups": ("topk_group", int), "scale": ("routed_scaling_factor", float)}
@@ -26,8 +28,7 @@ def read_routing(settings: Settings) -> dict[str, Any]:
     """All about the experts but their layers and the shared one."""
     fields = settings.fields(_FIELDS) | {"balancing": settings.get(_BALANCING, float, 0.0)}
     settings.only("num_local_experts", fields["experts"])  # transformers takes it for "n_routed_experts"
-    # Keys of the code that came with the first checkpoints. transformers has its own, which reads none of them.
-    for key, implemented in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
+    for key, implemented in MAKERS_KEYS.items():
         settings.only(key, implemented)
     settings.take(["auto_map", "aux_loss_alpha", "ep_size", "seq_aux"])
     options = settings.fields(_ROUTING) | {"bias_rate": settings.get(_RATE, float, Routing.bias_rate)}

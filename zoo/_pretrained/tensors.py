@@ -25,7 +25,7 @@ FLOAT8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 INDICES = {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}  # of buffers
 CPU = torch.device("cpu")
 
-_READABLE = DTYPES | FLOAT8 | INDICES | {"U8": torch.uint8, "F8_E8M0": torch.uint8}
+_READABLE = DTYPES | FLOAT8 | INDICES | {"U8": torch.uint8, "F8_E8M0": torch.float8_e8m0fnu}
 _CHUNK = 1 << 20  # elements that are read and converted at once
 _AGAIN = "Copy or download the file again."
 

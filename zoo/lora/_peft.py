@@ -152,7 +152,7 @@ def load(
     _check_config(config, source.name)
     stored, metadata = open_tensors(source.fetch(WEIGHTS))
     _check_metadata(metadata, model, source.name)
-    stored, config = for_text_model(stored, config, source.name)
+    stored, config = for_text_model(model.config, stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
     stored = {in_memory(model, key): x for key, x in stored.items()}
     changes, whole = take_whole(model, stored, config, source.name)

@@ -52,6 +52,7 @@ def _write_config(config: Config) -> dict[str, Any]:
         )
     keys = common.write_common(config, common.ATTENTION_BIAS) | routing.write_deepseek_experts(config)
     del keys["head_dim"]
+    keys |= routing.MAKERS_KEYS
     keys |= {key: getattr(latent, field) for field, key in _SIZES.items()} | {"q_lora_rank": latent.query_rank}
     keys |= {"qk_nope_head_dim": config.head_dim - latent.rotary_dim, "rope_interleave": latent.interleaved}
     return keys | {"rope_scaling": write_mscale(keys["rope_scaling"], first_rope(config), latent.mscale)}

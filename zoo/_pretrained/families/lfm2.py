@@ -67,7 +67,15 @@ def _write_config(config: Config) -> dict[str, Any]:
     keys |= {"num_key_value_heads": config.kv_heads, "head_dim": config.head_dim, "block_auto_adjust_ff_dim": False}
     if conv := next((mixer for mixer in config.mixers if isinstance(mixer, GatedConv)), None):
         keys |= {"conv_L_cache": conv.conv_width, "conv_bias": conv.bias}
-    return keys | {"layer_types": [FULL if config._attends(n) else "conv" for n in range(config.layers)]}
+    keys["layer_types"] = [FULL if config._attends(n) else "conv" for n in range(config.layers)]
+    return keys | _published_keys(config)
+
+
+def _published_keys(config: Config) -> dict[str, Any]:
+    """The same sizes again. transformers does without these, but programs that serve or convert LFM2 need them."""
+    keys: dict[str, Any] = {"block_dim": config.dim, "conv_dim": config.dim, "block_norm_eps": float(config.norm_eps)}
+    keys |= {"block_ff_dim": config.mlp_dim, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 1}
+    return keys | {"full_attn_idxs": list(filter(config._attends, range(config.layers)))}
 
 
 def _weights(config: Config) -> Iterator[Link]:

@@ -22,7 +22,9 @@ def _read_config(settings: Settings) -> dict[str, Any]:
         settings.values = settings.values | {"rope_parameters": (group := _ROPE)}
     beta = take_from_rope(settings, [_BETA, "max_position_embeddings"]).get(_BETA, float, 0.0)
     fields = read_mistral(settings)
-    if beta:
+    if beta and fields["rope"].scaling in ("llama3", "yarn", "longrope"):  # theirs may come from an outer key
+        fields["mixers"] = (ScaledByPosition(beta, fields["rope"].original_length),)
+    elif beta:
         length = Settings(group, f"the RoPE settings of {settings.origin}").positive(ORIGINAL, int)
         fields["mixers"] = (ScaledByPosition(beta, length),)
     return fields

@@ -109,8 +109,12 @@ def _write_config(config: Config) -> dict[str, Any]:
     keys["mamba_hidden_act"] = common.write_activation(config)
     keys["mlp_hidden_act"] = common.write_activation(replace(config, activation=mlp.activation))
     keys |= {} if config.dt_limit == (0, math.inf) else {"time_step_limit": [float(x) for x in config.dt_limit]}
+    # As published: transformers does without these, but programs that serve or convert Nemotron read them.
+    keys |= dict.fromkeys(("norm_eps", "rms_norm_eps"), float(config.norm_eps))
+    keys |= {"attention_bias": False, "mamba_proj_bias": config.mixer_bias}
     if config.experts:
         keys |= routing.write_routing(config) | {_SHARED: config.shared_expert_dim or 1, "moe_latent_size": mlp.latent}
+        keys["n_shared_experts"] = 1
     return keys
 
 
@@ -133,5 +137,4 @@ NEMOTRON_H = Family(
     weights=_weights,
     defaults=common.DEFAULTS | _OWN,
     prefix="backbone.",
-    buffers=r"mtp\..*",  # a head for speculative decoding, which transformers skips too
 )

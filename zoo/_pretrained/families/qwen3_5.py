@@ -32,7 +32,7 @@ def _read_dense(settings: Settings) -> dict[str, Any]:
     recurrent = SplitDeltaNet(**{field: settings.positive(key, int) for field, key in _SIZES.items()})
     kinds = qwen3_next.read_kinds(settings, fields["layers"])
     fields["mixers"] = pattern(["attention" if kind == FULL else recurrent for kind in kinds])
-    fields["rope"] = read_rope(settings, 10_000.0, fields["max_length"], 0.25)
+    fields["rope"] = read_rope(settings, 10_000.0, fields["max_length"], 1.0)
     return fields | {"norm": "offset_rms", "qk_norm": "head", "attention_gate": True}
 
 
@@ -68,7 +68,6 @@ QWEN3_5 = Family(
     write_config=_write_dense,
     weights=_weights,
     defaults=_DENSE,
-    buffers=qwen3_next.QWEN3_NEXT.buffers,
 )
 QWEN3_5_MOE = Family(
     architecture="Qwen3_5MoeForCausalLM",
@@ -76,5 +75,4 @@ QWEN3_5_MOE = Family(
     write_config=_write_routed,
     weights=_weights,
     defaults=_ROUTED,
-    buffers=qwen3_next.QWEN3_NEXT.buffers,
 )

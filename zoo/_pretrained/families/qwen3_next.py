@@ -18,6 +18,7 @@ SIZES |= {"conv_width": "linear_conv_kernel_dim"}
 _DEFAULTS = qwen3_moe.DEFAULTS | dict(zip(SIZES.values(), (32, 16, 128, 128, 4), strict=True))
 _DEFAULTS |= {"intermediate_size": 5632, "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
 _DEFAULTS |= {"head_dim": 256, "moe_intermediate_size": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
+_DEFAULTS |= {"partial_rotary_factor": 0.25}
 _BLOCK = {ours: theirs for ours, theirs in common.BLOCK.items() if ours != "attention.q"}
 _BLOCK |= {f"mixer.{n}": f"linear_attn.{n}" for n in ("in_proj_qkvz", "in_proj_ba", "conv1d", "norm", "out_proj")}
 _BLOCK |= {f"mlp.shared.{n}": f"mlp.shared_expert.{n}_proj" for n in ("gate", "up", "down")}
@@ -42,7 +43,7 @@ def _read_config(settings: Settings) -> dict[str, Any]:
     settings.only("use_sliding_window", False)
     fields |= (sizes if _LINEAR in kinds else {}) | ({"shared_expert_dim": shared} if "experts" in fields else {})
     fields["mixers"] = pattern(["attention" if kind == FULL else "delta_net" for kind in kinds])
-    fields["rope"] = read_rope(settings, 10_000.0, fields["max_length"], 0.25)
+    fields["rope"] = read_rope(settings, 10_000.0, fields["max_length"], 1.0)
     return fields | {"norm": "offset_rms", "attention_gate": True}
 
 
@@ -69,5 +70,4 @@ QWEN3_NEXT = Family(
     write_config=_write_config,
     weights=_weights,
     defaults=_DEFAULTS,
-    buffers=r"mtp\..*",  # a head for speculative decoding, which transformers skips too
 )
