@@ -479,7 +479,7 @@ def test_refused_settings(case, keys, message, tmp_path):
         ("qwen3_next", {"shared_expert_dim": None}, "cannot express shared_expert_dim"),
         ("granite", {"family": "llama", "attention_scale": None}, "cannot express wiring"),
         ("ministral3", {"attention_scale": 0.5}, "cannot express attention_scale"),
-        ("gemma4_text", {"rope": Rope(scaling="yarn", factor=2.0, turning=0.5)}, "cannot express rope"),
+        ("gemma4_text", {"rope": Rope(scaling="yarn", factor=2.0, turning=0.5)}, 'scaling "yarn".*Use "linear"'),
         ("gemma4_text", {"family": "gemma4_unified_text"}, "cannot express wiring"),
         ("gpt2", {"kv_heads": 2}, "cannot express kv_heads"),
     ],

@@ -130,9 +130,14 @@ def _write_config(config: Config, unified: bool) -> dict[str, Any]:
 
 def _write_rope(rope: Rope, max_length: int) -> dict[str, Any]:
     keys = as_parameters(rope, max_length)
-    if rope.turning < 1 and rope.scaling in (None, "linear"):
-        keys |= {"rope_type": "proportional", _FRACTION: float(rope.turning)}
-    return keys
+    if rope.turning == 1:
+        return keys
+    if rope.scaling not in (None, "linear"):
+        raise InputError(
+            f'A Gemma 4 checkpoint cannot express rope scaling "{rope.scaling}" in its layers without a window, where '
+            'only some pairs turn. Use "linear".'
+        )
+    return keys | {"rope_type": "proportional", _FRACTION: float(rope.turning)}
 
 
 def _weights(config: Config) -> Iterator[Link]:
