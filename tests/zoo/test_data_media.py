@@ -30,6 +30,8 @@ def documents(source, **options):
         ({"text": "<image>\nA cat.", "image": "cat.png"}, "images in the column 'image'"),
         ({"input_ids": [1, 2], "pixel_values": [[0.0, 0.5]]}, "column 'pixel_values'"),
         ({"messages": OLLAMA}, "images in a message's 'images'"),
+        ([CHAT[0] | {"content": [{"type": "text", "text": "What?", "image": "cat.png"}]}, CHAT[1]], "'image'"),
+        ([CHAT[0] | {"content": [{"video": "cat.mp4"}, {"text": "What?"}]}, CHAT[1]], "video in a message's"),
         (OLLAMA, "images in a message's 'images'"),
     ],
 )

@@ -204,3 +204,15 @@ def test_a_step_under_inductor():
     state = zoo.TrainState.create(params, optimizer, freeze=["*", "!*.lora_?"])
     got, want = (zoo.train_step(model, optimizer, compile=compile)(state, BATCH) for compile in (True, False))
     assert_close((got[0].params, got[1]), (want[0].params, want[1]))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.quick("qwen3_moe")
+def test_experts_that_peft_saved_whole_load(case, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["mlp"], init_lora_weights=False)
+    oracle = peft.get_peft_model(read(case.folder), config).eval()
+    with torch.no_grad():
+        for x in (x for key, x in oracle.named_parameters() if "modules_to_save" in key):
+            x += torch.randn_like(x) / 20
+    oracle.save_pretrained(tmp_path)
+    agree(oracle, *zoo.lora.load(case.model, case.params, tmp_path))

@@ -56,7 +56,7 @@ def links_in_memory(model: Model) -> list[Link]:
 def peft_layers(model: Model, names: Collection[str]) -> dict[str, PeftLayer]:
     """By transformers' name, the layers that hold any of our layers `names`."""
     shapes, names, layers = model.shapes, set(names), {}
-    for link in _with_fused_experts(links_in_memory(model)):
+    for link in with_fused_experts(links_in_memory(model)):
         ours = [name.removesuffix(".weight") for name in link.params]
         if not names.isdisjoint(ours) and len(link.stored) == 1:
             blanks = [torch.empty(*shapes[name][:-1], 1, device="meta") for name in link.params]
@@ -66,7 +66,7 @@ def peft_layers(model: Model, names: Collection[str]) -> dict[str, PeftLayer]:
     return layers
 
 
-def _with_fused_experts(links: list[Link]) -> Iterator[Link]:
+def with_fused_experts(links: list[Link]) -> Iterator[Link]:
     """Experts that are stored one by one are stacked in memory, with the rows of gate above those of up."""
     stacks = {link.params[0] for link in links if link.stacked}
     for link in links:

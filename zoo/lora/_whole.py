@@ -14,7 +14,7 @@ from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Link
 from zoo._pretrained.tensors import DTYPES, StoredTensor
 from zoo._pretrained.vocabulary import TABLES
-from zoo.lora._theirs import PREFIX, links_in_memory
+from zoo.lora._theirs import PREFIX, links_in_memory, with_fused_experts
 
 EMBED, HEAD = TABLES
 
@@ -74,7 +74,8 @@ def take_whole(
     keys = {key.removeprefix(PREFIX).replace(".base_layer.", "."): key for key in stored if key.startswith(PREFIX)}
     found: Params = {}
     saved_apart = False  # whether peft made a copy of the embedding or the head, which cuts a tie between them
-    for link, ours in _by_table(model):
+    experts = with_fused_experts([link for link in links_in_memory(model) if link.stacked])
+    for link, ours in [*_by_table(model), *((link, link.params) for link in experts)]:
         if link.stacked or not all(name in keys and stored[keys[name]].dtype in DTYPES for name in link.stored):
             continue
         blanks = link.store({name: torch.empty(model.shapes[name], device="meta") for name in link.params})

@@ -46,10 +46,13 @@ def media_check(origin: str, used: Collection[str], named: bool) -> Callable[[Ma
 
 
 def refuse_in_messages(document: Any, where: str) -> None:
-    """Ollama's format has a message's images beside its content."""
+    """Ollama's format has a message's images beside its content, and a part that is read as text may have them too."""
     for message in document.messages if isinstance(document, Chat) else ():
-        if isinstance(message, Mapping) and (found := _media(message, ())):
-            raise _refusal(where, f"a message's {found!r}", found)
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for fields in (message, *(content if isinstance(content, list) else [content])):
+            is_read = isinstance(fields, Mapping) and (fields is message or not _names_media(str(fields.get("type"))))
+            if is_read and (found := _media(fields, ())):
+                raise _refusal(where, f"a message's {found!r}", found)
 
 
 def _media(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
