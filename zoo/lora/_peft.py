@@ -150,7 +150,7 @@ def load(
     check_params(model._module, params)
     source, config, stored, metadata = open_adapter(name, revision, Channel(mesh_of(list(params.values()))))
     _check_metadata(metadata, model, source.name)
-    stored, config = for_text_model(stored, config, source.name)
+    stored, config = for_text_model(model.config, stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
     stored = {in_memory(model, key): x for key, x in stored.items()}
     changes, whole = take_whole(model, stored, config, source.name)
