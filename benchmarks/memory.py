@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import parallel
 import zoo
 from zoo._training.step.memory import held_bytes, policies
 
@@ -34,6 +35,7 @@ def main():
     parser.add_argument("--length", type=int, default=4096)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     flags = parser.parse_args()
+    parallel._jit.api.with_replay = lambda run, *_: run  # a replayed CUDA graph allocates nothing to measure
     model, gpu = zoo.Model(zoo.preset(flags.preset)), flags.device == "cuda"
     optimizer = zoo.optim.chain(zoo.optim.clip_by_global_norm(1.0), zoo.optim.adamw(1e-4))
     states = [zoo.TrainState.create(model.init(device=flags.device), optimizer)]

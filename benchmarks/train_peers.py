@@ -4,7 +4,6 @@ Each takes (config, device) and gives `run(batch, case)`, which takes one step a
 """
 
 import functools
-import importlib
 import json
 import math
 
@@ -45,6 +44,17 @@ def _grouped_products_in_bfloat16():
     moe._grouped_mm = lambda x, weight, offs: product(x.bfloat16(), weight.bfloat16(), offs)
 
 
+def _delta_rule_of_fla():
+    """Compiled with torch 2.11, transformers thinks that it is being exported, and takes its slow form with no word."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    def delta_rule(q, k, v, g, beta, **_):
+        return chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)
+
+    modeling_qwen3_5.torch_chunk_gated_delta_rule = delta_rule
+
+
 def _convolution_of_fla():
     """It stands in for the package causal-conv1d, which must be built for each version of torch."""
     from fla.modules.causal_conv1d import causal_conv1d
@@ -61,7 +71,7 @@ def _model(config, device, compiled, lora=False):
     from transformers import AutoModelForCausalLM
 
     if device == "cuda" and config.mixers != ("attention",):
-        importlib.import_module("fla.ops.gated_delta_rule")  # without it, transformers would go on, slowly
+        _delta_rule_of_fla()
     if config.experts:
         _grouped_products_in_bfloat16()
     options = {"experts_implementation": "grouped_mm"} if config.experts else {}

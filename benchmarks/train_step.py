@@ -79,6 +79,7 @@ class Case(NamedTuple):
     systems: tuple[str, ...]
     memory_limit: float | None = None  # GiB, for our choice of what to recompute
     peers_recompute: bool = False
+    accumulate: int = 1
 
     def __str__(self):
         return f"{self.model}: {self.rows} × {self.length:,}" + ", packed" * self.packed
@@ -99,7 +100,7 @@ CASES = {
         "qwen-packed": Case("Qwen3-0.6B", 1, 32768, True, BEST, 72),
         "hybrid": Case("Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True),
         "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
-        "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 72),
+        "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 75, accumulate=4),
         "8b-all-long": Case("Llama-8B", 1, 262144, True, ("lean+host",), 72),
         "8b-lora": Case("Llama-8B", 1, 4096, False, ("lora", "peft"), 72),
         "8b-lora-dense": Case("Llama-8B", 1, 32768, False, ("lora", "peft"), 72, True),
@@ -156,13 +157,14 @@ def lora(config, device, frozen_dtype="bfloat16"):
 
 def stepping(model, optimizer, state, precision=None):
     @functools.cache
-    def step(limit):
-        return zoo.train_step(model, optimizer, precision=precision, remat="auto", memory_limit=limit, donate=True)
+    def step(limit, accumulate):
+        options = {"precision": precision, "memory_limit": limit, "accumulate": accumulate}
+        return zoo.train_step(model, optimizer, remat="auto", donate=True, **options)
 
     def run(batch, case):
         nonlocal state
-        state, metrics = step(case.memory_limit)(state, batch)
-        run.remat = step(case.memory_limit)._step.latest
+        state, metrics = step(case.memory_limit, case.accumulate)(state, batch)
+        run.remat = step(case.memory_limit, case.accumulate)._step.latest
         return metrics["loss"]
 
     return run
@@ -206,6 +208,13 @@ def seconds_in_turn(run, batch, case, steps):
     return statistics.mean(seconds for seconds, _ in timed), timed[-1][1]
 
 
+def peak_on_gpu():
+    """A replayed CUDA graph allocates nothing, so the memory that it keeps is added."""
+    torch.cuda.empty_cache()
+    kept = [x["total_size"] - x["allocated_size"] for x in torch.cuda.memory_snapshot() if any(x["segment_pool_id"])]
+    return torch.cuda.max_memory_allocated() + sum(kept)
+
+
 def time_case(run, batch, case, flags):
     """A long row is timed once. Others are timed 5 times, or on a GPU 30 if a step takes under a second."""
     first, _ = seconds_each(run, batch, case, 1)
@@ -219,7 +228,7 @@ def time_case(run, batch, case, flags):
     if flags.device == "cpu":
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     else:
-        memory = getattr(run, "peak_bytes", torch.cuda.max_memory_allocated)()
+        memory = getattr(run, "peak_bytes", peak_on_gpu)()
     result = {"rate": batch.tokens.numel() / seconds, "first": first, "memory": memory / GIB, "loss": loss}
     return result | {"remat": getattr(run, "remat", "full" if case.peers_recompute else "none")}
 

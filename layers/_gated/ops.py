@@ -9,8 +9,8 @@ from torch import Tensor
 
 from layers._core.kernels import register_kernel
 
-BLOCK = 128  # `gated_product` takes this many rows of the gate's weight, as many of up's, and so on in turn
-WIDTH_MULTIPLE = 2 * BLOCK  # of the hidden width: the columns of one tile of a product
+BLOCK = 64  # `gated_product` takes this many rows of the gate's weight, as many of up's, and so on in turn
+WIDTH_MULTIPLE = 4 * BLOCK  # of the hidden width: the columns of one tile of a product
 # For exact strides, Inductor would store an operand a second time if another product reads it too.
 _ANY_STRIDES = (torch.Tag.flexible_layout,)
 

@@ -83,14 +83,15 @@ def test_an_mlp_and_its_gradients(options, policy, counts, launched):
     assert launched() == counts
 
 
-def test_more_tiles_than_programs_and_a_frozen_weight(launched):
-    mlp, rows = layers.MLP(16, 256, std=0.4), 40_000 if HOPPER else 2100
+@pytest.mark.parametrize("dim", [16, 4096] if HOPPER else [16])  # the backward kernel has two forms
+def test_more_tiles_than_programs_and_a_frozen_weight(dim, launched):
+    mlp, rows = layers.MLP(dim, 256, std=1.6 / dim**0.5), (40_000 if dim == 16 else 17_000) if HOPPER else 2100
 
     def f(params, x, dy):
         y, pull = torch.func.vjp(lambda x: run_region(layers.apply, (mlp, params, x), {}, "none"), x)
         return y, pull(dy)
 
-    check(f, layers.init(mlp), *torch.randn(2, rows, 16))
+    check(f, layers.init(mlp), *torch.randn(2, rows, dim))
     assert launched() == (1, 1, 2)
 
 

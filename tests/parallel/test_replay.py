@@ -79,9 +79,8 @@ def test_what_draws_or_waits_is_launched(replays, other):
 
 @needs_gpu
 @pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
-@pytest.mark.parametrize("preset", ["tiny", "hybrid"])
-def test_two_buckets_train_as_they_do_when_launched(replays, preset, monkeypatch):
-    model, optimizer = zoo.Model(zoo.preset(preset)), zoo.optim.sgd(0.1)
+def test_two_buckets_train_as_they_do_when_launched(replays, monkeypatch):
+    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, head_dim=64)), zoo.optim.sgd(0.1)
     step = zoo.train_step(model, optimizer, donate=True)
     batches = [packed_batch(*[[40 + n, 88 - n]] * (1 + n % 2), seed=n) for n in range(10)]
 

@@ -63,7 +63,8 @@ def test_offloaded_moments_are_whole_as_soon_as_the_step_returns():
 
 
 @pytest.mark.parametrize("options", [{"moment_dtype": BF16}, {"moment_dtype": INT8}, LEANEST], ids=str)
-def test_a_compiled_step_holds_no_float32_copy_and_the_estimate_is_near(options):
+def test_a_compiled_step_holds_no_float32_copy_and_the_estimate_is_near(options, monkeypatch):
+    monkeypatch.setattr("parallel._jit.api.with_replay", lambda run, *_: run)  # a replay allocates nothing
     model = zoo.Model(zoo.preset("tiny", layers=16, dim=1024, mlp_dim=1024, heads=8, kv_heads=8, head_dim=128))
     optimizer, batch = clipped("adamw", **options), packed_batch([64, 64]).to("cuda")
     state = zoo.TrainState.create(model.init(dtype=BF16, device="cuda"), optimizer)
