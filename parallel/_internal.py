@@ -4,7 +4,8 @@ from parallel._host_memory import bytes_on_host, is_from_to_host, on_accelerator
 from parallel._jit.api import Jitted
 from parallel._jit.backend.check import Miscompiled, refuse_idle_check
 from parallel._jit.backend.executable import NoCompiler, check_compiler
-from parallel._jit.backend.repeated import add_offloading, peak_with_repeats, pinned_with_repeats
+from parallel._jit.backend.repeated import add_offloading, peak_with_repeats, pinned_with_repeats, traffic_with_repeats
+from parallel._jit.backend.traffic import Traffic
 from parallel._jit.loops.summation import summed
 from parallel._jit.passes.donation import refuse_shared
 from parallel._sharding.agreement import Disagreement, agree, naming_lost_ranks

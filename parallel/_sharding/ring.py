@@ -1,7 +1,7 @@
 """Ring attention: queries stay, and blocks of keys travel round the ranks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from layers._core import (
 from layers._core import attention_rules as rules
 from parallel._sharding.exchange import Axis, start_shift, under_torch_compile
 from parallel._sharding.layouts import Layout
+from parallel._torch.fake_group import repeated
 
 # Half-precision results of this many hops are added to the float32 total in one pass, which reads a third as much.
 _HOPS_A_PASS = 4
@@ -53,13 +54,22 @@ class Ring(NamedTuple):
 
     @property
     def hops(self) -> int:
-        """Counting a rank's own keys. In the contiguous layout, a short look back needs only the nearest ranks."""
+        """Counting a rank's own keys."""
+        return min(self._needed, _HOPS_TO_MEASURE) if self.axis.number.device.type == "meta" else self._needed
+
+    @property
+    def _needed(self) -> int:
+        """In the contiguous layout, a short look back needs only the nearest ranks."""
         (ranks, length), (back, ahead) = self.layout.table.shape, self.reach
-        if self.axis.number.device.type == "meta":
-            ranks = min(ranks, _HOPS_TO_MEASURE)
         if self.layout.name == "contiguous" and ahead == 0 and back < math.inf:
             return min(ranks, 1 + math.ceil(back / length))
         return ranks
+
+    def send(self, x: Tensor, by: int = 1) -> Callable[[], Tensor]:
+        """As `start_shift`. The hops that a trace leaves out still count as traffic."""
+        axis, times = self.axis, (self._needed - 1) / (self.hops - 1)
+        axis = axis._replace(group=repeated(axis.group, times)) if axis.group and times > 1 else axis
+        return start_shift(x, axis, by)
 
     def travel(self, *own: Tensor) -> Iterator[Hop]:
         """Each hop, while the next one's tensors are on their way."""
@@ -72,7 +82,7 @@ class Ring(NamedTuple):
         halved = self.layout.name == "zigzag" and self.reach[1] == 0 and not under_torch_compile(message)
         asking = worth_asking(queries, own[0])
         for hop in range(hops):
-            arrival = start_shift(message, self.axis) if hop + 1 < hops else None
+            arrival = self.send(message) if hop + 1 < hops else None
             arrived = unstacked(message, own) if hop else own
             dense, first, count = self._dense(hop) if asking else None, 0, table.shape[1]
             if hop and halved and self.axis.rank is not None:
@@ -178,7 +188,7 @@ def _backward(
             home = dk, dv
         else:
             before = unstacked(arrival(), (k, v)) if arrival else [lse.new_zeros(()).expand(x.shape) for x in (k, v)]
-            arrival = start_shift(_added(before, (dk, dv)), ring.axis, 1 if number + 1 < ring.hops else -number)
+            arrival = ring.send(_added(before, (dk, dv)), 1 if number + 1 < ring.hops else -number)
         dqs.append(dq)
         dslopes = [] if more is None else [sum(dslopes, more)]
         if _time_to_add(number, ring, q):

@@ -1,7 +1,10 @@
 """torch's functional collectives over the first dimension. Each returns at once; `wait` makes its result usable."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 _OPS = torch.ops._c10d_functional
 WAIT = _OPS.wait_tensor.default
@@ -9,6 +12,12 @@ ALL_REDUCE = _OPS.all_reduce.default
 ALL_GATHER = _OPS.all_gather_into_tensor.default
 REDUCE_SCATTER = _OPS.reduce_scatter_tensor.default
 ALL_TO_ALL = _OPS.all_to_all_single.default
+
+
+def place_in(group: str) -> tuple[int, int]:
+    """This process's rank in the group, and the group's size."""
+    found = _resolve_process_group(cast(Any, group))
+    return found.rank(), found.size()
 
 
 def wait(x: Tensor) -> Tensor:

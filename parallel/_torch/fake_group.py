@@ -15,3 +15,14 @@ def fake_process_group(rank: int, size: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def repeated(group: str, times: float) -> str:
+    """For a trace that never runs: a name for the group under which each collective stands for `times` as many."""
+    return f"{group}*{times}"
+
+
+def repeats_of(name: str) -> tuple[str, float]:
+    """The inverse of `repeated`."""
+    group, _, times = name.partition("*")
+    return group, float(times or 1)

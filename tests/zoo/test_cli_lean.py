@@ -12,7 +12,7 @@ import zoo
 from tests.forked import Job, metrics
 from tests.zoo.test_cli_runs import SETTINGS, TEXT, save_model, train
 from tests.zoo.test_plan import LLAMA, planned  # noqa: F401 (a fixture)
-from zoo._cli import plan
+from zoo._cli import estimates, plan
 from zoo._cli.main import run
 from zoo._cli.sample import Sample
 
@@ -91,7 +91,7 @@ def test_the_plan_counts_the_state_and_a_few_layers_stand_for_all(planned, flags
     title, quick = planned(keys, flags)
     count = int(title.split(": ")[1].split()[0].replace(",", ""))
     assert quick["full"][0] * 1024 == pytest.approx(held * count, rel=0.002)
-    monkeypatch.setattr(plan, "sample", lambda model, frozen, *_: Sample(model, list(frozen), {}))
+    monkeypatch.setattr(estimates, "sample", lambda model, frozen, *_: Sample(model, list(frozen), {}))
     assert quick["full"] == pytest.approx(planned(keys, flags)[1]["full"], rel=0.01)
 
 

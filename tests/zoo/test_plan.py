@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers
 
+from layers._core import OFFLOADING
 from parallel._sharding import ring
 from tests.zoo.published import TEXT, VISION, with_vision
 from tests.zoo.test_families import CASES
-from zoo._cli import plan
+from zoo._cli import estimates, plan
 from zoo._cli.forks import side_by_side
 from zoo._cli.main import run
 from zoo._cli.sample import Sample
@@ -40,7 +41,7 @@ def planned(tmp_path, capsys, monkeypatch):
 
 @pytest.fixture
 def title(planned, monkeypatch):
-    monkeypatch.setattr(plan, "_estimates", lambda *args: [])
+    monkeypatch.setattr(plan, "by_policy", lambda *args: [])
     return lambda *args, **kwargs: planned(*args, **kwargs)[0]
 
 
@@ -69,21 +70,26 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
         (LLAMA, 8, "--max-length 64 --tokens-per-step 128 --mesh data=2 --optimizer muon", ["full"]),
         (LLAMA, 8, "--max-length 4096 --lora-rank 4 --mesh heads=2", ["none", "offload"]),
         (LLAMA, 9, "--max-length 64 --tokens-per-step 320 --accumulate 5 --freeze blocks.[0-3].*", ["keep_attention"]),
+        (LLAMA, 7, "--max-length 64 --tokens-per-step 384 --accumulate 3 --mesh data=2", ["full"]),
         (LLAMA, 2, "--max-length 65536 --mesh seq=16", ["full"]),
         (BIASED, 8, "--max-length 512", ["full"]),
         (HYBRID, 15, "--max-length 4096", ["none", "full"]),
         (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),
     ],
-    ids=["offloading", "ring", "muon", "lora", "parts", "long ring", "biased experts", "hybrid", "shared keys"],
+    ids=["offloading", "ring", "muon", "lora", "parts", "mesh parts", "long ring", "experts", "hybrid", "shared keys"],
 )
 def test_a_few_layers_and_hops_give_the_estimate_of_all(planned, keys, layers, flags, policies, monkeypatch):
     keys = keys | {"num_hidden_layers": layers, "num_key_value_heads": 2}
-    monkeypatch.setattr(plan, "policies", lambda gpu: [x for p in policies for x in (plan.OFFLOADING.get(p), p) if x])
+    monkeypatch.setattr(estimates, "policies", lambda gpu: [x for p in policies for x in (OFFLOADING.get(p), p) if x])
+    tables = []
+    monkeypatch.setattr(plan, "_print_traffic", tables.append)
     quick = planned(keys, flags)[1]
-    monkeypatch.setattr(plan, "sample", lambda model, frozen, cuts: Sample(model, list(frozen), {}))
+    monkeypatch.setattr(estimates, "sample", lambda model, frozen, cuts: Sample(model, list(frozen), {}))
     monkeypatch.setattr(ring, "_HOPS_TO_MEASURE", 1000)
     for policy in policies:
         assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)
+        if "--mesh" in flags:
+            assert tables[0][policy].traffic == tables[-1][policy].traffic
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux forks")

@@ -188,7 +188,7 @@ def test_a_plan_from_a_few_layers_names_the_mix_of_all(limits, tmp_path, capsys,
     flags = f"--max-length 16384 --memory-limit {limits}"
     quick = planned(tmp_path, capsys, flags).splitlines()[-1]
     whole = zoo._cli.sample.Sample
-    monkeypatch.setattr("zoo._cli.plan.sample", lambda model, frozen, cuts: whole(model, list(frozen), {}))
+    monkeypatch.setattr("zoo._cli.estimates.sample", lambda model, frozen, cuts: whole(model, list(frozen), {}))
     assert quick.startswith("--remat auto needs") and quick == planned(tmp_path, capsys, flags).splitlines()[-1]
 
 

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from layers._core import collecting_rarely
 from parallel._jit.backend.memory import Target, timeline
+from parallel._jit.backend.traffic import Traffic, traffic
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.loops.summation import summation_of, summations
@@ -68,6 +69,14 @@ def pinned_with_repeats(traced: Traced[Any], layers: Sequence[int | None], repea
     """Likewise for `Traced.host_bytes`."""
     owners = _owners(traced._graph, layers)
     return pinned_bytes(traced._graph, lambda move: repeats.get(owners[move], 1))
+
+
+def traffic_with_repeats(
+    traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int | None, int]
+) -> dict[str, Traffic]:
+    """Likewise for what is sent in each process group."""
+    owners = _owners(traced._graph, layers)
+    return traffic(traced._graph, lambda node: repeats.get(owners[node], 1))
 
 
 def add_offloading(traced: Traced[Any]) -> None:
