@@ -1,5 +1,6 @@
 """Looking into the operations of a traced graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from layers._core import TensorSpec, isolated
 
+_fake_mode = functools.cache(FakeTensorMode)  # making one takes longer than most operations
+
 
 def run_on_fakes(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """op's result for the fake values of a graph's nodes, which may belong to different fake modes."""
-    with isolated(), FakeTensorMode():
+    with isolated(), _fake_mode():
         return op(*tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args), **kwargs)
 
 

@@ -34,6 +34,7 @@ from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import find_config
 from zoo._pretrained.wrappers import wrapper_of
+from zoo._training.step.frozen import sharded_and_frozen, whole_bytes
 from zoo._training.step.memory import GIB, held_bytes, policies
 from zoo._training.step.search import ENDLESS, Estimate
 
@@ -78,6 +79,7 @@ class Needs(NamedTuple):
     step: int
     held_on_host: int
     pinned: int
+    frozen: int  # more, to keep the frozen weights whole
     traffic: dict[str, Traffic]  # by axis
 
     @property
@@ -109,6 +111,8 @@ class _Tracer:
         counted = [(batch.tokens, len(batch)), *((x, repeats.get(layer[id(x)], 1)) for x in inputs)]
         self.held_on_host = sum(bytes_on_host(x) * n for x, n in counted)
         self._held = sum(held_bytes(x) * n for x, n in counted if not x.is_cpu)
+        frozen_shares = sharded_and_frozen(state).items()
+        self._frozen = sum(whole_bytes({name: x}) * repeats.get(layer_of(name), 1) for name, x in frozen_shares)
         named = dataclasses.replace(settings, remat="auto", memory_limit=None, host_memory_limit=None, compile=True)
         self._step, self._inputs = make_step(named, model, optimizer, mesh)._step, (state, batch)
         self._axes = _names_of_groups(mesh)
@@ -121,7 +125,7 @@ class _Tracer:
         how = traced, self._layers, self.sample.repeats
         peak, sent = peak_with_repeats(*how, self._target), traffic_with_repeats(*how) if self._axes else {}
         by_axis = {name: sent.get(group, Traffic()) for group, name in self._axes.items()}
-        return Needs(self._held, peak, self.held_on_host, pinned_with_repeats(*how), by_axis)
+        return Needs(self._held, peak, self.held_on_host, pinned_with_repeats(*how), self._frozen, by_axis)
 
 
 def _names_of_groups(mesh: parallel.Mesh) -> dict[str, str]:

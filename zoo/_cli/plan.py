@@ -15,6 +15,7 @@ from zoo._cli.estimates import Mixes, Needs, by_policy, from_config_alone, leane
 from zoo._cli.flags import flag
 from zoo._cli.remedies import advice
 from zoo._errors import printable
+from zoo._training.step.frozen import KEPT_WHOLE
 from zoo._training.step.memory import ADVICE, GIB
 from zoo._training.step.search import fastest, in_words
 
@@ -52,12 +53,19 @@ def run(settings: training.Settings) -> None:
             print(f"{policy:<22}{sizes}{on_host}" + "   the fastest within --memory-limit" * first, flush=True)
         if size > 1 and table:
             _print_traffic(table)
-        if limit is None or table["none"].fit(settings):
+        if settings.remat == "auto" and (frozen := max((needs.frozen for needs in table.values()), default=0)):
+            print(
+                f"\nWith {frozen / GIB:.2f} GiB to spare, --remat auto keeps the frozen weights whole on each rank, "
+                "and sends none of them."
+            )
+        if limit is None or (table["none"].fit(settings) and not frozen):
             return
         mixes = Mixes(settings, chosen, batch, mesh, table)
         mix, estimate = fastest(mixes.estimate, limit * GIB, mixes.room_on_host)
         if mixes.needs(mix).fit(settings):
-            return print(f"\n--remat auto needs {estimate.device / GIB:.2f} GiB, with {in_words(mix, estimate)}.")
+            copies = frozen * (estimate.device + frozen <= limit * GIB)
+            words = in_words(mix, estimate) + KEPT_WHOLE * bool(copies)
+            return print(f"\n--remat auto needs {(estimate.device + copies) / GIB:.2f} GiB, with {words}.")
         host = mixes.needs(mix).host
     name, least = ("memory_limit", estimate.device) if estimate.device > limit * GIB else ("host_memory_limit", host)
     print(f"\nNone is within {flag(name)}: the least is {least / GIB:.2f} GiB.", end=" ", flush=True)

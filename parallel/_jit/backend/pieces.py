@@ -17,6 +17,7 @@ from parallel._host_memory import TO_DEVICE, TO_HOST
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import Copier, aten, base, is_alias, is_item, is_scalar, is_store, readers, source
+from parallel._jit.passes.bucketing import PACK, UNPACK
 from parallel._jit.passes.offload import MOVE, MOVE_BACK
 
 _WORTH_CUTTING = 200  # operations in a run; a piece costs a second or two to compile, however small
@@ -48,7 +49,7 @@ def _stands_alone(node: Node) -> bool:
     if node.target in _BY_STRIDES and _has_gaps(node.meta["val"]) and _is_read_by_strides(node):
         return True
     return (
-        node.target in (REGION, MOVE, MOVE_BACK, TO_DEVICE, TO_HOST, *_LEFT_TO_TORCH)
+        node.target in (REGION, MOVE, MOVE_BACK, TO_DEVICE, TO_HOST, PACK, UNPACK, *_LEFT_TO_TORCH)
         or graphs.has_effect(node)
         or graphs.is_collective(node)
     )

@@ -17,6 +17,7 @@ from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
 from parallel._jit.passes.donation import donate
 from parallel._jit.passes.fusions import fuse_products
+from parallel._jit.passes.gather_casts import cast_before_gathers
 from parallel._jit.passes.narrowing import narrow_early
 from parallel._jit.passes.offload import offload
 from parallel._jit.passes.products import decompose_thin_products, zero_ignored_addends
@@ -39,6 +40,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("whole", lambda graph, _: eliminate_common_subexpressions(graph, graphs.is_scalar)),
     # Dead code.
     ("whole", lambda graph, _: graphs.eliminate_dead_code(graph)),
+    # Weights are gathered in the dtype in which they are used.
+    ("whole", lambda graph, _: cast_before_gathers(graph)),
     # Cast motion: casts move into or out of blocks, to where they fuse with a loop that runs anyway.
     ("whole", lambda graph, _: move_casts(graph)),
     # Blocks' inputs wait for the backward pass in the host's memory.
@@ -49,7 +52,7 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("whole", lambda graph, options: donate(graph, options.donated, options.stored) if options.donated else None),
     # Updates that transfers or gathers would cut into layers run one weight at a time.
     ("whole", lambda graph, _: update_in_turn(graph)),
-    # Gathers start a block early, sums become reduce-scatters, and waits move as late as they can.
+    # Gathers start a block early, sums become reduce-scatters, waits move as late as they can, and buckets form.
     ("order", lambda graph, _: schedule(graph)),
     # What waits for a cast to bfloat16 is cast before the next block runs.
     ("order", lambda graph, _: narrow_early(graph)),

@@ -17,6 +17,7 @@ from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION, Region
 from parallel._jit.ir.graphs import aten, source
 from parallel._jit.ir.partition import is_cheap
+from parallel._torch.collectives import ALL_REDUCE
 from parallel._torch.tracing import run_on_fakes
 
 _CAST = aten._to_copy.default
@@ -49,7 +50,8 @@ def _sink_upcasts(graph: fx.Graph, calls: list[Node]) -> None:
     """Let a block return its weight gradients in bfloat16, at half the memory. Their readers cast them to float32."""
     inner = calls[0].meta["region"].graph
     results, items = graphs.outputs(inner), [item for call in calls for item in call.users]
-    needed_wide = {_position(item) for item in items if not all(map(is_cheap, item.users))}
+    # The cast before a sum over ranks joins the copy into its bucket.
+    needed_wide = {_position(x) for x in items for user in x.users if not (is_cheap(user) or user.target is ALL_REDUCE)}
     moved = {i for i, result in enumerate(results) if _is_movable_upcast(result)} - needed_wide
     if not moved:
         return

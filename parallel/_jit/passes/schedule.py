@@ -2,8 +2,8 @@
 
 This is fully sharded data parallelism (ZeRO-3) as a compiler pass, an idea also found in SimpleFSDP (Zhang et al.,
 arXiv:2411.00284). The traced step gathers every weight, computes, all-reduces every gradient and keeps a share. Here
-the collectives move, so that one block's run while its neighbour computes. There is no bucketing, so each weight has
-its own collectives, and no cost model: the distance is always one call of a region.
+the collectives move, so that one block's run while its neighbour computes. A block's tensors share a bucket.
+There is no cost model: the distance is always one call of a region.
 """
 
 import bisect
@@ -17,9 +17,11 @@ from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten, is_alias, source
 from parallel._jit.loops.summation import calls_of_regions
+from parallel._jit.passes.bucketing import buckets, finish_bucket, is_cast, start_bucket
+from parallel._jit.passes.updates import IN_TURN
 from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
 
-_PREPARATIONS = aten.constant_pad_nd.default, aten.clone.default
+_SUMS = ALL_REDUCE, REDUCE_SCATTER
 
 
 def schedule(graph: fx.Graph) -> None:
@@ -29,6 +31,14 @@ def schedule(graph: fx.Graph) -> None:
         graphs.eliminate_dead_code(graph)
         _sink_waits(graph)
         _hoist_reductions(graph)
+        _bucket_reductions(graph)
+        graphs.eliminate_dead_code(graph)
+
+
+def gathered_inputs(graph: fx.Graph) -> list[Node]:
+    """The waits for gathers of the graph's inputs, such as weights."""
+    waits = (node for node in graph.find_nodes(op="call_function", target=WAIT) if source(node).target is ALL_GATHER)
+    return [wait for wait in waits if _before_preparation(source(source(wait))).op == "placeholder"]
 
 
 def _form_reduce_scatters(graph: fx.Graph) -> None:
@@ -74,23 +84,44 @@ def _timeline(graph: fx.Graph) -> tuple[dict[Node, int], list[Node], list[int]]:
 def _prefetch_gathers(graph: fx.Graph) -> None:
     """Gather a weight again for each block that reads it, starting one block ahead."""
     place, regions, clock = _timeline(graph)
-    uses: dict[tuple[int, Node], list[Node]] = defaultdict(list)
-    for wait in (node for node in place if node.target is WAIT and source(node).target is ALL_GATHER):
-        if _before_preparation(source(source(wait))).op == "placeholder":
-            for reader in sorted(set(graphs.readers(wait)), key=place.__getitem__):
-                uses[bisect.bisect_left(clock, place[reader]), wait].append(reader)
-    for (tick, wait), readers in uses.items():
-        copies: dict[Node, Node] = {}
-        with graph.inserting_before(regions[tick - 1] if tick else readers[0]):
-            _copy_chain(graph, source(wait), copies)
-        for reader in readers:
-            with graph.inserting_before(reader):
-                for read in [x for x in reader.all_input_nodes if graphs.base(x) is wait]:
-                    reader.replace_input_with(read, _copy_chain(graph, read, copies))
+    uses = defaultdict[int, dict[Node, list[Node]]](dict)  # by tick and wait, the readers
+    for wait in gathered_inputs(graph):
+        first = last = -2
+        for reader in sorted(set(graphs.readers(wait)), key=place.__getitem__):
+            tick = bisect.bisect_left(clock, place[reader])
+            # A gather for the very next block would start while the weight is still here, so it stays instead.
+            first, last = first if tick <= last + 1 else tick, tick
+            uses[first].setdefault(wait, []).append(reader)
+    for tick, readers in sorted(uses.items()):  # so a block's bucket is unpacked and freed before the next is made
+        alone = [wait for wait in readers if not regions or IN_TURN in wait.meta]
+        together = buckets([wait for wait in readers if wait not in alone], source)
+        for waits in (*together, *([wait] for wait in alone)):
+            reader = min((readers[wait][0] for wait in waits), key=place.__getitem__)
+            copies = _gather_again(graph, waits, regions[tick - 1] if tick else reader, reader)
+            for user in sorted({x for wait in waits for x in readers[wait]}, key=place.__getitem__):
+                with graph.inserting_before(user):
+                    for read in [x for x in user.all_input_nodes if graphs.base(x) in waits]:
+                        user.replace_input_with(read, _copy_chain(graph, read, copies))
+
+
+def _gather_again(graph: fx.Graph, waits: list[Node], start: Node, reader: Node) -> dict[Node, Node]:
+    """Copies of the gathers before `start`, and if they form a bucket, what stands for the waits before `reader`."""
+    copies: dict[Node, Node] = {}
+    with graph.inserting_before(start):
+        gathers = [_copy_chain(graph, source(wait), copies) for wait in waits]
+        if len(gathers) == 1:
+            return copies
+        bucket = start_bucket(graph, gathers)
+    with graph.inserting_before(reader):
+        return dict(zip(waits, finish_bucket(graph, bucket, gathers), strict=True))
+
+
+def _prepares(node: Node) -> bool:
+    return is_alias(node) or node.target in (aten.constant_pad_nd.default, aten.clone.default) or is_cast(node)
 
 
 def _before_preparation(node: Node) -> Node:
-    while is_alias(node) or node.target in _PREPARATIONS:
+    while _prepares(node):
         node = source(node)
     return node
 
@@ -123,23 +154,37 @@ def _sink_waits(graph: fx.Graph) -> None:
         else:
             # A wait ends a piece. So those for gradients go before the optimizer's run of operations, not amid it.
             first_of_run = first_of_run or node
-            sums = all(
-                source(graphs.base(x)).target in (ALL_REDUCE, REDUCE_SCATTER)
-                for x in node.all_input_nodes
-                if x in moving
-            )
+            sums = all(source(graphs.base(x)).target in _SUMS for x in node.all_input_nodes if x in moving)
             bring(node, first_of_run if sums else node)
 
 
 def _hoist_reductions(graph: fx.Graph) -> None:
     """Start each sum before the next block runs, and finish it after that block, which frees the whole gradient."""
     place, regions, clock = _timeline(graph)
-    for node in (node for node in place if node.target in (ALL_REDUCE, REDUCE_SCATTER)):
+    for node in (node for node in place if node.target in _SUMS):
         chain = [node]
-        while is_alias(source(chain[0])) or source(chain[0]).target in _PREPARATIONS:
+        while _prepares(source(chain[0])):
             chain.insert(0, source(chain[0]))
         tick = bisect.bisect_right(clock, place[source(chain[0])])
         for moved, at in (*((link, tick) for link in chain), *((wait, tick + 1) for wait in node.users)):
             if at < len(regions) and clock[at] < place[moved]:
                 regions[at].prepend(moved)
                 place[moved] = clock[at] - 1
+
+
+def _bucket_reductions(graph: fx.Graph) -> None:
+    """Sums that start between the same two blocks, with no wait for one of them in between, become one."""
+    place, regions, _ = _timeline(graph)
+    runs: list[list[Node]] = [[]]
+    for node in place if regions else ():
+        if node.target in _SUMS and not graphs.is_scalar(node) and len(node.users) == 1:
+            runs[-1].append(node)
+        elif node.target is REGION or graphs.is_store(node) or (node.target is WAIT and source(node) in runs[-1]):
+            runs.append([])
+    for starts in (starts for run in runs for starts in buckets(run, lambda x: x) if len(starts) > 1):
+        waits = [next(iter(start.users)) for start in starts]
+        with graph.inserting_before(starts[-1]):
+            bucket = start_bucket(graph, starts)
+        with graph.inserting_before(min(waits, key=place.__getitem__)):
+            for wait, result in zip(waits, finish_bucket(graph, bucket, starts), strict=True):
+                wait.replace_all_uses_with(result)

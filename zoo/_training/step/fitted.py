@@ -11,6 +11,7 @@ from layers._core import Mix, lift, tree_leaves
 from parallel import Mesh
 from parallel._internal import Channel, Jitted, bytes_on_host, to_local
 from zoo._errors import InputError
+from zoo._training.step.frozen import KEPT_WHOLE, WholeCopies, sharded_and_frozen, whole_bytes
 from zoo._training.step.memory import ADVICE, GIB, held_bytes, usable_bytes, usable_on_host
 from zoo._training.step.remembered import place_for, recall, remember
 from zoo._training.step.search import ENDLESS, Estimate, fastest, in_words
@@ -52,7 +53,8 @@ class Fitted:
     ) -> None:
         self._make, self._limits, self._mesh, self._closure, self._facts = make, limits, mesh, closure, facts
         self._steps: dict[Mix, Jitted] = {}
-        self._chosen: dict[Hashable, tuple[Mix, str]] = {}
+        self._chosen: dict[Hashable, tuple[Mix, str, bool]] = {}
+        self._copies = WholeCopies()
         self.latest: str | None = None  # the last call's choice, in words
         self.advise: Callable[[float, float, float], str] = lambda need, limit, host_limit: ADVICE  # all in GiB
 
@@ -68,7 +70,11 @@ class Fitted:
         key = state.step.device, state.frozen, *(x.shape for x in tree_leaves(batch) if isinstance(x, Tensor))
         if (chosen := self._chosen.get(key)) is None:
             chosen = self._chosen[key] = self._choose(state, batch)
-        mix, self.latest = chosen
+        mix, words, whole = chosen
+        self.latest = words + KEPT_WHOLE * whole
+        if whole:
+            return self._copies.run(self.jitted(mix), state, batch)
+        self._copies.drop()
         return self._steps[mix](state, batch)
 
     def jitted(self, mix: Mix) -> Jitted:
@@ -76,7 +82,8 @@ class Fitted:
             self._steps[mix] = self._make(mix)
         return self._steps[mix]
 
-    def _choose(self, state: TrainState, batch: Any) -> tuple[Mix, str]:
+    def _choose(self, state: TrainState, batch: Any) -> tuple[Mix, str, bool]:
+        """The mix, that in words, and whether the frozen weights stay whole."""
         # Ranks run the same collectives only if they recompute the same. So each goes by the tightest rank's figures.
         device, channel = state.step.device, Channel(self._mesh, "remat")
         given, captured = lift((state, batch)).tensors, lift(self._closure, freeze_captured=True).tensors
@@ -104,6 +111,15 @@ class Fitted:
             peak, pinned, blocks = known[mix]
             return Estimate(*channel.largest([room.held + peak - spare, pinned, blocks])())
 
+        def settle(mix: Mix, words: str) -> tuple[Mix, str, bool]:
+            # Gathers hide behind arithmetic and recomputation does not, so whole weights get only what is left.
+            copies = whole_bytes(sharded_and_frozen(state))
+            whole = copies > 0 and estimate(mix).device + copies <= room.limit - margin
+            if not whole:
+                traced(mix).compile()  # so that the call need not trace again
+            return mix, words, whole
+
+        margin = _MARGIN * room.limit * (self._limits.device is None)
         layouts = [(x.shape, x.dtype, x.device.type) for x in (*given, *captured)]
         where = self._mesh and dict(self._mesh.shape), channel.rank
         known = recall(path := place_for(repr((self._facts, layouts, state.frozen, where))))
@@ -111,10 +127,9 @@ class Fitted:
             known.clear()
             bound = traced(Mix("none")).peak_bytes(device=target, fused=False)
             if not on_any_rank(room.held + bound - spare > room.limit):
-                traced(Mix("none")).compile()  # so that the call need not trace again
-                return Mix("none"), "none"
+                return settle(Mix("none"), "none")
         host = max(on_host.host_limit - on_host.host_held, 0)
-        margin, before = _MARGIN * room.limit * (self._limits.device is None), dict(known)
+        before = dict(known)
         mix, needs = fastest(estimate, room.limit, host, margin)
         probe = mix if mix in before else next(iter(before), None)
         if on_any_rank(probe is not None and measure(probe) != before[probe]):  # the step has changed since
@@ -123,8 +138,7 @@ class Fitted:
         if known != before:
             remember(path, known)
         self._check(needs, room, on_host)
-        traced(mix).compile()
-        return mix, in_words(mix, needs)
+        return settle(mix, in_words(mix, needs))
 
     def _room(self, state: TrainState, inputs: list[Tensor]) -> _Room:
         device, (limit, host_limit) = state.step.device, self._limits
