@@ -80,13 +80,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
 
 
 def worth_asking(queries: Queries, q: Tensor) -> bool:
-    """Whether to find out if a block is dense. Flags make the host wait, and serve only cuDNN.
+    """Whether to find out if a block is dense. Flags make the host wait, and serve only cuDNN."""
+    return not queries.flags or gains_from_hints(q)
 
-    On Hopper our kernels keep up with it for the heads that Gluon takes, and it takes none above 128.
-    """
-    if not (queries.flags and runs_gluon(q)):
-        return True
-    return q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3])
+
+def gains_from_hints(q: Tensor) -> bool:
+    """On Hopper our kernels keep up with cuDNN for the heads that Gluon takes, and it takes none above 128."""
+    return not runs_gluon(q) or (q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3]))
 
 
 def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:

@@ -6,7 +6,7 @@ the modules themselves, never from this list.
 
 from layers._attention import decoding
 from layers._attention import rules as attention_rules
-from layers._attention.api import Options, check_inputs, with_options, worth_asking
+from layers._attention.api import Options, check_inputs, gains_from_hints, with_options, worth_asking
 from layers._attention.block import Block, Queries
 from layers._attention.rules import Maybe
 from layers._attention.scores import Dense

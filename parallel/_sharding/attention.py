@@ -12,8 +12,9 @@ from layers._core import Node, Options, check_inputs, in_graph, node_of
 from parallel._sharding.collectives import find_axes
 from parallel._sharding.layouts import LayoutName, exact_layout
 from parallel._sharding.mesh import Mesh, as_mesh
-from parallel._sharding.placement import Placement, Strategy
+from parallel._sharding.placement import Placement
 from parallel._sharding.sharded import gather
+from parallel._sharding.strategies import Strategy
 from parallel._sharding.tokens import map_tokens
 from parallel._torch.groups import Groups
 
@@ -52,7 +53,7 @@ def sharded_attention(
     *,
     mesh: Any,
     layout: LayoutName | None = None,
-    strategy: Strategy = "ring",
+    strategy: Strategy = "auto",
     **scores: Any,
 ) -> Any:
     """`layers.attention` with the work split over `mesh`. Tensors go in and come out whole, in natural order.
@@ -62,7 +63,8 @@ def sharded_attention(
             trade their tokens for heads by an all-to-all.
         layout: "contiguous", "zigzag", "striped", or "balanced", which deals out chunks by the work that the mask
             leaves in them. By default "balanced", or "contiguous" for the all-to-all.
-        strategy: how the ranks of "seq" reach each other's keys: "ring", "all_gather" or "all_to_all".
+        strategy: how the ranks of "seq" reach each other's keys: "ring", "all_gather" or "all_to_all". "auto" chooses
+            by the shapes and the mask, and logs its choice to "parallel.strategy".
         scores: the keyword arguments of `layers.attention`.
 
     >>> x = torch.randn(1, 10, 2, 16)
@@ -101,7 +103,6 @@ def _sharded_attention(
     # A mesh cannot be an argument in Dynamo's graph, but its handle can.
     mesh = Mesh(Groups.by_handle[handle].device_mesh) if handle else Mesh.simulated(**dict(axes))
     per_token = [(x, 0) for x in (q, k, v)]
-    results = map_tokens(
-        local, mesh, node, tuple(q.shape[:-3]), per_token, Options(*options), layout=layout, strategy=strategy
-    )
+    how: Any = {"layout": layout, "strategy": strategy, "query_heads": q.shape[-2]}
+    results = map_tokens(local, mesh, node, tuple(q.shape[:-3]), per_token, Options(*options), **how)
     return tuple(results) if len(results) > 1 else results[0]

@@ -6,7 +6,7 @@ arithmetic, and its number of ranks must divide the query heads.
 """
 
 import math
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,14 +29,9 @@ from layers._core import attention_rules as rules
 from parallel._sharding.collectives import join, split
 from parallel._sharding.exchange import Axis, exchange
 from parallel._sharding.layouts import Layout
-from parallel._sharding.ring import Ring, ring_attend, row_of
-
-Strategy = Literal["ring", "all_gather", "all_to_all"]
-
-
-def check_strategy(name: str) -> None:
-    if name not in get_args(Strategy):
-        raise ValueError(f"strategy must be one of {', '.join(map(repr, get_args(Strategy)))}, got {name!r}.")
+from parallel._sharding.ring import ring_attend, row_of
+from parallel._sharding.route import Ring, blocks_a_call
+from parallel._sharding.strategies import choose
 
 
 class Placement(NamedTuple):
@@ -64,14 +59,17 @@ class Placement(NamedTuple):
             )
 
         def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-            axes = [self.heads] if self.heads else []
-            axes += [self.seq] if self.strategy == "all_to_all" and self.seq.size > 1 else []
-            first_head = torch.zeros((), dtype=torch.int64, device=q.device) if axes else None
-            for axis in axes:
-                q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, axis)
-                first_head = first_head + axis.number * q.shape[2]
+            axes, first_head, strategy = [], None, self.strategy
+            if self.heads:
+                q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, self.heads)
+                axes, first_head = [self.heads], self.heads.number * q.shape[2]
+            if strategy == "auto" and self.seq.size > 1:
+                strategy = choose(q, k, v, node, self.layout)
+            if strategy == "all_to_all" and self.seq.size > 1:
+                q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, self.seq)
+                axes, first_head = [*axes, self.seq], self.seq.number * q.shape[2] + (first_head if axes else 0)
             keep("none", q, k, v)
-            out, lse = self._over_seq(q, k, v, slopes, node, first_head, scale, softcap)
+            out, lse = self._replace(strategy=strategy)._over_seq(q, k, v, slopes, node, first_head, scale, softcap)
             keep("keep_attention", out, lse)
             for axis in axes[::-1]:
                 out, lse = _swap(out, axis, 1, 2), _swap(lse, axis, 2, 1)
@@ -89,7 +87,8 @@ class Placement(NamedTuple):
         grid = Grid(self.batch, self.length, self.length, self.rows, positions, first_head)
         queries, padded = Queries.resolve(node, grid, scale, softcap, slopes is not None), len(keys) != self.length
         if self.strategy == "ring" or self.seq.size == 1:
-            return ring_attend(q, k, v, slopes, Ring(self.seq, self.layout, queries, reach(node), padded))
+            ring = Ring(self.seq, self.layout, queries, reach(node), padded, blocks_a_call(queries, q, k, v))
+            return ring_attend(q, k, v, slopes, ring)
         if not everything:
             k, v = (join(exchange(x, self.seq, "gather"), 1) for x in (k, v))
         shuffled = self.layout.name != "contiguous"

@@ -14,9 +14,10 @@ from parallel._sharding.collectives import axes_in_scope, psum
 from parallel._sharding.exchange import Axis
 from parallel._sharding.layouts import make_layout
 from parallel._sharding.mesh import Mesh
-from parallel._sharding.placement import Placement, check_strategy
+from parallel._sharding.placement import Placement
 from parallel._sharding.shard_map import shard_map
 from parallel._sharding.specs import P
+from parallel._sharding.strategies import check_strategy, default_layout
 
 AXES = "data", "seq", "heads"
 
@@ -31,11 +32,13 @@ def map_tokens(
     *,
     layout: str | None,
     strategy: str,
+    query_heads: int | None = None,
     summed: bool = False,
 ) -> list[Tensor]:
     """`local(placement, shared, blocks)` on each rank, for (tensor [*batch, T, ...], what pads it) pairs.
 
     Blocks are [B, t, ...], and so are the tensors in the results, which come back as [*batch, T, ...], or `summed`.
+    `query_heads`, where known, guides the default layout.
     """
     check_strategy(strategy)
     if unused := [name for name, size in mesh.shape.items() if name not in AXES and size > 1]:
@@ -44,7 +47,7 @@ def map_tokens(
     first = per_token[0][0]
     rows, length = math.prod(batch), first.shape[len(batch)]
     grid = Grid.whole(batch, length, length, first.device)
-    layout = layout or ("contiguous" if strategy == "all_to_all" else "balanced")
+    layout = layout or default_layout(strategy, query_heads, sizes["seq"] * sizes["heads"])
     placed = make_layout(layout, node, grid, sizes["seq"], sizes["heads"])
     order, inverse, shuffled = placed.table.flatten(), placed.inverse(), placed.name != "contiguous"
     local_rows = -(-rows // sizes["data"])

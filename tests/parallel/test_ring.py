@@ -169,6 +169,46 @@ def test_pairs_of_features(case):
     check_case(Mesh.simulated(**MESHES[case[0]]), *case[1:])
 
 
+@pytest.mark.quick("7-balanced-*")
+@pytest.mark.parametrize(
+    ("ranks", "layout", "mask", "scores", "transform"),
+    [
+        (7, "balanced", "documents", "alibi, sinks", "grad"),
+        (6, "zigzag", "documents", "plain", "jvp of grad"),
+        (11, "striped", "function", "learned alibi, lse", "vmap of grad"),
+        (19, "contiguous", "union", "scale, softcap", "grad of grad"),
+        (12, "contiguous", "window", "plain", "backward"),
+    ],
+)
+def test_a_ring_whose_calls_take_several_blocks(ranks, layout, mask, scores, transform):
+    check_case(Mesh.simulated(seq=ranks), "ring", layout, mask, scores, transform, "eager", (2, 23))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "layout", "mask", "chosen"),
+    [
+        ({"seq": 4}, None, "documents", "all_to_all"),
+        ({"seq": 3, "heads": 2}, "zigzag", "function", "all_to_all"),
+        ({"seq": 4, "heads": 2}, None, "documents", "all_gather"),
+        ({"seq": 5}, None, "causal", "ring"),
+        ({"seq": 3}, None, "window", "ring"),
+        ({"seq": 6}, None, "window", "all_to_all"),
+    ],
+    ids=str,
+)
+def test_the_automatic_strategy_says_what_it_chose(sizes, layout, mask, chosen, caplog):
+    with caplog.at_level("INFO", "parallel.strategy"):
+        check_case(Mesh.simulated(**sizes), "auto", layout, mask, "alibi, sinks", "grad", "eager", (2, 24))
+    assert caplog.messages and all(f" uses {chosen}, " in message for message in caplog.messages)
+
+
+def test_the_automatic_strategy_gathers_no_long_row(caplog):
+    x, docs = torch.empty(1, 5 << 18, 2, 128, device="meta"), torch.empty(5 << 18, dtype=torch.int64, device="meta")
+    with caplog.at_level("INFO", "parallel.strategy"):
+        sharded_attention(x, x, x, layers.documents(docs), mesh=Mesh.simulated(seq=5))
+    assert " uses ring, " in caplog.text
+
+
 def check_in_own_map(mesh, layout, mode):
     """The sequence is split over the axis "b". Gradients are taken inside the map and outside it."""
     T, ranks = 24, mesh.shape["b"]
@@ -236,7 +276,7 @@ def test_errors():
 
 def _everywhere(mesh, mask):
     for layout in LAYOUTS:
-        yield lambda q, k, v, layout=layout: sharded_attention(q, k, v, mask, mesh=mesh, layout=layout)
+        yield lambda q, k, v, layout=layout: sharded_attention(q, k, v, mask, mesh=mesh, layout=layout, strategy="ring")
 
 
 def _moved_by(f, T, token):
@@ -272,7 +312,7 @@ def fault_tokens_lost(mesh):
 def fault_new_boundaries_recompile(mesh):
     def attend(q, k, v, cu_seqlens):
         mask = layers.causal() & layers.documents(layers.segments_from_cu_seqlens(cu_seqlens, 16))
-        return sharded_attention(q, k, v, mask, mesh=mesh, layout="zigzag")
+        return sharded_attention(q, k, v, mask, mesh=mesh, layout="zigzag", strategy="ring")
 
     graphs = []
     torch.compiler.reset()

@@ -53,7 +53,7 @@ def _qkv(T, dtype=torch.float64):
 
 
 def _loss(mesh, mask, layout):
-    return lambda *qkv: sharded_attention(*qkv, mask, mesh=mesh, layout=layout).square().sum()
+    return lambda *qkv: sharded_attention(*qkv, mask, mesh=mesh, layout=layout, strategy="ring").square().sum()
 
 
 def _by_autograd(loss, *qkv):
@@ -64,8 +64,7 @@ def _by_autograd(loss, *qkv):
 def check_only_grouped_keys_travel(mesh):
     log = logged(_by_autograd, _loss(mesh, layers.causal(), "zigzag"), *_qkv(32, torch.bfloat16))
     assert {x.numel() for x in log.sent} == {2 * 8 * 2 * 4}  # keys and values × tokens × key heads × d
-    assert [x.dtype for x in log.sent].count(torch.bfloat16) == 6  # three hops each way
-    assert [x.dtype for x in log.sent].count(torch.float32) == 3  # the keys' gradients are summed in float32
+    assert [x.dtype for x in log.sent] == [torch.bfloat16] * 9  # three hops each way, and their gradients
 
 
 def check_a_window_makes_only_the_hops_it_needs(mesh):
@@ -83,6 +82,13 @@ def check_the_next_block_is_in_flight(mesh):
         forward, backward = ([n for n, letter in zip(flying, order, strict=True) if letter == x] for x in "FB")
         # Backward, the next keys travel during all hops but the last, and the last keys' gradients from the third on.
         assert forward == [1, 1, 1, 0] * (len(forward) // 4) and forward and backward == [1, 1, 2, 1], order
+
+
+def check_packed_blocks_share_a_call(mesh):
+    """The other ranks' keys travel during the call on a rank's own."""
+    gradient = grad(_loss(mesh, layers.causal() & layers.documents(segments(20, 12)), "balanced"), (0, 1, 2))
+    for f in (gradient, jit(gradient)):
+        assert logged(f, *_qkv(32)).order == "sssFwwwF" + "sssBwwwBssswww"
 
 
 def check_a_rank_saves_only_its_own_keys(mesh):

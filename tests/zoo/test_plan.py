@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from layers._core import OFFLOADING
-from parallel._sharding import ring
+from parallel._sharding import route
 from tests.zoo.published import TEXT, VISION, with_vision
 from tests.zoo.test_families import CASES
 from zoo._cli import estimates, plan
@@ -66,12 +66,12 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
     ("keys", "layers", "flags", "policies"),
     [
         (LLAMA, 6, "--max-length 2048", ["offload"]),
-        (LLAMA, 8, "--max-length 4096 --mesh seq=2", ["none", "keep_attention_offload"]),
+        (LLAMA, 8, "--max-length 4096 --mesh seq=2 --strategy ring", ["none", "keep_attention_offload"]),
         (LLAMA, 8, "--max-length 64 --tokens-per-step 128 --mesh data=2 --optimizer muon", ["full"]),
         (LLAMA, 8, "--max-length 4096 --lora-rank 4 --mesh heads=2", ["none", "offload"]),
         (LLAMA, 9, "--max-length 64 --tokens-per-step 320 --accumulate 5 --freeze blocks.[0-3].*", ["keep_attention"]),
         (LLAMA, 7, "--max-length 64 --tokens-per-step 384 --accumulate 3 --mesh data=2", ["full"]),
-        (LLAMA, 2, "--max-length 65536 --mesh seq=16", ["full"]),
+        (LLAMA, 2, "--max-length 65536 --mesh seq=24 --strategy ring", ["full"]),
         (BIASED, 8, "--max-length 512", ["full"]),
         (HYBRID, 15, "--max-length 4096", ["none", "full"]),
         (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),
@@ -85,7 +85,7 @@ def test_a_few_layers_and_hops_give_the_estimate_of_all(planned, keys, layers, f
     monkeypatch.setattr(plan, "_print_traffic", tables.append)
     quick = planned(keys, flags)[1]
     monkeypatch.setattr(estimates, "sample", lambda model, frozen, cuts: Sample(model, list(frozen), {}))
-    monkeypatch.setattr(ring, "_HOPS_TO_MEASURE", 1000)
+    monkeypatch.setattr(route, "_CALLS_TO_MEASURE", 1000)
     for policy in policies:
         assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)
         if "--mesh" in flags:
