@@ -1,39 +1,52 @@
 """What sharding costs and saves.
 
     python benchmarks/sharding.py share        # a GPU: the slowest of 8 ranks against one device's time ÷ 8
+    python benchmarks/sharding.py step         # a GPU: the same inside a compiled train step, with the host's time
+    python benchmarks/sharding.py held         # a GPU: our kernels while a stand-in for NCCL holds multiprocessors
+    python benchmarks/sharding.py scaling      # 2 or more GPUs: a train step over NCCL against one GPU's time
     python benchmarks/sharding.py activations  # a rank's activation memory as ranks and length double together
     python benchmarks/sharding.py state        # a rank's parameter and optimizer memory on 4 real ranks
     python benchmarks/sharding.py cpu          # 2 real one-thread ranks against 1, beside ring-attention-pytorch
 
-`share` and `activations` need no second device. Each rank runs its real work under the `fake` process group, where
-random data arrives at no cost. Time on the link is bytes over `--link`, so it is projected.
+`share`, `step` and `activations` need no second device. Each rank runs its real work under the `fake` process group,
+where data arrives at no cost. Time on the link is bytes over `--link`, so it is projected.
+
+`step` and `scaling` train a few blocks of Llama-3.1-8B's shape. In `step`, attention's time is what a step takes beyond
+the same step without attention, so it includes every copy and every wait for the host that sharding adds.
 """
 
 import argparse
 import collections
+import datetime
 import functools
 import importlib.util
 import math
+import os
 import random
+import statistics
 import sys
 import tempfile
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import layers
 import parallel
+import zoo
 from layers._attention.api import Options
 from layers._core.torch.trees import tree_leaves
 from layers._masks.mask import node_of
 from layers._masks.resolve import Grid
 from parallel._sharding.collectives import find_axes
+from parallel._sharding.context import ShardedContext
 from parallel._sharding.layouts import make_layout
 from parallel._sharding.placement import Placement
 
@@ -45,6 +58,7 @@ CASES = [
     "packed,all_gather,zigzag",
     "packed,all_to_all,contiguous",
 ]
+STEP_CASES = ["causal,ring", "causal,auto", "packed,auto", "packed,ring"]
 
 
 def spawn(work, ranks, *args):
@@ -57,13 +71,15 @@ def spawn(work, ranks, *args):
 def _one_process(rank, work, ranks, folder, args):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    torch.save(work(rank, ranks, dist.FileStore(f"{folder}/store", ranks), *args), f"{folder}/{rank}.pt")
+    store = dist.FileStore(f"{folder}/store", ranks)
+    store.set_timeout(datetime.timedelta(hours=1))  # ranks wait for each other to compile
+    torch.save(work(rank, ranks, store, *args), f"{folder}/{rank}.pt")
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 class FakeLink:
-    """The `fake` process group, whose collectives here count the bytes sent and return fixed random data."""
+    """The `fake` process group, whose collectives here count the bytes sent and return copies of the first message."""
 
     def __init__(self, rank, ranks, device):
         from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -82,7 +98,7 @@ class FakeLink:
         self.sent += x.nbytes * share
         key = (rows, *x.shape[1:]), x.dtype
         if key not in self.data:
-            self.data[key] = torch.randn(key[0], dtype=x.dtype, device=x.device)
+            self.data[key] = x[torch.arange(rows, device=x.device) % len(x)]
         return self.data[key].detach()
 
 
@@ -111,12 +127,16 @@ def inputs(tokens, heads, kv_heads, size, dtype, device):
     return [torch.randn(1, tokens, n, size, dtype=dtype, device=device) for n in (heads, kv_heads, kv_heads, heads)]
 
 
-def make_mask(kind, length, device):
+def make_segments(kind, length):
     """Packed rows hold documents of log-normal lengths, with a median of about 1,500 tokens."""
     rng, sizes = random.Random(0), []
     while sum(sizes) < length:
         sizes.append(min(length - sum(sizes), max(16, int(rng.lognormvariate(7.3, 1.2)))))
-    segments = torch.repeat_interleave(torch.tensor(sizes)).to(device)
+    return torch.repeat_interleave(torch.tensor(sizes if kind == "packed" else [length]))
+
+
+def make_mask(kind, length, device):
+    segments = make_segments(kind, length).to(device)
     return layers.causal() & layers.documents(segments) if kind == "packed" else layers.causal()
 
 
@@ -178,7 +198,7 @@ def time_share(rank, processes, store, flags):
 
 def share(flags):
     *ranks, whole = spawn(time_share, flags.ranks + 1, flags)
-    print(f"{torch.cuda.get_device_name() if flags.device == 'cuda' else 'CPU'}, torch {torch.__version__}\n")
+    print(f"{hardware(flags)}\n")
     print(
         f"| mask | strategy | layout | one device ÷ {flags.ranks}, ms | slowest rank, ms | fastest | efficiency "
         f"| with the host's time | sent, MB | at {flags.link:g} GB/s, ms (projected) |\n{'|---' * 10}|"
@@ -191,6 +211,184 @@ def share(flags):
             f"| {ideal / max(times):.1%} | {ideal_clock / max(clocks):.1%} "
             f"| {max(sent) / 1e6:.0f} | {max(sent) / flags.link / 1e6:.2f} |"
         )
+
+
+def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none"):
+    """A function that takes one step on `--tokens` for each of `--ranks`, and returns the loss. It is compiled."""
+    (heads, kv_heads, size), device = flags.heads, flags.device
+    dim, length = heads * size, flags.tokens * flags.ranks // rows
+    shape = {"dim": dim, "heads": heads, "kv_heads": kv_heads, "head_dim": size, "mlp_dim": dim * 7 // 2}
+    config = zoo.preset("1b", layers=flags.layers, vocab_size=dim // 2, **shape)  # the head takes next to no time
+    model, optimizer = zoo.Model(config, strategy=strategy, precision="bfloat16"), zoo.optim.sgd(1e-9)
+    state = [zoo.TrainState.create(model.init(device=device, mesh=mesh), optimizer)]
+    tokens = torch.randint(config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
+    batch = zoo.Batch.from_tokens(tokens.to(device), make_segments(kind, length).expand(rows, -1).to(device))
+    step = zoo.train_step(model, optimizer, mesh, remat=remat, donate=True, compile=flags.inductor or "trace")
+
+    def run():
+        state[0], metrics = step(state[0], batch)
+        assert step.compiles == 1
+        return metrics["loss"]
+
+    assert run().isfinite()
+    return run
+
+
+def in_turns(runs, rounds, calls=3):
+    """Each one's median milliseconds a call, from Python. Taking turns spreads the swings of the clock over all."""
+    times = collections.defaultdict(list)
+    for _ in range(rounds):
+        for name, run in runs.items():
+            run().item()
+            start = time.perf_counter()
+            [run() for _ in range(calls)][-1].item()
+            times[name].append((time.perf_counter() - start) * 1e3 / calls)
+    return {name: statistics.median(x) for name, x in times.items()}
+
+
+def time_step(rank, processes, store, flags):
+    """As `time_share`."""
+    ranks = processes - 1
+    link = FakeLink(rank, ranks, flags.device) if rank < ranks else None
+    mesh, runs = link and link.mesh, {}
+    with mock.patch.object(ShardedContext if link else layers.Context, "attend", no_attention):
+        runs["without"] = train_step(flags, "causal", mesh, "all_to_all")
+    for case in flags.cases if link else sorted({case.split(",")[0] for case in flags.cases}):
+        kind, *strategy = case.split(",")
+        runs[case] = train_step(flags, kind, mesh, *strategy)
+    store.set(f"ready{rank}", "")
+    store.wait([f"ready{other}" for other in range(processes)] + [f"done{rank - 1}"] * (rank > 0))
+    times = in_turns(runs, flags.repeats)
+    store.set(f"done{rank}", "")
+    store.wait([f"done{ranks}"])
+    return {name: (x / flags.layers, (x - times["without"]) / flags.layers) for name, x in times.items()}
+
+
+def no_attention(_context, q, k, v, *_, **__):
+    return q + (k + v)[..., :1, :]  # so that their products stay in the step
+
+
+def step(flags):
+    *ranks, whole = spawn(time_step, flags.ranks + 1, flags)
+    print(f"{hardware(flags)}; ms for each block\n")
+    print(
+        f"| mask | strategy | attention: one device ÷ {flags.ranks} | slowest rank | fastest | efficiency "
+        f"| whole step: one device ÷ {flags.ranks} | slowest rank | efficiency |\n{'|---' * 9}|"
+    )
+    for case in flags.cases:
+        ideal_step, ideal = (x / flags.ranks for x in whole[case.split(",")[0]])
+        steps, times = zip(*(rank[case] for rank in ranks), strict=True)
+        print(
+            f"| {case.replace(',', ' | ')} | {ideal:.2f} | {max(times):.2f} | {min(times):.2f} "
+            f"| {ideal / max(times):.1%} | {ideal_step:.2f} | {max(steps):.2f} | {ideal_step / max(steps):.1%} |"
+        )
+
+
+def hardware(flags):
+    return f"{torch.cuda.get_device_name() if flags.device == 'cuda' else 'CPU'}, torch {torch.__version__}"
+
+
+def time_scaling(rank, ranks, store, flags):
+    """(milliseconds, loss) for each mask, mesh and strategy. One process does the work of all."""
+    os.environ["LOCAL_RANK"] = str(rank)
+    backend = "cpu:gloo,cuda:nccl" if flags.device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    found = {}
+    for kind, axis, strategy in scaling_cases(flags):
+        if (key := (kind, axis, strategy if ranks > 1 else None)) not in found:
+            mesh = parallel.Mesh(device=flags.device, **{axis: ranks}) if ranks > 1 else None
+            run = train_step(flags, kind, mesh, strategy, flags.ranks if axis == "data" else 1, "keep_attention")
+            found[key] = in_turns({key: run}, flags.repeats)[key], run().item()
+    return found
+
+
+def scaling_cases(flags):
+    return [("packed", "data", "auto"), *((case.split(",")[0], "seq", case.split(",")[1]) for case in flags.cases)]
+
+
+def scaling(flags):
+    if flags.ranks < 2 or (flags.device == "cuda" and flags.ranks > torch.cuda.device_count()):
+        sys.exit(f"This needs a GPU for each of 2 or more --ranks, and there are {torch.cuda.device_count()}.")
+    (one,), many = spawn(time_scaling, 1, flags), spawn(time_scaling, flags.ranks, flags)
+    print(f"{flags.ranks} × {hardware(flags)}; {flags.layers} blocks, {flags.ranks * flags.tokens:,} tokens a step\n")
+    print(f"| mask | mesh | strategy | one device, ms | all, ms | efficiency | losses |\n{'|---' * 7}|")
+    for kind, axis, strategy in scaling_cases(flags):
+        (alone, expected), (clock, loss) = one[kind, axis, None], max(rank[kind, axis, strategy] for rank in many)
+        print(
+            f"| {kind} | {axis}={flags.ranks} | {strategy} | {alone:.1f} | {clock:.1f} "
+            f"| {alone / flags.ranks / clock:.1%} | {expected:.4f}, {loss:.4f} |"
+        )
+
+
+@functools.cache
+def holding_kernel():
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import globaltimer
+
+    @triton.jit
+    def hold(Out, microseconds):
+        now = globaltimer()
+        end = now + microseconds.to(tl.int64) * 1000
+        while now < end:
+            now = globaltimer()
+        tl.store(Out + tl.program_id(0), now)
+
+    return hold
+
+
+def beside_a_stand_in(run, programs, calls=10):
+    """Milliseconds a call alone, and while so many programs of 512 threads spin on a second stream, as NCCL's do."""
+    side, out, times = torch.cuda.Stream(priority=-1), torch.empty(programs, dtype=torch.int64, device="cuda"), []
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for is_held in (False, False, True, False, True, False, True):
+        torch.cuda.synchronize()
+        if is_held:
+            with torch.cuda.stream(side):
+                holding_kernel()[(programs,)](out, int(4e3 * calls * times[-1]), num_warps=16)
+        start.record()
+        for _ in range(calls):
+            run()
+        end.record()
+        end.synchronize()
+        assert not (is_held and side.query()), "The call took four times as long, and outlasted the stand-in."
+        times.append(start.elapsed_time(end) / calls)
+    return statistics.median(times[1::2]), statistics.median(times[2::2])
+
+
+def held_cases(flags):
+    """Each forward and backward, and compiled, but for the plain product."""
+    (heads, _, size), tokens, device = flags.heads, flags.tokens, flags.device
+    dim, compile = heads * size, flags.inductor or "trace"
+
+    def randn(*shape, std=0.02):
+        return (torch.randn(shape, device=device) * std).bfloat16()
+
+    def gradient(f, *args):
+        run = parallel.jit(torch.func.grad(lambda xs: f(*xs).float().square().sum()), compile=compile)
+        return functools.partial(run, args)
+
+    x, wide = randn(tokens, dim, std=1), [randn(dim * 7 // 2, dim) for _ in range(3)]
+    yield "a plain product", lambda: x @ wide[0].T
+    yield "gated MLP", gradient(lambda x, a, b, c: (F.silu(x @ a.T) * (x @ b.T)) @ c, x, *wide)
+    targets = torch.randint(8 * dim, (tokens,), device=device)
+    yield "loss head", gradient(lambda x, w: layers.Logits(x, w).total_loss(targets), x, randn(8 * dim, dim))
+    for kind, length in (("causal", 2 * tokens), ("packed", 8 * tokens)):
+        attend = functools.partial(layers.attention, mask=make_mask(kind, length, device))
+        tensors = inputs(length, *flags.heads, torch.bfloat16, device)
+        yield f"{kind} attention", functools.partial(parallel.jit(attention_step(attend), compile=compile), *tensors)
+
+
+def held(flags):
+    total = torch.cuda.get_device_properties().multi_processor_count
+    print(
+        f"{hardware(flags)}; {flags.hold} of {total} multiprocessors held, which leaves {1 - flags.hold / total:.1%}\n"
+    )
+    print("| work | alone, ms | beside the stand-in, ms | speed left |\n|---|---|---|---|")
+    for name, run in held_cases(flags):
+        run()
+        alone, beside = beside_a_stand_in(run, flags.hold)
+        print(f"| {name} | {alone:.2f} | {beside:.2f} | {alone / beside:.1%} |", flush=True)
 
 
 class LiveBytes(TorchDispatchMode):
@@ -217,8 +415,6 @@ class LiveBytes(TorchDispatchMode):
 
 def peak_of_step(_rank, _processes, _store, ranks, tokens, preset):
     """The last rank's peak over a model's forward and backward pass, without the weights."""
-    import zoo
-
     link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset(preset))
     params = model.init()
     batch = zoo.Batch.from_tokens(torch.randint(256, (tokens * ranks,)), torch.arange(tokens * ranks) // 1500)
@@ -242,8 +438,6 @@ def activations(flags):
 
 def state_bytes(rank, ranks, store):
     """Of the storage behind the parameters and AdamW's state, after a step."""
-    import zoo
-
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     mesh, model, optimizer = (
         parallel.Mesh(data=ranks, device="cpu"),
@@ -308,17 +502,26 @@ def cpu(flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    sub = {run: commands.add_parser(run.__name__) for run in (share, activations, state, cpu)}
+    sub = {run: commands.add_parser(run.__name__) for run in (share, step, held, scaling, activations, state, cpu)}
     for run, command in sub.items():
         command.set_defaults(run=run)
-    for run, heads in ((share, (32, 8, 128)), (cpu, (8, 2, 64))):
+    for run in (share, step, held, scaling, cpu):
+        heads = (8, 2, 64) if run is cpu else (32, 8, 128)
         sub[run].add_argument("--heads", type=int, nargs=3, default=heads, metavar=("QUERY", "KEY", "SIZE"))
-    sub[share].add_argument("--ranks", type=int, default=8)
-    sub[share].add_argument("--tokens", type=int, default=8192, help="of each rank")
+    for run in (share, step, held, scaling):
+        sub[run].add_argument("--tokens", type=int, default=8192, help="of each rank")
+        sub[run].add_argument("--no-inductor", dest="inductor", action="store_false")
+    for run in (share, step, scaling):
+        sub[run].add_argument("--ranks", type=int, default=torch.cuda.device_count() if run is scaling else 8)
+        sub[run].add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    for run in (step, scaling):
+        sub[run].add_argument("--cases", nargs="+", default=STEP_CASES, metavar="MASK,STRATEGY")
+        sub[run].add_argument("--layers", type=int, default=2 if run is step else 8)
+        sub[run].add_argument("--repeats", type=int, default=5, help="the median counts")
+    sub[held].add_argument("--hold", type=int, default=16, help="multiprocessors; NCCL takes one for each channel")
+    sub[held].set_defaults(device="cuda")
     sub[share].add_argument("--cases", nargs="+", default=CASES, metavar="MASK,STRATEGY,LAYOUT")
     sub[share].add_argument("--link", type=float, default=450, help="GB/s one way; NVLink 4 by default")
-    sub[share].add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    sub[share].add_argument("--no-inductor", dest="inductor", action="store_false")
     sub[share].add_argument("--profile", metavar="FILE", help="append the last rank's slowest kernels to this file")
     sub[activations].add_argument("--tokens", type=int, default=2048, help="of each rank")
     sub[activations].add_argument("--preset", default="tiny")
