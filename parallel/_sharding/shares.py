@@ -7,17 +7,25 @@ from torch import Tensor
 from parallel._sharding.mesh import Mesh
 from parallel._sharding.sharded import _rows_group, gather, is_sharded_by_rows, placed_like
 from parallel._torch.dtensor import from_local, is_dtensor, to_local
+from parallel._torch.replicas import replicas_of
 
 
 def mesh_of(tensors: list[Any]) -> Mesh | None:
-    """The ranks over which these are sharded."""
-    return next((Mesh(x.device_mesh) for x in tensors if is_dtensor(x)), None)
+    """The ranks over which these are sharded, with those that hold replicas."""
+    for x in filter(is_dtensor, tensors):
+        replicas = replicas_of(_rows_group(x))
+        return Mesh(replicas.everyone if replicas else x.device_mesh)
+    return None
 
 
 def share(x: Any, rank: int, size: int) -> tuple[range, Tensor]:
     """This rank's rows of x; a scalar has one. Every rank must call it, and together they have each row once."""
     if is_sharded_by_rows(x):
-        return rows_held(x), to_local([x])[0][0].detach()
+        rows, own = rows_held(x), to_local([x])[0][0].detach()
+        if (replicas := replicas_of(_rows_group(x))) is None:
+            return rows, own
+        part = _rows(len(rows), replicas.across.rank(), replicas.across.size())
+        return rows[part.start : part.stop], own[part.start : part.stop]
     whole = gather(x.detach())
     whole = whole if whole.dim() else whole[None]
     rows = _rows(len(whole), rank, size)

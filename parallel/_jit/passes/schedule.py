@@ -8,6 +8,7 @@ There is no cost model: the distance is always one call of a region.
 
 import bisect
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import fx
@@ -19,7 +20,8 @@ from parallel._jit.ir.graphs import aten, is_alias, source
 from parallel._jit.loops.summation import calls_of_regions
 from parallel._jit.passes.bucketing import buckets, finish_bucket, is_cast, start_bucket
 from parallel._jit.passes.updates import IN_TURN
-from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
+from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT, place_in
+from parallel._torch.replicas import replicas_of
 
 _SUMS = ALL_REDUCE, REDUCE_SCATTER
 
@@ -42,7 +44,10 @@ def gathered_inputs(graph: fx.Graph) -> list[Node]:
 
 
 def _form_reduce_scatters(graph: fx.Graph) -> None:
-    """own_rows(all_reduce(x)) becomes reduce_scatter(x), also where other terms are added in between."""
+    """own_rows(all_reduce(x)) becomes reduce_scatter(x), also where other terms are added in between.
+
+    Where parameters have replicas, an all-reduce of the shares follows, which alone crosses between the hosts.
+    """
     own_rows = torch.ops.funczoo.own_rows.default
     pending = [node for node in graph.nodes if node.target is own_rows]
     while pending:
@@ -56,22 +61,29 @@ def _form_reduce_scatters(graph: fx.Graph) -> None:
             if whole.target is aten.add.Tensor and len(terms) == 2:
                 pending += (shares := [graphs.call(graph, own_rows, x, size, rank, group) for x in terms])
                 new = graphs.call(graph, aten.add.Tensor, *shares, **whole.kwargs)
-            elif (
-                whole.target is WAIT and source(whole).target is ALL_REDUCE and source(whole).args[1:] == ("sum", group)
-            ):
+            elif whole.target is WAIT and _sums_over(source(whole), group):
                 x, extra = source(source(whole)), -shape[0] % size
-                x = (
-                    graphs.call(graph, aten.constant_pad_nd.default, x, [0, 0] * (len(shape) - 1) + [0, extra])
-                    if extra
-                    else x
-                )
+                if extra:
+                    x = graphs.call(graph, aten.constant_pad_nd.default, x, [0, 0] * (len(shape) - 1) + [0, extra])
                 new = graphs.call(graph, WAIT, graphs.call(graph, REDUCE_SCATTER, x, "sum", size, group))
-                new = graphs.call(graph, aten.slice.Tensor, new, 0, 0, len(node.meta["val"]))
+                with graph.inserting_before(node):  # after all the reduce-scatters, so that those can share buckets
+                    if replicas := replicas_of(group):
+                        new = graphs.call(graph, ALL_REDUCE, new, "sum", replicas.across.group_name)
+                        new = graphs.call(graph, WAIT, new)
+                    new = graphs.call(graph, aten.slice.Tensor, new, 0, 0, len(node.meta["val"]))
             else:
                 continue
         node.replace_all_uses_with(new)
         graph.erase_node(node)
         graph.erase_node(whole)
+
+
+def _sums_over(node: Node, shards: Any) -> bool:
+    """Whether it is a sum over the ranks of this group and of all its replicas."""
+    if node.target is not ALL_REDUCE or node.args[1] != "sum":
+        return False
+    replicas = replicas_of(shards)
+    return place_in(str(node.args[2]))[1] == replicas.everyone.size() if replicas else node.args[2] == shards
 
 
 def _timeline(graph: fx.Graph) -> tuple[dict[Node, int], list[Node], list[int]]:
