@@ -11,10 +11,7 @@ from torch import Tensor
 from layers._core import COMPILER, Flat, Maybe, Tensors, inside_jvp_rule, lift, recomputed, unstacked
 from layers._core import attention_rules as rules
 from parallel._sharding.exchange import under_torch_compile
-from parallel._sharding.route import Arrival, Call, Ring
-
-# So many half-precision results are added to their float32 total in one pass, which reads a third as much.
-_PARTS_A_PASS = 4
+from parallel._sharding.route import PARTS_A_PASS, Arrival, Call, Ring
 
 
 def row_of(table: Tensor, number: Tensor) -> Tensor:
@@ -90,7 +87,7 @@ def _backward(
         merged = call.cut(out), call.cut(lse, 2), call.cut(dout), call.cut(dlse, 2)
         dq, dk, dv, more = rules.backward(call.cut(q), keys, values, slopes, *merged, call.block, slopes_too)
         dkvs += [unstacked(wait(), (k, v)) for wait in arrivals] if number else [(dk, dv)]
-        if len(dkvs) > (_PARTS_A_PASS if k.itemsize == 2 else 1):
+        if len(dkvs) > (PARTS_A_PASS if k.itemsize == 2 else 1):
             dkvs = [[_total(parts, lse.dtype) for parts in zip(*dkvs, strict=True)]]
         arrivals = ring.send_home(call, (dk, dv)) if number else []
         dqs.append(dq)
@@ -103,7 +100,7 @@ def _backward(
 
 
 def _time_to_add(number: int, call: Call, ring: Ring, q: Tensor) -> bool:
-    return call.hops.stop == ring.hops or (number > 0 and (q.itemsize > 2 or (number + 1) % _PARTS_A_PASS == 0))
+    return call.hops.stop == ring.hops or (number > 0 and (q.itemsize > 2 or (number + 1) % PARTS_A_PASS == 0))
 
 
 def _total(parts: Tensors, dtype: torch.dtype) -> Tensor:

@@ -24,8 +24,10 @@ from parallel._torch.fake_group import repeated
 Arrival = Callable[[], Tensor]
 
 _MOST_BLOCKS = 4  # in one call
+# So many half-precision results are added to their float32 total in one pass, which reads a third as much.
+PARTS_A_PASS = 4
 # A trace on an abstract mesh never runs, and more calls than these would hold no more memory.
-_CALLS_TO_MEASURE = 8
+_CALLS_TO_MEASURE = 2 * PARTS_A_PASS
 
 
 def blocks_a_call(queries: Queries, q: Tensor, k: Tensor, v: Tensor) -> int:
@@ -66,8 +68,11 @@ class Ring(NamedTuple):
 
     @property
     def hops(self) -> int:
-        needed = hops_needed(self.layout, self.reach)
-        return min(needed, 1 + (_CALLS_TO_MEASURE - 1) * self.together) if self.axis.number.is_meta else needed
+        """On an abstract mesh, whole rounds of adding up are left out."""
+        needed, enough = hops_needed(self.layout, self.reach), 1 + (_CALLS_TO_MEASURE - 1) * self.together
+        if not self.axis.number.is_meta or needed <= enough:
+            return needed
+        return enough + (needed - enough) % (PARTS_A_PASS * self.together)
 
     def travel(self, *own: Tensor) -> Iterator[Call]:
         """Each call, while the next one's tensors are on their way. The first is on the rank's own keys."""
@@ -100,10 +105,11 @@ class Ring(NamedTuple):
         return [self._send(block, -hop) for block, hop in zip(blocks, call.hops, strict=True)]
 
     def _send(self, x: Tensor, by: int) -> Arrival:
-        """The hops that a trace leaves out still count as traffic."""
-        axis, times = self.axis, (hops_needed(self.layout, self.reach) - 1) / (self.hops - 1)
-        axis = axis._replace(group=repeated(axis.group, times)) if axis.group and times > 1 else axis
-        return start_shift(x, axis, by)
+        if not (self.axis.number.is_meta and self.axis.group):
+            return start_shift(x, self.axis, by)
+        # The hops that are left out still count as traffic. A send among two ranks is as large, and quicker to trace.
+        times = (hops_needed(self.layout, self.reach) - 1) / (self.hops - 1)
+        return start_shift(x, self.axis._replace(size=2, rank=0, group=repeated(self.axis.group, times)))
 
     def _plans(self, calls: list[range]) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """For calls with as many hops: the keys' positions [S], the intervals in them [2, B, K, T], and `order`."""

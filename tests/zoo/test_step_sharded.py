@@ -134,13 +134,13 @@ def holds_a_share():
     step._step._entries[next(iter(step._step._entries))] = entry._replace(run=watched)
     step(state, BATCH)
     assert watch.peak < 0.8 * whole  # a quarter for the gradients, and a few blocks in flight
-    assert watch.names.count("reduce_scatter_tensor") == len(params)
+    assert watch.names.count("reduce_scatter_tensor") == 12 + 1  # a bucket for each block, and one for the last norm
     assert watch.names.count("all_reduce") <= 4  # scalars only
-    # By the time a block's attention runs, the nine weights of the next block have been asked for. On gloo a
-    # gather is an all-to-all.
+    # By the time a block's attention runs, the next block's bucket has been asked for. On gloo a gather is an
+    # all-to-all.
     gathers = itertools.accumulate(name == "all_to_all_single" for name in watch.names)
     before_attention = [n for n, name in zip(gathers, watch.names, strict=True) if name == "attention"]
-    assert before_attention[:11] == [1 + 9 * (block + 2) for block in range(11)]
+    assert before_attention[:11] == [block + 2 for block in range(11)]
 
 
 def test_no_rank_holds_the_whole_model():

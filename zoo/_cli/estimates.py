@@ -146,6 +146,13 @@ def _state(
     return zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
 
 
+def state_bytes(settings: Settings, chosen: ModelChoice) -> int:
+    """On one device, with the gradients."""
+    frozen = matching(chosen.freeze, chosen.model.shapes, "parameter")
+    state = _state(settings, chosen.model, make_optimizer(settings, chosen), frozen, None)
+    return held_bytes((state, [x for name, x in state.params.items() if name not in state.frozen]))
+
+
 def by_policy(
     settings: Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
 ) -> Iterator[tuple[Remat, Needs]]:

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import parallel
 import zoo
 from layers._core import Remat, is_balancing_bias
-from parallel._internal import abstract_mesh
+from parallel._internal import AXES, abstract_mesh
 from zoo._cli import settings as training
-from zoo._cli.estimates import Mixes, Needs, by_policy, from_config_alone, leanest, prepared
+from zoo._cli.estimates import Mixes, Needs, by_policy, from_config_alone, leanest, prepared, state_bytes
 from zoo._cli.flags import flag
+from zoo._cli.meshes import suggest
 from zoo._cli.remedies import advice
-from zoo._errors import printable
+from zoo._errors import InputError, printable
 from zoo._training.step.frozen import KEPT_WHOLE
 from zoo._training.step.memory import ADVICE, GIB
 from zoo._training.step.search import fastest, in_words
@@ -26,10 +27,39 @@ class Settings(training.Settings):
 
     device: Literal["cpu", "cuda"] | None = "cuda"
     """The kind of device to plan for."""
+    gpus: int | None = None
+    """In place of --mesh: suggest a mesh for so many GPUs in all, and plan for that."""
+    hosts: int = 1
+    """Among how many hosts those GPUs are."""
+
+    def validate(self) -> None:
+        super().validate()
+        if self.gpus is None and self.hosts != 1:
+            raise InputError("--hosts goes with --gpus. Add that, or leave it out.")
+        if self.gpus is not None and (self.mesh or self.shard_over):
+            raise InputError("--gpus asks for a suggestion of --mesh and --shard-over. Leave out either it or those.")
+        if self.gpus is not None and not (0 < self.hosts <= self.gpus and self.gpus % self.hosts == 0):
+            raise InputError(f"--gpus ({self.gpus}) must be a multiple of --hosts ({self.hosts}), and both positive.")
 
 
-def run(settings: training.Settings) -> None:
+def run(settings: Settings) -> None:
     settings.validate()
+    _plan(settings if settings.gpus is None else _with_suggestion(settings, settings.gpus))
+
+
+def _with_suggestion(given: Settings, gpus: int) -> Settings:
+    settings, chosen, batch = prepared(from_config_alone(given)[0])
+    rows, state = len(batch.tokens) // settings.accumulate, state_bytes(settings, chosen)
+    mesh, shard_over, reasons = suggest(gpus, given.hosts, rows, chosen.model.config.heads, state, given.memory_limit)
+    if not given.shard_params:
+        shard_over, reasons = None, [reason for reason in reasons if reason.startswith(AXES)]
+    print(
+        f"Suggested: --mesh {mesh}" + f" --shard-over {shard_over}" * bool(shard_over), *reasons, sep="\n  ", end="\n\n"
+    )
+    return dataclasses.replace(given, mesh=mesh, shard_over=shard_over)
+
+
+def _plan(settings: training.Settings) -> None:
     given, (settings, has_vision) = settings, from_config_alone(settings)
     settings, chosen, batch = prepared(settings)
     axes, gpu = settings._axes() or {"data": 1}, settings.device != "cpu"

@@ -20,10 +20,12 @@ from parallel._jit.backend.traffic import Traffic, traffic
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.loops.summation import summation_of, summations
+from parallel._jit.passes.bucketing import PACK, UNPACK
 from parallel._jit.passes.narrowing import NARROWED
 from parallel._jit.passes.offload import offload, pinned_bytes
 from parallel._jit.passes.updates import IN_TURN
 from parallel._jit.stages import Traced
+from parallel._torch.collectives import ALL_REDUCE, REDUCE_SCATTER
 
 _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
 
@@ -44,13 +46,17 @@ def peak_with_repeats(
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     blocks = [i for i, launch in enumerate(launches) if any(_is_from_block(x, owners) for x in launch.makes)]
     made = {node: i for i, launch in enumerate(launches) for node in launch.makes}
+    origins: dict[Node, int] = {}
     changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
     for i, launch in enumerate(launches):
         for node, size in launch.makes.items():
             if IN_TURN in node.meta:
                 continue
-            # The copies of a layer that ran before it have made their casts while it still holds the wide value.
-            born = min(made[x] for x in launch.reads) if NARROWED in node.meta else i
+            # The copies of a layer that ran before it have their values in the last form while it still sends or casts.
+            forms = [origins.get(x, made[x]) for x in launch.reads if x in (made if NARROWED in node.meta else origins)]
+            if NARROWED in node.meta or _is_sent(node):
+                origins[node] = min(forms, default=i)
+            born = i if _is_bucket(node) else origins.get(node, i)
             later = blocks[bisect.bisect_right(blocks, born) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
@@ -106,6 +112,16 @@ def _owners(graph: fx.Graph, layers: Sequence[int | None], totals: Collection[No
             reads = [x for x in node.all_input_nodes if x not in totals] or node.all_input_nodes
             owners[node] = owners[max(reads, key=_elements)]
     return owners
+
+
+def _is_sent(node: Node) -> bool:
+    """Whether it is a gradient on its way through sums over ranks."""
+    maker = graphs.source(node) if graphs.is_item(node) else node
+    return maker.target in (PACK, UNPACK, ALL_REDUCE, REDUCE_SCATTER)
+
+
+def _is_bucket(node: Node) -> bool:
+    return node.target is PACK or (graphs.is_collective(node) and graphs.source(node).target is PACK)
 
 
 def _elements(node: Node) -> int:
