@@ -16,6 +16,6 @@ from parallel._sharding.mesh import abstract_mesh, as_mesh
 from parallel._sharding.rows import as_rows_of, first_row, local_rows
 from parallel._sharding.sharded import beside, placed_like
 from parallel._sharding.shares import from_rows, mesh_of, rows_held, share
-from parallel._sharding.strategies import Strategy, check_strategy
+from parallel._sharding.strategies import CHOICES, Strategy, check_strategy
 from parallel._sharding.tokens import AXES
 from parallel._torch.dtensor import is_dtensor, to_local

@@ -29,7 +29,7 @@ def shard(tree: Tree, mesh: Any) -> Tree:
     flat = mesh._groups.flat
 
     def one(x: Tensor) -> Tensor:
-        return x.to(mesh.device) if is_dtensor(x) or x.dim() == 0 else _by_rows(x, flat, mesh.device)
+        return x.to(mesh.device) if is_dtensor(x) or x.dim() == 0 else _own_share(x, flat, mesh.device)
 
     return tree_map_only(Tensor, one, tree)
 
@@ -37,15 +37,19 @@ def shard(tree: Tree, mesh: Any) -> Tree:
 def beside(x: Tensor, other: Any) -> Tensor:
     """The whole tensor x on the device of `other`, and sharded by rows if `other` is. Their shapes may differ."""
     if is_sharded_by_rows(other):
-        return _by_rows(x, other.device_mesh, other.device)
+        return _own_share(x, other.device_mesh, other.device)
     return x.to(other.device)
 
 
-def _by_rows(x: Tensor, flat: Any, device: torch.device) -> Tensor:
+def _own_share(x: Tensor, shards: Any, device: torch.device) -> Tensor:
+    own = _own_rows(x.detach(), shards.size(), shards.get_local_rank(), "")
+    return from_local([own.to(device)], [by_rows(shards, x.shape)])[0]
+
+
+def by_rows(shards: Any, shape: torch.Size) -> Placed:
     from torch.distributed.tensor import Shard
 
-    placed = Placed(flat, (Shard(0),), x.shape, torch.empty(x.shape, device="meta").stride())
-    return from_local([_own_rows(x.detach(), flat.size(), flat.get_local_rank(), "").to(device)], [placed])[0]
+    return Placed(shards, (Shard(0),), shape, torch.empty(shape, device="meta").stride())
 
 
 def gather(tree: Tree) -> Tree:

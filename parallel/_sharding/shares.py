@@ -1,11 +1,13 @@
 """Which rows of a tensor a rank writes to a file, and which it needs back."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parallel._sharding.mesh import Mesh
-from parallel._sharding.sharded import _rows_group, gather, is_sharded_by_rows, placed_like
+from parallel._sharding.sharded import _rows_group, by_rows, gather, is_sharded_by_rows, placed_like
 from parallel._torch.dtensor import from_local, is_dtensor, to_local
 from parallel._torch.replicas import replicas_of
 
@@ -47,6 +49,15 @@ def from_rows(rows: Tensor, like: Any) -> Tensor:
     if is_sharded_by_rows(like):
         return from_local([rows], to_local([like])[1])[0]
     return placed_like(rows.reshape(like.shape), like)
+
+
+def from_own_rows(make: Callable[[range], Tensor], count: int, mesh: Mesh) -> Tensor:
+    """`shard` of a tensor with `count` rows, which need never be whole. `make` gives those that it is asked for."""
+    assert mesh._groups is not None
+    shards = mesh._groups.shards
+    rows = _rows(count, shards.get_local_rank(), shards.size())
+    own = make(rows) if rows else make(range(1))[:0].clone()  # a rank without rows still needs their shape and dtype
+    return from_local([own.to(mesh.device)], [by_rows(shards, torch.Size((count, *own.shape[1:])))])[0]
 
 
 def _rows(count: int, rank: int, size: int) -> range:

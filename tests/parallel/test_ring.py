@@ -14,6 +14,7 @@ import parallel
 from parallel import Mesh, P, shard_map, sharded_attention
 from tests import reference
 from tests.parallel.test_shard_map import compiled, jit, randn
+from tests.ranks import run_ranks
 from tests.reference import segments
 
 HEADS = 12  # all-to-alls over 2, 3, 4 and 6 ranks divide them
@@ -182,6 +183,17 @@ def test_pairs_of_features(case):
 )
 def test_a_ring_whose_calls_take_several_blocks(ranks, layout, mask, scores, transform):
     check_case(Mesh.simulated(seq=ranks), "ring", layout, mask, scores, transform, "eager", (2, 23))
+
+
+def compiled_on_real_ranks():
+    for mode, transform in (("inductor", "grad"), ("compile", "backward")):
+        check_case(Mesh(seq=3), "ring", "balanced", "documents", "plain", transform, mode, (2, 23))
+    check_case(Mesh(seq=3), "auto", None, "documents", "alibi, sinks", "backward", "compile", (2, 23))
+
+
+@pytest.mark.slow
+def test_such_a_ring_compiles():
+    run_ranks(compiled_on_real_ranks, 3, timeout=500)
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def on_two_ranks(compile):
     with torch.no_grad():
         step = zoo.train_step(model, SGD, mesh, accumulate=3, compile="trace")._step
         function, body = step.trace(zoo.TrainState.create(params, SGD, mesh=mesh), BATCH).graph.split("\n\n")[:2]
-    assert "all_gather" not in function and body.count("= reduce_scatter_tensor") == len(params)
+    assert "all_gather" not in function and body.count("= reduce_scatter_tensor") == 3 + 1  # and the last norm
 
     # A loss that closes over a sharded reference.
     def distance(model, params, batch, *, mesh, seed):

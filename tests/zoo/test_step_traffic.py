@@ -14,9 +14,13 @@ import zoo
 from layers._core import nf4
 from parallel._jit.backend.traffic import traffic
 from parallel._jit.passes import bucketing
+from parallel._torch import collectives
+from parallel._torch.fake_group import fake_process_group
 from tests.ranks import run_ranks
 from tests.zoo.small import packed_batch, small_model
+from tests.zoo.test_step_sharded import Watch
 from zoo._cli.main import run
+from zoo._models import block
 from zoo._training.step.frozen import KEPT_WHOLE
 from zoo._training.step.memory import GIB, held_bytes
 
@@ -25,6 +29,7 @@ RECORDER = zoo.optim.Optimizer(
     lambda params: {name: torch.zeros_like(x, dtype=torch.float32) for name, x in params.items()},
     lambda grads, *_: ({name: g * 0 for name, g in grads.items()}, {name: g.float() for name, g in grads.items()}),
 )
+SGD = zoo.optim.sgd(1.0)
 ADAPTERS = "*", "!*.lora_?"
 LLAMA_8B = dict(model_type="llama", vocab_size=128256, hidden_size=4096, intermediate_size=14336)
 LLAMA_8B |= dict(num_attention_heads=32, num_key_value_heads=8, num_hidden_layers=32, max_position_embeddings=8192)
@@ -94,6 +99,7 @@ CASES = {
     "narrow weights": ({}, dict(remat="full")),
     "whole weights": ({}, {}),
     "small buckets": ({}, dict(remat="full")),
+    "tiles": ({}, dict(remat="full")),
     "inductor": (dict(layers=2), dict(remat="full", compile=True)),
 }
 
@@ -102,6 +108,7 @@ def check_gradients(ranks, names):
     mesh = parallel.Mesh(data=ranks)
     for name in names:
         changes, options = CASES[name]
+        block._TILE = 256 if name == "tiles" else 1 << 27  # blocks within a block
         model, params = narrow_model(**changes)
         params = {n: x.bfloat16() for n, x in params.items()} if name == "narrow weights" else params
         limits = (2048, 4096) if name == "small buckets" else (1 << 26, 1 << 28)
@@ -135,7 +142,7 @@ def check_traffic(axes, changes, options):
     with torch.no_grad():
         planned = traffic(step._step.trace(state, batch)._graph)
     assert {group: list(x) for group, x in planned.items()} == sent.groups
-    assert sent.summed == {torch.float32}
+    assert sent.summed == {torch.float32} and len(sent.groups) == 2  # the weights have a group of their own
     count, size = (x / options.get("accumulate", 1) for x in sent.groups[mesh._groups.everyone.name])
     assert count <= 3 * model.config.layers + 6
     assert 2 * size <= 8 * sum(x.numel() for x in params.values())
@@ -161,6 +168,38 @@ def test_llama_8b_on_8_ranks_makes_at_most_150_collectives(flags, most, tmp_path
     sent = re.findall(r"([\d.]+) in (\d+)", capsys.readouterr().out)
     assert 3 * 31 < sum(int(count) for _, count in sent) <= 150
     assert sum(float(size) for size, _ in sent) * 8 / 7 <= most * 8.03
+
+
+class Held(Watch):
+    """NCCL holds what it is sending until the wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.sending = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if op is collectives.WAIT:
+            del self.sending[args[0].data_ptr()]
+        elif op.namespace == "_c10d_functional":
+            self.sending[result.data_ptr()] = args[0]
+        return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "shard_over"), [(None, None), (torch.Tensor.bfloat16, None), (None, 2)])
+def test_the_estimate_of_memory_counts_the_buckets(stored, shard_over, monkeypatch):
+    monkeypatch.setattr("parallel._jit.backend.executable.all_gather", lambda *args: collectives.ALL_GATHER(*args))
+    with fake_process_group(0, 4), torch.no_grad():
+        mesh, batch = parallel.Mesh(data=4, device="cpu", shard_over=shard_over), rows_of(4)
+        model, params = narrow_model(stored, layers=5, dim=256, mlp_dim=1024)
+        state = zoo.TrainState.create(params, SGD, mesh=mesh, freeze=ADAPTERS if stored else ())
+        step = zoo.train_step(model, SGD, mesh, remat="full", compile="trace", donate=True)
+        estimate = step._step.trace(state, batch).peak_bytes()
+        state, _ = step(state, batch)
+        with Held() as held:
+            step(state, batch)
+    assert estimate == pytest.approx(held.peak, rel=0.03)
 
 
 def check_frozen_weights_stay_whole():

@@ -11,6 +11,7 @@ import zoo
 from layers._core import Remat, is_balancing_bias
 from parallel._internal import AXES, abstract_mesh
 from zoo._cli import settings as training
+from zoo._cli.choices import telling_choices
 from zoo._cli.estimates import Mixes, Needs, by_policy, from_config_alone, leanest, prepared, state_bytes
 from zoo._cli.flags import flag
 from zoo._cli.meshes import suggest
@@ -72,7 +73,8 @@ def _plan(settings: training.Settings) -> None:
         + f"\n\n{'--remat':<22}{'state':>9}{'step':>9}{'total':>9}   GiB a rank"
     )
     limit, fits, table = settings.memory_limit, False, dict[Remat, Needs]()
-    with abstract_mesh(**axes) as mesh:
+    choices: list[str] = []
+    with abstract_mesh(**axes) as mesh, telling_choices(choices.append):
         for policy, needs in by_policy(settings, chosen, batch, mesh):
             table[policy] = needs
             first = not fits and limit is not None and needs.fit(settings)
@@ -83,6 +85,8 @@ def _plan(settings: training.Settings) -> None:
             print(f"{policy:<22}{sizes}{on_host}" + "   the fastest within --memory-limit" * first, flush=True)
         if size > 1 and table:
             _print_traffic(table)
+        if choices:
+            print("", *(f"{text.capitalize()}." for text in choices), sep="\n")
         if settings.remat == "auto" and (frozen := max((needs.frozen for needs in table.values()), default=0)):
             print(
                 f"\nWith {frozen / GIB:.2f} GiB to spare, --remat auto keeps the frozen weights whole on each rank, "

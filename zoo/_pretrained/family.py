@@ -32,6 +32,10 @@ class Link:
     write: Callable[..., Sequence[Tensor]] = _unchanged
     stacked: bool = False  # each stored tensor is a row of the one parameter, and is read straight into it
 
+    @property
+    def only_renames(self) -> bool:
+        return self.read is _unchanged
+
     def store(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.stored, self.write(*(params[name] for name in self.params)), strict=True))
 
