@@ -12,12 +12,27 @@ from torch.utils._pytree import tree_map_only
 from layers._core import TensorSpec, isolated
 
 _fake_mode = functools.cache(FakeTensorMode)  # making one takes longer than most operations
+_RESULTS: dict[Any, Any] = {}  # a pass asks the same for every layer
 
 
 def run_on_fakes(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """op's result for the fake values of a graph's nodes, which may belong to different fake modes."""
-    with isolated(), _fake_mode():
-        return op(*tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args), **kwargs)
+    key = op, repr((fx.node.map_aggregate(args, _described), kwargs))
+    if (found := _RESULTS.get(key)) is None:
+        with isolated(), _fake_mode():
+            found = op(*tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args), **kwargs)
+        if isinstance(op, torch._ops.OpOverload):
+            _RESULTS[key] = found
+    return found
+
+
+@functools.cache
+def fake_of(spec: TensorSpec) -> Tensor:
+    return run_on_fakes(spec.empty, (), {})
+
+
+def _described(x: Any) -> Any:
+    return repr(TensorSpec.of(x)) if isinstance(x, Tensor) else x
 
 
 def is_view(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from layers._core import collecting_rarely
@@ -125,7 +125,8 @@ def _is_bucket(node: Node) -> bool:
 
 
 def _elements(node: Node) -> int:
-    return sum(x.numel() for x in graphs.values(node))
+    value = node.meta.get("val")
+    return value.numel() if isinstance(value, Tensor) else sum(x.numel() for x in graphs.values(node))
 
 
 def _is_from_block(node: Node, owners: Mapping[Node, int | None]) -> bool:

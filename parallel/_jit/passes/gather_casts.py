@@ -10,12 +10,11 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from layers._core import TensorSpec
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION, Region
 from parallel._jit.ir.graphs import aten, source
 from parallel._jit.passes.schedule import gathered_inputs
-from parallel._torch.tracing import run_on_fakes
+from parallel._torch.tracing import fake_of
 
 _CAST = aten._to_copy.default
 # These give the same whether a cast comes before or after them.
@@ -91,4 +90,4 @@ def _narrow(graph: fx.Graph, dtypes: Mapping[Node, torch.dtype], rewritten: _Rew
 
 
 def _set_dtype(node: Node, dtype: torch.dtype) -> None:
-    node.meta["val"] = run_on_fakes(TensorSpec.of(node.meta["val"])._replace(dtype=dtype).empty, (), {})
+    node.meta["val"] = fake_of(graphs.layout(node)._replace(dtype=dtype))
