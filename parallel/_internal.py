@@ -14,10 +14,11 @@ from parallel._sharding.context import map_with_context
 from parallel._sharding.launch import warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.leaving import note_failure
-from parallel._sharding.mesh import abstract_mesh, as_mesh
+from parallel._sharding.mesh import abstract_mesh, as_mesh, check_shard_over
 from parallel._sharding.rows import as_rows_of, first_row, local_rows
 from parallel._sharding.sharded import beside, placed_like
-from parallel._sharding.shares import from_rows, mesh_of, rows_held, share
+from parallel._sharding.shares import from_own_rows, from_rows, mesh_of, rows_held, share
 from parallel._sharding.strategies import CHOICES, Strategy, check_strategy
 from parallel._sharding.tokens import AXES
 from parallel._torch.dtensor import is_dtensor, to_local
+from parallel._torch.replicas import replicas_of

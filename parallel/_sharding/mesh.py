@@ -27,6 +27,8 @@ class Mesh:
         device_mesh: a DeviceMesh with named dimensions, in place of the sizes.
         device: "cuda" or "cpu"; by default the GPU where there is one.
         timeout: seconds that a rank waits for the others before the job ends; 600 by default.
+        shard_over: split parameters over so many consecutive ranks, such as a host's, and replicate them across those
+            groups. By default they are split over all.
 
     >>> Mesh.simulated(data=2, seq=4)
     Mesh.simulated(data=2, seq=4)
@@ -36,12 +38,19 @@ class Mesh:
     _has_short_repr = True  # which `jit` shows in its reasons
 
     def __init__(
-        self, device_mesh: Any = None, /, *, device: str | None = None, timeout: float | None = None, **axes: int
+        self,
+        device_mesh: Any = None,
+        /,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+        shard_over: int | None = None,
+        **axes: int,
     ) -> None:
         self._groups: Groups | None = None
         self._simulated = False
         if device_mesh is not None:
-            if axes or device or timeout or not getattr(device_mesh, "mesh_dim_names", None):
+            if axes or device or timeout or shard_over or not getattr(device_mesh, "mesh_dim_names", None):
                 raise ValueError(
                     "Give Mesh either sizes by name, or a DeviceMesh with mesh_dim_names and nothing else."
                 )
@@ -50,6 +59,7 @@ class Mesh:
             self._device = local_device(_kind(device_mesh.device_type))
             return
         self._axes = _checked(axes)
+        check_shard_over(shard_over, self.size)
         if (processes := world_size()) != self.size and not (self.size == 1 and may_run_alone()):
             launcher = "srun --ntasks" if srun_tasks() > 1 else "torchrun --nproc-per-node"
             raise ValueError(
@@ -62,7 +72,7 @@ class Mesh:
             connect(self.size, kind, duration)
         self._device = local_device(kind)
         if self.size > 1:
-            self._groups = Groups.create(self._axes, kind, duration)
+            self._groups = Groups.create(self._axes, kind, duration, None if shard_over == self.size else shard_over)
 
     @classmethod
     def simulated(cls, **axes: int) -> "Mesh":
@@ -94,8 +104,12 @@ class Mesh:
     def _sizes(self) -> str:
         return ", ".join(f"{name}={size}" for name, size in self._axes)
 
+    @property
+    def _shard_over(self) -> int | None:
+        return self._groups.shards.size() if self._groups and self._groups.shards is not self._groups.flat else None
+
     def _identity(self) -> Any:
-        return self._axes, self._simulated, self._groups and self._groups.everyone
+        return self._axes, self._simulated, self._shard_over, self._groups and self._groups.everyone
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._identity() == other._identity()
@@ -104,18 +118,19 @@ class Mesh:
         return hash(self._identity())
 
     def __repr__(self) -> str:
-        return f"Mesh{'.simulated' * self._simulated}({self._sizes()})"
+        hybrid = f", shard_over={self._shard_over}" if self._shard_over else ""
+        return f"Mesh{'.simulated' * self._simulated}({self._sizes()}{hybrid})"
 
     def _repr_svg_(self) -> str:
         return svg(self.shape, repr(self), None if self._simulated else self.rank)
 
 
 @contextlib.contextmanager
-def abstract_mesh(**axes: int) -> Iterator[Mesh]:
+def abstract_mesh(shard_over: int | None = None, /, **axes: int) -> Iterator[Mesh]:
     """Rank 0's view of a mesh that has no other processes and no device. Code can be traced on it, but not run."""
     size = math.prod(axes.values())
     with fake_process_group(0, size) if size > 1 else contextlib.nullcontext():
-        mesh = Mesh(None, device="cpu", timeout=None, **axes)
+        mesh = Mesh(None, device="cpu", timeout=None, shard_over=shard_over, **axes)
         mesh._device = torch.device("meta")
         yield mesh
 
@@ -126,6 +141,14 @@ def as_mesh(mesh: Any) -> Mesh:
     if not hasattr(mesh, "mesh_dim_names"):
         raise TypeError(f"mesh must be a parallel.Mesh or a DeviceMesh, got {type(mesh).__name__}.")
     return Mesh(mesh)
+
+
+def check_shard_over(shard_over: int | None, size: int, name: str = "shard_over") -> None:
+    if shard_over not in (None, size) and not (type(shard_over) is int and shard_over > 1 and size % shard_over == 0):
+        raise ValueError(
+            f"{name} must divide the mesh's {size} ranks and be 2 or more, got {shard_over!r}. Give it the number of "
+            "GPUs in a host, or leave it out."
+        )
 
 
 def _checked(axes: dict[str, int]) -> tuple[tuple[str, int], ...]:

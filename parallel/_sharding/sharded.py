@@ -1,4 +1,4 @@
-"""Fully sharded parameters and optimizer state: DTensors whose first dimension is split over all of a mesh's ranks."""
+"""Fully sharded parameters and optimizer state: DTensors whose first dimension is split over a mesh's ranks."""
 
 from typing import Any, TypeVar
 
@@ -26,10 +26,10 @@ def shard(tree: Tree, mesh: Any) -> Tree:
     mesh = as_mesh(mesh)
     if mesh._groups is None:
         return tree
-    flat = mesh._groups.flat
+    shards = mesh._groups.shards
 
     def one(x: Tensor) -> Tensor:
-        return x.to(mesh.device) if is_dtensor(x) or x.dim() == 0 else _own_share(x, flat, mesh.device)
+        return x.to(mesh.device) if is_dtensor(x) or x.dim() == 0 else _own_share(x, shards, mesh.device)
 
     return tree_map_only(Tensor, one, tree)
 

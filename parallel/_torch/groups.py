@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from layers._core import at_trace_time
+from parallel._torch.replicas import make_replicas
 
 
 class Group(NamedTuple):
@@ -43,22 +44,36 @@ class Groups:
         self.along = {name: _describe(device_mesh.get_group(name)) for name in device_mesh.mesh_dim_names}
         self.process_group = self.flat.get_group()
         self.everyone = _describe(self.process_group)
+        self.shards = self.flat  # where DTensors live
+        self.apart: list[Any] = []  # process groups beside those of `device_mesh`
         self.members = dist.get_process_group_ranks(self.process_group)
 
     @staticmethod
-    def create(axes: tuple[tuple[str, int], ...], device_type: str, timeout: datetime.timedelta) -> "Groups":
+    def create(
+        axes: tuple[tuple[str, int], ...], device_type: str, timeout: datetime.timedelta, shard_over: int | None = None
+    ) -> "Groups":
         """Equal meshes share their groups, and so their compilations."""
-        key = axes, device_type, dist.group.WORLD
+        key = axes, device_type, shard_over, dist.group.WORLD
         if key not in _MADE:
             names, sizes = zip(*axes, strict=True)
             _MADE[key] = Groups.of(
                 DeviceMesh(device_type, torch.arange(math.prod(sizes)).view(sizes), mesh_dim_names=names)
             )
+            _MADE[key]._set_weights_apart(shard_over)
         groups = _MADE[key]
         # A new group does not inherit the timeout of the default one.
-        for group in (groups.process_group, *groups.device_mesh.get_all_groups()):
+        for group in (groups.process_group, *groups.device_mesh.get_all_groups(), *groups.apart):
             set_timeout(group, timeout)
         return groups
+
+    def _set_weights_apart(self, shard_over: int | None) -> None:
+        """A group's collectives run in turn, so in the weights' group attention would wait for the next block's."""
+        if shard_over:
+            replicas = make_replicas(self.flat, shard_over)
+            self.shards, self.apart = replicas.shards, [replicas.shards.get_group(), replicas.across]
+        for name in [name for name, group in self.along.items() if group == self.everyone]:
+            self.apart.append(dist.new_group(backend=dist.get_backend(self.process_group)))
+            self.along[name] = _describe(self.apart[-1])
 
 
 _MADE: dict[Any, Groups] = {}

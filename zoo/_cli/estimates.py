@@ -19,6 +19,7 @@ from parallel._internal import (
     bytes_on_host,
     peak_with_repeats,
     pinned_with_repeats,
+    replicas_of,
     traffic_with_repeats,
 )
 from zoo._cli import lean
@@ -56,7 +57,7 @@ def prepared(settings: Settings) -> tuple[Settings, ModelChoice, zoo.Batch]:
 
 def leanest(settings: Settings) -> tuple[int, int]:
     settings, chosen, batch = prepared(from_config_alone(settings)[0])
-    with abstract_mesh(**settings._axes() or {"data": 1}) as mesh:
+    with abstract_mesh(settings.shard_over, **settings._axes() or {"data": 1}) as mesh:
         mixes = Mixes(settings, chosen, batch, mesh, {})
         needs = mixes.needs(Mix("full", mixes.room_on_host))
     return needs.device, needs.host
@@ -133,7 +134,10 @@ def _names_of_groups(mesh: parallel.Mesh) -> dict[str, str]:
     if mesh._groups is None:
         return {}
     along = {group.name: axis for axis, group in mesh._groups.along.items() if mesh.shape[axis] > 1}
-    return {mesh._groups.everyone.name: "weights"} | along
+    shards = mesh._groups.shards.get_group()
+    if (replicas := replicas_of(shards)) is None:
+        return {shards.group_name: "weights"} | along
+    return {shards.group_name: "weights", replicas.across.group_name: "replicas"} | along
 
 
 def _state(

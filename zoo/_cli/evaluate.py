@@ -16,6 +16,7 @@ import zoo
 from layers._core import Params
 from parallel._internal import Channel, agree, naming_lost_ranks
 from zoo._atomic import write_file
+from zoo._cli.choices import telling_choices
 from zoo._cli.data import DataSettings, check_data, evaluation_data
 from zoo._cli.flags import check_numbers
 from zoo._cli.machine import MachineSettings, say
@@ -47,7 +48,7 @@ class Settings(MachineSettings, DataSettings, ModelSettings):
 def run(settings: Settings) -> None:
     check_numbers(settings)
     mesh = settings.connect()
-    with same_commits(settings.data, channel := Channel(mesh)):
+    with same_commits(settings.data, channel := Channel(mesh)), telling_choices(lambda text: say(mesh, text)):
         _evaluate(settings, mesh, channel)
 
 

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import parallel
-from parallel._internal import AXES, LayoutName, Strategy, agree, check_compiler, warn_of_idle_tasks, world_size
+from parallel._internal import (
+    AXES,
+    LayoutName,
+    Strategy,
+    agree,
+    check_compiler,
+    check_shard_over,
+    warn_of_idle_tasks,
+    world_size,
+)
 from zoo._cli.flags import flag
 from zoo._errors import InputError, printable
 from zoo._models.model import Precision
@@ -22,11 +31,13 @@ class MachineSettings:
     mesh: str | None = None
     """How to split the work among the processes, such as data=2,seq=2. By default all are "data"."""
     layout: LayoutName | None = None
-    """Which tokens each rank holds. By default balanced."""
-    strategy: Strategy = "ring"
-    """How ranks reach each other's keys."""
+    """Which tokens each rank holds. By default contiguous where the ranks divide the heads, and else balanced."""
+    strategy: Strategy = "auto"
+    """How ranks reach each other's keys. auto chooses by the heads and the length, and says what it chose."""
     shard_params: bool = True
     """Split the parameters, and any gradients and optimizer state, over the mesh."""
+    shard_over: int | None = None
+    """Split them over only so many consecutive ranks, such as a host's, and keep a replica on each such group."""
     timeout: float | None = None
     """Seconds that a rank waits for one that is dead, stuck or cut off, before the job ends. By default 600."""
     precision: Precision | None = None
@@ -38,15 +49,24 @@ class MachineSettings:
 
     def connect(self) -> parallel.Mesh:
         """The mesh, once all its ranks are known to have the same settings. Paths may differ between hosts."""
-        axes = self._axes()
+        axes = self._axes() or {"data": world_size()}
+        self.check_shard_over(axes)
         try:
             warn_of_idle_tasks()
-            mesh = parallel.Mesh(device=self.device, timeout=self.timeout, **axes or {"data": world_size()})
+            mesh = parallel.Mesh(device=self.device, timeout=self.timeout, shard_over=self.shard_over, **axes)
         except ValueError as error:
             raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
         paths = "data", "eval_data", "out", "config"
         agree(mesh, {flag(name): x for name, x in dataclasses.asdict(self).items() if name not in paths})
         return mesh
+
+    def check_shard_over(self, axes: dict[str, int]) -> None:
+        if self.shard_over is not None and not self.shard_params:
+            raise InputError("--shard-over says how to split what --no-shard-params keeps whole. Leave one out.")
+        try:
+            check_shard_over(self.shard_over, math.prod(axes.values()), flag("shard_over"))
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
     def check_compiler(self, mesh: parallel.Mesh) -> None:
         if self.compile and mesh.device.type == "cpu":

@@ -64,6 +64,7 @@ def _plan(settings: training.Settings) -> None:
     given, (settings, has_vision) = settings, from_config_alone(settings)
     settings, chosen, batch = prepared(settings)
     axes, gpu = settings._axes() or {"data": 1}, settings.device != "cpu"
+    settings.check_shard_over(axes)
     (rows, length), size = batch.tokens.shape, math.prod(axes.values())
     count = f"{_count(chosen.model):,} parameters{' in its text model' * has_vision}"
     print(
@@ -74,7 +75,7 @@ def _plan(settings: training.Settings) -> None:
     )
     limit, fits, table = settings.memory_limit, False, dict[Remat, Needs]()
     choices: list[str] = []
-    with abstract_mesh(**axes) as mesh, telling_choices(choices.append):
+    with abstract_mesh(settings.shard_over, **axes) as mesh, telling_choices(choices.append):
         for policy, needs in by_policy(settings, chosen, batch, mesh):
             table[policy] = needs
             first = not fits and limit is not None and needs.fit(settings)

@@ -61,6 +61,8 @@ def _remedies(settings: Settings) -> Iterator[_Remedy]:
     rows, across = buckets.rows(length), axes.get("data", 1)
     more = [n for n in range(parts + 1, min(rows, _MOST_PARTS) + 1) if rows % (n * across) == 0]
     yield _Remedy([(parts / n, {"accumulate": n}) for n in more], "the same batch, in parts")
+    if settings.shard_over and settings.shard_over < (ranks := math.prod(axes.values())):
+        yield _Remedy([(0, {"shard_over": ranks})], "weights then cross between hosts")
     lean = {"weight_dtype": "bfloat16", "moment_dtype": "int8"}
     if settings.lora_rank is None and not settings.freeze and any(getattr(settings, k) != x for k, x in lean.items()):
         yield _Remedy([(0, lean)], "changes the rounding")

@@ -15,6 +15,7 @@ import zoo
 from layers._core import Params, nf4, some
 from parallel._internal import Channel, agree, share
 from zoo._cli import lean, resume
+from zoo._cli.choices import telling_choices
 from zoo._cli.data import Data, check_data, training_data
 from zoo._cli.epochs import in_steps
 from zoo._cli.finish import export_model, why_unusable
@@ -44,6 +45,7 @@ def run(settings: Settings) -> None:
     settings.check_host_memory_limit(mesh.device.type)
     channel = Channel(mesh)
     with ExitStack() as stack:
+        stack.enter_context(telling_choices(lambda text: say(mesh, text)))
         stack.enter_context(same_commits([*settings.data, *settings.eval_data], channel))
         with channel.patiently():
             check_data(settings, settings.accumulate)

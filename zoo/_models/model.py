@@ -52,7 +52,7 @@ class Model:
         precision: Precision | None = None,
         remat: Remat = "none",
         layout: LayoutName | None = None,
-        strategy: Strategy = "ring",
+        strategy: Strategy = "auto",
     ) -> None:
         if not isinstance(config, Config | nn.Module):
             raise TypeError(
@@ -150,6 +150,7 @@ class Model:
         if mesh is None:
             return local(params, context, [x for x, _ in per_token])[0]
         how = {"layout": options["layout"], "strategy": options["strategy"], "summed": summed}
+        how["query_heads"] = module.config.heads if isinstance(module, Decoder) else None
         return map_with_context(local, as_mesh(mesh), context, per_token, params, **how)[0]
 
     def _with_module(self, module: nn.Module, kind: "type[Model] | None" = None) -> "Model":
@@ -170,7 +171,7 @@ class Model:
     def __repr__(self) -> str:
         size = sum(shape.numel() for shape in self.shapes.values())
         name = self.config.family if isinstance(self._module, Decoder) else type(self._module).__name__
-        options = [f", {key}={x!r}" for key, x in self._options.items() if x not in (None, "none", "ring")]
+        options = [f", {key}={x!r}" for key, x in self._options.items() if x not in (None, "none", "auto")]
         return f"Model({name}, {size:,} parameters{''.join(options)})"
 
     def _repr_html_(self) -> str:
@@ -184,11 +185,18 @@ def as_model(model: Model | nn.Module) -> Model:
 
 def place(x: Tensor, device: Any, mesh: Any) -> Tensor:
     """A whole parameter on the host, moved to where it will live."""
-    if mesh is None or as_mesh(mesh).size == 1 or as_mesh(mesh)._simulated:
+    if sharding_mesh(device, mesh) is None:
         return x.to(device or ("cpu" if mesh is None else as_mesh(mesh).device))
+    return parallel.shard(x, mesh)
+
+
+def sharding_mesh(device: Any, mesh: Any) -> parallel.Mesh | None:
+    """The mesh, if parameters are split over it."""
+    if mesh is None or as_mesh(mesh).size == 1 or as_mesh(mesh)._simulated:
+        return None
     if device is not None and torch.device(device).type != as_mesh(mesh).device.type:
         raise ValueError(f"device is {device}, but the mesh runs on {as_mesh(mesh).device.type}. Leave device out.")
-    return parallel.shard(x, mesh)
+    return as_mesh(mesh)
 
 
 def narrowest_matrix(params: Params) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Load a checkpoint in the format of transformers."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from layers import Rope
 from layers._core import dtype_for
-from parallel._internal import Channel, agree, as_mesh
+from parallel._internal import Channel, agree, as_mesh, from_own_rows
 from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
 from zoo._models.frozen import Dtypes, check_nf4, narrow_dtypes, stored_as
-from zoo._models.model import Model, place
+from zoo._models.model import Model, place, sharding_mesh
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.copies import agreed_revision, check_same_weights
 from zoo._pretrained.extend import extended
@@ -23,6 +23,7 @@ from zoo._pretrained.family import Link
 from zoo._pretrained.matching import match
 from zoo._pretrained.mistaken import other_head
 from zoo._pretrained.progress import progress
+from zoo._pretrained.shares import can_read_in_part, part_of
 from zoo._pretrained.source import find
 from zoo._pretrained.tensors import DTYPES, Weight
 
@@ -103,18 +104,24 @@ def load_as(
     if torch.uint8 in dtypes.values():
         check_nf4()
 
-    def kept(key: str, x: Tensor) -> Tensor:
-        if dtypes[key] == torch.uint8 and mesh is not None:  # a GPU quantises far faster than the host
-            x = x.to(as_mesh(mesh).device)
-        return place(_dense(stored_as(x, dtypes[key])), device, mesh)
+    def read(link: Link, stored: list[Weight]) -> Iterator[Tensor]:
+        wanted = {dtypes[key] for key in link.params}
+        exact = len(wanted) > 1 or torch.uint8 in wanted
+        tensors = _read(link, stored, torch.float32 if exact else wanted.pop(), first_stop)
+        for key, x in zip(link.params, tensors, strict=True):
+            if dtypes[key] == torch.uint8 and mesh is not None:  # a GPU quantises far faster than the host
+                x = x.to(as_mesh(mesh).device)
+            yield _dense(stored_as(x, dtypes[key]))
+
+    def placed(link: Link, stored: list[Weight]) -> list[Tensor]:
+        if (over := sharding_mesh(device, mesh)) is None or not can_read_in_part(link, stored):
+            return [place(x, device, mesh) for x in read(link, stored)]
+        count = shapes[link.params[0]][0]
+        return [from_own_rows(lambda rows: next(read(link, part_of(link, stored, rows))), count, over)]
 
     with head_start(shapes, device, mesh), progress(f"Loading {source.name}", size) as advance, channel.patiently():
         for link, stored in plan:
-            wanted = {dtypes[key] for key in link.params}
-            exact = len(wanted) > 1 or torch.uint8 in wanted
-            tensors = _read(link, stored, torch.float32 if exact else wanted.pop(), first_stop)
-            params |= {key: kept(key, x) for key, x in zip(link.params, tensors, strict=True)}
-            del tensors  # free the unsharded copies before the next read
+            params |= zip(link.params, placed(link, stored), strict=True)
             advance(sum(each.nbytes for each in stored))
     return model, {key: params[key] for key in model.shapes}
 

@@ -70,6 +70,8 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bo
         members = set(piece.nodes)
         fused: dict[Node, set[Node]] = {}  # what is never stored, and what it is computed from
         for node in piece.nodes:
+            if node.target is WAIT and graphs.is_collective(source(node)):  # what is sent is held until here
+                yield _Launch({_storage(source(source(node)))}, {})
             if is_item(node) or node.target is WAIT:
                 continue
             if loop := summation_of(node):  # its totals are there from the start, and its inputs until the end
