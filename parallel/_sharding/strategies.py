@@ -29,11 +29,11 @@ def default_layout(strategy: str, query_heads: int | None, ranks: int) -> str:
 def choose(q: Tensor, k: Tensor, v: Tensor, node: Node, layout: Layout) -> str:
     """For a rank's tensors [B, t, heads, d]. Only shapes decide, so all ranks agree and nothing compiles again."""
     ranks, heads = len(layout.table), q.shape[2]
-    indivisible = f"they do not divide {heads} query heads"
+    indivisible = f"they do not divide a rank's {heads} query heads"
     if hops_needed(layout, reach(node)) <= min(2, ranks - 1):
         name, reason = "ring", "the window reaches no further than a neighbour"
     elif heads % ranks == 0:
-        name, reason = "all_to_all", f"they divide {heads} query heads"
+        name, reason = "all_to_all", f"they divide a rank's {heads} query heads"
     elif dense_form(node, layout.table.numel()) in (("full", []), ("causal", [])):
         name, reason = "ring", f"{indivisible}, and the mask leaves work to hide the traffic"
     elif ranks * (k.numel() + v.numel()) * k.itemsize <= _MOST_GATHERED:

@@ -32,7 +32,7 @@ def check_gradients_and_traffic(mesh):
             zoo.train_step(model, zoo.optim.sgd(1.0), mesh, compile="trace")._step.trace(state, BATCH)._graph
         )
     across = sent[replicas_of(mesh._groups.shards.get_group()).across.group_name]
-    assert across == (3 + 1, sum(x.nbytes for x in params.values()) // 2)  # a bucket a block, and the last norm
+    assert across == (3, sum(x.nbytes for x in params.values()) // 2)  # a bucket a block, and each share once
     assert mesh._groups.everyone.name not in sent
 
 
