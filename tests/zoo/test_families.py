@@ -305,7 +305,7 @@ def test_packed_equals_separate(case):
 def test_a_ring_equals_one_device(case):
     def gradient_and_losses(mesh):
         def f(params):
-            each = zoo.token_losses(case.model, params, BATCH, mesh)
+            each = zoo.token_losses(case.model.with_options(strategy="ring"), params, BATCH, mesh)
             return each.sin().sum(), each
 
         return grad(f, has_aux=True)(case.wide)

@@ -22,9 +22,8 @@ from zoo._cli.main import run
 from zoo._pretrained.tensors import StoredTensor
 
 
-def check_gradients_and_traffic(mesh):
+def check_traffic(mesh):
     model, params = small_model(layers=3, vocab_size=32)
-    assert_close(raw_gradient(model, params, BATCH, mesh, shard=True)[0], grad(zoo.loss, 1)(model, params, BATCH))
     state = zoo.TrainState.create(params, zoo.optim.sgd(1.0), mesh=mesh)
     assert all(2 * len(x.to_local()) == len(x) for x in state.params.values())
     with torch.no_grad():
@@ -64,7 +63,10 @@ def on_two_hosts(folder, wide):
         with pytest.raises(ValueError, match="shard_over"):
             parallel.Mesh(data=4, shard_over=wrong)
     check_saving(mesh, folder)
-    check_the_rest(mesh) if wide else check_gradients_and_traffic(mesh)
+    CHECKS["whole weights"](mesh, *small_model(layers=3 if wide else 1), shard=True)
+    if wide:
+        check_traffic(mesh)
+        check_the_rest(mesh)
 
 
 @pytest.mark.parametrize("wide", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -55,6 +55,7 @@ def test_auto_recomputes_as_few_blocks_as_really_fit():
 
 def limits_that_differ():
     mesh, (model, params), batch = parallel.Mesh(seq=2), small_model(layers=4), packed_batch([200, 312])
+    model = model.with_options(strategy="ring")
     state = zoo.TrainState.create(params, SGD, mesh=mesh)
     with torch.no_grad():
         whole = zoo.train_step(model, SGD, mesh, compile="trace")._step.trace(state, batch).peak_bytes()
