@@ -61,7 +61,7 @@ def peak_with_repeats(
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
                 changes[layer][born + 1] += size
-                changes[layer][last[node]] -= size
+                changes[layer][last[node] + (last[node] in blocks)] -= size  # the copies outlast its last block
     totals = list(held)
     for layer, change in changes.items():
         for i, waiting in enumerate(itertools.accumulate(change[:-1])):
