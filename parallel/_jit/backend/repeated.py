@@ -11,18 +11,21 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from layers._core import collecting_rarely
 from parallel._jit.backend.memory import Target, timeline
+from parallel._jit.backend.traffic import Traffic, traffic
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.loops.summation import summation_of, summations
+from parallel._jit.passes.bucketing import PACK, UNPACK
 from parallel._jit.passes.narrowing import NARROWED
 from parallel._jit.passes.offload import offload, pinned_bytes
 from parallel._jit.passes.updates import IN_TURN
 from parallel._jit.stages import Traced
+from parallel._torch.collectives import ALL_REDUCE, REDUCE_SCATTER
 
 _WAITS = 2  # blocks that run without reading a tensor; a handover sees at most one
 
@@ -43,18 +46,22 @@ def peak_with_repeats(
     last = {node: i for i, launch in enumerate(launches) for node in (*launch.makes, *launch.reads)}
     blocks = [i for i, launch in enumerate(launches) if any(_is_from_block(x, owners) for x in launch.makes)]
     made = {node: i for i, launch in enumerate(launches) for node in launch.makes}
+    origins: dict[Node, int] = {}
     changes = {layer: [0] * (len(launches) + 1) for layer in repeats}
     for i, launch in enumerate(launches):
         for node, size in launch.makes.items():
             if IN_TURN in node.meta:
                 continue
-            # The copies of a layer that ran before it have made their casts while it still holds the wide value.
-            born = min(made[x] for x in launch.reads) if NARROWED in node.meta else i
+            # The copies of a layer that ran before it have their values in the last form while it still sends or casts.
+            forms = [origins.get(x, made[x]) for x in launch.reads if x in (made if NARROWED in node.meta else origins)]
+            if NARROWED in node.meta or _is_sent(node):
+                origins[node] = min(forms, default=i)
+            born = i if _is_bucket(node) else origins.get(node, i)
             later = blocks[bisect.bisect_right(blocks, born) :]
             waits = sum(j < last[node] and node not in launches[j].reads for j in later)
             if (layer := owners[node]) in repeats and last[node] > i and (waits >= _WAITS or not later):
                 changes[layer][born + 1] += size
-                changes[layer][last[node]] -= size
+                changes[layer][last[node] + (last[node] in blocks)] -= size  # the copies outlast its last block
     totals = list(held)
     for layer, change in changes.items():
         for i, waiting in enumerate(itertools.accumulate(change[:-1])):
@@ -68,6 +75,14 @@ def pinned_with_repeats(traced: Traced[Any], layers: Sequence[int | None], repea
     """Likewise for `Traced.host_bytes`."""
     owners = _owners(traced._graph, layers)
     return pinned_bytes(traced._graph, lambda move: repeats.get(owners[move], 1))
+
+
+def traffic_with_repeats(
+    traced: Traced[Any], layers: Sequence[int | None], repeats: Mapping[int | None, int]
+) -> dict[str, Traffic]:
+    """Likewise for what is sent in each process group."""
+    owners = _owners(traced._graph, layers)
+    return traffic(traced._graph, lambda node: repeats.get(owners[node], 1))
 
 
 def add_offloading(traced: Traced[Any]) -> None:
@@ -99,8 +114,19 @@ def _owners(graph: fx.Graph, layers: Sequence[int | None], totals: Collection[No
     return owners
 
 
+def _is_sent(node: Node) -> bool:
+    """Whether it is a gradient on its way through sums over ranks."""
+    maker = graphs.source(node) if graphs.is_item(node) else node
+    return maker.target in (PACK, UNPACK, ALL_REDUCE, REDUCE_SCATTER)
+
+
+def _is_bucket(node: Node) -> bool:
+    return node.target is PACK or (graphs.is_collective(node) and graphs.source(node).target is PACK)
+
+
 def _elements(node: Node) -> int:
-    return sum(x.numel() for x in graphs.values(node))
+    value = node.meta.get("val")
+    return value.numel() if isinstance(value, Tensor) else sum(x.numel() for x in graphs.values(node))
 
 
 def _is_from_block(node: Node, owners: Mapping[Node, int | None]) -> bool:
