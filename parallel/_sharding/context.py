@@ -26,6 +26,10 @@ class ShardedContext(Context):
             q, k, v, node_of(self.mask if mask is None else self.mask & mask), Options(**scores)
         )
 
+    @property
+    def _has_whole_rows(self) -> bool:
+        return not Spans.of(self._placement).axes
+
     def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
         spans = Spans.of(self._placement)
         if not spans.axes:

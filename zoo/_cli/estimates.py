@@ -59,7 +59,7 @@ def leanest(settings: Settings) -> tuple[int, int]:
     settings, chosen, batch = prepared(from_config_alone(settings)[0])
     with abstract_mesh(settings.shard_over, **settings._axes() or {"data": 1}) as mesh:
         mixes = Mixes(settings, chosen, batch, mesh, {})
-        needs = mixes.needs(Mix("full", mixes.room_on_host))
+        needs = mixes.needs(Mix("full", mixes.room_on_host, rerun=0 < mixes.room_on_host < ENDLESS))
     return needs.device, needs.host
 
 
@@ -202,8 +202,18 @@ class Mixes:
 
     def needs(self, mix: Mix) -> Needs:
         if mix not in self._known:
-            self._known[mix] = self._traced(mix)
+            self._known[mix] = self._with_reruns(mix) if mix.rerun else self._traced(mix)
         return self._known[mix]
+
+    def _with_reruns(self, mix: Mix) -> Needs:
+        """An input that is made again takes the device's memory as one that is offloaded does."""
+        whole, inputs = self.needs(Mix(mix.policy, ENDLESS)), self._layers - 1
+        if mix.host >= whole.pinned:
+            return whole
+        each = -(-whole.pinned // inputs)
+        covered = mix.host // each + inputs // 2
+        needs = whole if covered >= inputs else self.needs(Mix(mix.policy, covered * each))
+        return needs._replace(pinned=mix.host // each * each)
 
     def _traced(self, mix: Mix) -> Needs:
         cuts, offloaded = [mix.first] if mix.rest else [], 0

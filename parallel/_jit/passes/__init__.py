@@ -20,7 +20,7 @@ from parallel._jit.passes.fusions import fuse_products
 from parallel._jit.passes.gather_casts import cast_before_gathers
 from parallel._jit.passes.narrowing import narrow_early
 from parallel._jit.passes.offload import offload
-from parallel._jit.passes.products import decompose_thin_products, zero_ignored_addends
+from parallel._jit.passes.products import accumulate_products, decompose_thin_products, zero_ignored_addends
 from parallel._jit.passes.schedule import schedule
 from parallel._jit.passes.updates import cancel_round_trips, update_in_turn
 
@@ -63,6 +63,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("piece", lambda graph, _: zero_ignored_addends(graph)),
     # On a CPU, a few rows times a large matrix become sums.
     ("piece", lambda graph, _: decompose_thin_products(graph)),
+    # The products of a layer and of its adapter add into one result.
+    ("piece", lambda graph, _: accumulate_products(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
 ]

@@ -104,15 +104,19 @@ def _hoist_downcast(graph: fx.Graph, calls: list[Node]) -> None:
 
 
 def _sink_scaling(graph: fx.Graph) -> None:
-    """Move a product with a scalar down to its only reader, with which it fuses. The head's gradient has one."""
+    """Make a product with a scalar again before each reader, with which it fuses. The head's gradient has one."""
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         tensors, readers = [x for x in node.all_input_nodes if not graphs.is_scalar(x)], list(graphs.readers(node))
-        if len(tensors) == len(readers) == 1 and is_cheap(readers[0]) and graphs.is_item(graphs.base(tensors[0])):
-            chain = [node]
-            while chain[-1] is not readers[0]:
-                chain += chain[-1].users
-            for link in chain[:-1]:
-                readers[0].prepend(link)
+        if len(tensors) == 1 and all(map(is_cheap, readers)) and graphs.is_item(graphs.base(tensors[0])):
+            for reader in dict.fromkeys(readers):
+                with graph.inserting_before(reader):
+                    for view in [x for x in reader.all_input_nodes if graphs.base(x) is node]:
+                        reader.replace_input_with(view, _made_again(graph, view, node))
+    graphs.eliminate_dead_code(graph)
+
+
+def _made_again(graph: fx.Graph, view: Node, base: Node) -> Node:
+    return graph.node_copy(view, lambda x: x if view is base else _made_again(graph, x, base))
 
 
 def _position(item: Node) -> int:
