@@ -139,10 +139,3 @@ def test_rows_that_are_large_enough_to_be_rewritten_for_inductor():
 
     for got, want in zip(parallel.jit(f)(x, order), f(x, order), strict=True):
         assert_close(got, want)
-
-
-def test_only_idle_experts_gradients_are_zeroed():
-    zero_idle_ = pytest.importorskip("layers._experts.idle").zero_idle_
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    out, ends = torch.randn(5, 260, 264, device=device), torch.tensor([0, 3, 3, 9, 9], device=device)
-    assert_close(zero_idle_(out.clone(), ends), out * torch.tensor([0, 1, 0, 1, 0], device=device)[:, None, None])

@@ -550,3 +550,12 @@ def test_the_head_that_stores_odds_gives_nan_for_a_bad_target(monkeypatch):
     targets = torch.tensor([4, -1, 2**32 + 1, 2], device=DEVICE)
     losses, dhidden, _ = head_by_odds(hidden, weight, targets, torch.ones(4, device=DEVICE), monkeypatch)
     assert losses.isnan().tolist() == dhidden.isnan().all(1).tolist() == [True, True, True, False]
+
+
+def test_only_idle_experts_gradients_are_zeroed():
+    zero_idle_ = pytest.importorskip("layers._experts.idle").zero_idle_
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    out, ends = torch.randn(5, 260, 264, device=device), torch.tensor([0, 3, 3, 9, 9], device=device)
+    torch.testing.assert_close(
+        zero_idle_(out.clone(), ends), out * torch.tensor([0, 1, 0, 1, 0], device=device)[:, None, None]
+    )
