@@ -93,6 +93,8 @@ def _training(model, device, loss_of):
     def run(batch, case):
         if case.peers_recompute != model.is_gradient_checkpointing:
             (model.gradient_checkpointing_enable if case.peers_recompute else model.gradient_checkpointing_disable)()
+        for n, block in enumerate(reversed(model.model.layers)):
+            block.gradient_checkpointing = case.peers_recompute and n >= case.peers_keep
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda"):
             loss = loss_of(batch, case)

@@ -80,6 +80,7 @@ class Case(NamedTuple):
     memory_limit: float | None = None  # GiB, for our choice of what to recompute
     peers_recompute: bool = False
     accumulate: int = 1
+    peers_keep: int = 0  # how many of the last blocks a peer that recomputes has room to keep
 
     def __str__(self):
         return f"{self.model}: {self.rows} × {self.length:,}" + ", packed" * self.packed
@@ -98,7 +99,9 @@ CASES = {
         "8b-dense": Case("Llama-8B, 4 layers", 1, 32768, False, BEST, 72),
         "qwen-dense": Case("Qwen3-0.6B", 1, 32768, False, BEST, 72),
         "qwen-packed": Case("Qwen3-0.6B", 1, 32768, True, BEST, 72),
-        "hybrid": Case("Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True),
+        "hybrid": Case(
+            "Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True, peers_keep=3
+        ),
         "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
         "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 75, accumulate=4),
         "8b-all-long": Case("Llama-8B", 1, 262144, True, ("lean+host",), 72),

@@ -63,10 +63,10 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("piece", lambda graph, _: zero_ignored_addends(graph)),
     # On a CPU, a few rows times a large matrix become sums.
     ("piece", lambda graph, _: decompose_thin_products(graph)),
-    # The products of a layer and of its adapter add into one result.
-    ("piece", lambda graph, _: accumulate_products(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
+    # The products of a layer and of its adapter add into one result.
+    ("piece", lambda graph, _: accumulate_products(graph)),
 ]
 
 
