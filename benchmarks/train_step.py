@@ -100,7 +100,7 @@ CASES = {
         "qwen-dense": Case("Qwen3-0.6B", 1, 32768, False, BEST, 72),
         "qwen-packed": Case("Qwen3-0.6B", 1, 32768, True, BEST, 72),
         "hybrid": Case(
-            "Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True, peers_keep=3
+            "Qwen3.5-9B, 8 layers", 1, 32768, False, (*TUNED, "fa4+tuned+conv", "sdpa+tuned"), 76, True, peers_keep=4
         ),
         "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
         "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 75, accumulate=4),
