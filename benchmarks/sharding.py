@@ -4,7 +4,7 @@
     python benchmarks/sharding.py step         # a GPU: the same inside a compiled train step, with the host's time
     python benchmarks/sharding.py held         # a GPU: our kernels while a stand-in for NCCL holds multiprocessors
     python benchmarks/sharding.py scaling      # 2 or more GPUs: a train step over NCCL against one GPU's time
-    python benchmarks/sharding.py activations  # a rank's activation memory as ranks and length double together
+    python benchmarks/sharding.py activations  # a rank's activation memory in a ring, as ranks and length double
     python benchmarks/sharding.py state        # a rank's parameter and optimizer memory on 4 real ranks
     python benchmarks/sharding.py cpu          # 2 real one-thread ranks against 1, beside ring-attention-pytorch
 
@@ -415,7 +415,7 @@ class LiveBytes(TorchDispatchMode):
 
 def peak_of_step(_rank, _processes, _store, ranks, tokens, preset):
     """The last rank's peak over a model's forward and backward pass, without the weights."""
-    link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset(preset))
+    link, model = FakeLink(ranks - 1, ranks, "cpu"), zoo.Model(zoo.preset(preset), strategy="ring")
     params = model.init()
     batch = zoo.Batch.from_tokens(torch.randint(256, (tokens * ranks,)), torch.arange(tokens * ranks) // 1500)
     peaks = {}
