@@ -88,7 +88,8 @@ def _plan(settings: training.Settings) -> None:
             _print_traffic(table)
         if choices:
             print("", *(f"{text.capitalize()}." for text in choices), sep="\n")
-        if settings.remat == "auto" and (frozen := max((needs.frozen for needs in table.values()), default=0)):
+        frozen = max((needs.frozen for needs in table.values() if settings.remat == "auto"), default=0)
+        if frozen:
             print(
                 f"\nWith {frozen / GIB:.2f} GiB to spare, --remat auto keeps the frozen weights whole on each rank, "
                 "and sends none of them."
