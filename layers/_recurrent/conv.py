@@ -9,6 +9,7 @@ from layers._core.dtypes import at_least_float32
 from layers._nn.basic import Activation, activate
 from layers._nn.context import Context
 from layers._nn.weights import weight
+from layers._recurrent.fused import runs_kernels
 from layers._recurrent.rules import convolve
 
 _WIDEST = 8  # taps that fit the kernel's registers
@@ -33,9 +34,8 @@ class ShortConv(nn.Module):
         if _has_kernel(x) and context._has_whole_rows and 1 < width <= _WIDEST and (silu or self.activation is None):
             bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
             both, rows = torch.cat([self.weight[:, 0].T.flip(0), bias[None]]).float(), x.reshape(-1, *x.shape[-2:])
-            return convolve(silu, context._depth.reshape(rows.shape[:2]), rows, both.expand(len(rows), -1, -1)).view_as(
-                x
-            )
+            depth = context._depth.reshape(rows.shape[:2])
+            return convolve(silu, depth, rows, both.expand(len(rows), -1, -1)).view_as(x)
         *taps, own = self.weight[:, 0].to(at_least_float32(x.dtype)).T.contiguous().unbind()
         y = x * own if self.bias is None else self.bias.to(own.dtype).addcmul(x, own)
         if taps:
@@ -45,8 +45,7 @@ class ShortConv(nn.Module):
 
 
 def _has_kernel(x: Tensor) -> bool:
-    """A plan of memory in 16 bits is one for a GPU."""
-    return (x.is_cuda or x.is_meta) and x.dtype in (torch.bfloat16, torch.float16) and x.numel() > 0
+    return runs_kernels(x.device, x.dtype) and x.numel() > 0
 
 
 def check_sizes(**sizes: int) -> None:

@@ -15,12 +15,18 @@ from layers._recurrent.sizes import LONGEST_KEY
 
 
 @at_trace_time
+def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """The convolution's too. A plan of memory in 16 bits is one for a GPU."""
+    recent = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+    return (recent or device.type == "meta") and dtype in (torch.bfloat16, torch.float16)
+
+
+@at_trace_time
 def _has_kernels(device: torch.device, dtype: torch.dtype, fits: bool) -> bool:
-    narrow = dtype in (torch.bfloat16, torch.float16)
-    if device.type != "cuda":
-        return device.type == "meta" and narrow and fits  # a plan of memory in 16 bits is one for a GPU
-    if narrow and fits and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8:
+    if fits and runs_kernels(device, dtype):
         return True
+    if device.type != "cuda":
+        return False
     warnings.warn(
         "A recurrent mixer runs on torch's operators here, which take more time and memory than its kernels. Those "
         f"need an NVIDIA GPU from Ampere on, products in bfloat16 or float16 (these are in {dtype}), and for DeltaNet "

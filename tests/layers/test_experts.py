@@ -135,7 +135,8 @@ def test_rows_that_are_large_enough_to_be_rewritten_for_inductor():
 
     def f(x, order):
         copies = (x * 2)[:, None].expand(-1, 3, -1).flatten(0, 1)[order].unflatten(0, (-1, 3))
-        return copies.sum(1), copies.float().sum(-2, keepdim=True)
+        twice = x.float().expand(2, 2, -1, -1).permute(2, 0, 1, 3).contiguous().sum(-2).sum(-2)
+        return copies.sum(1), copies.float().sum(-2, keepdim=True), twice
 
     for got, want in zip(parallel.jit(f)(x, order), f(x, order), strict=True):
         assert_close(got, want)

@@ -3,6 +3,8 @@
 On a CPU most cases put a loop in float64 in the kernels' place, which checks all that is around them exactly.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -239,6 +241,14 @@ def test_a_gpu_that_does_without_the_kernels_warns(dtype, fits, capability, monk
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
     with pytest.warns(UserWarning, match="runs on torch's operators here"):
         assert not fused._has_kernels(torch.device("cuda"), dtype, fits)
+
+
+@pytest.mark.parametrize(("capability", "hip", "runs"), [(8, None, True), (7, None, False), (9, "6.4", False)])
+def test_the_convolutions_kernel_runs_only_where_the_recurrences_do(capability, hip, runs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    x = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16, numel=lambda: 1)
+    assert conv._has_kernel(x) == runs
 
 
 @needs_gpu

@@ -1,13 +1,17 @@
 """Executables that are replayed as CUDA graphs give what the same calls give when each kernel is launched."""
 
+import contextlib
 import gc
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import layers
 import parallel
 import zoo
+from layers._core import TensorSpec
 from parallel._jit.backend import replay
 from tests.zoo.small import packed_batch
 
@@ -113,3 +117,64 @@ def test_a_train_step_has_only_operations_that_can_be_captured(changes):
     assert {
         str(x.target) for x in replay._operations(graph) if not replay._can_capture(x, torch.device("meta"))
     } == set()
+
+
+@pytest.mark.parametrize(
+    ("f", "captured"),
+    [
+        (lambda x, at: x.isinf(), True),
+        (lambda x, at: x / x.norm(), True),
+        (lambda x, at: (x > 0)[:, at], True),
+        (lambda x, at: layers.Logits(x, x).total_loss(at), True),
+        (lambda x, at: layers.Logits(x.double(), x).total_loss(at), False),
+        (lambda x, at: x.index_put((at > 0,), x[0]), False),
+        (lambda x, at: torch.isin(at, at), False),
+        (lambda x, at: x.mode(), False),
+        (lambda x, at: x.masked_fill(x > 0, x.sum()), False),
+    ],
+)
+def test_only_what_waits_for_the_gpu_rules_out_a_capture(f, captured):
+    graph = parallel.jit(f).trace(torch.ones(4, 4), torch.arange(4))._graph
+    assert all(replay._can_capture(x, torch.device("cpu")) for x in replay._operations(graph)) == captured
+
+
+def test_an_expanded_input_is_not_copied_although_it_spans_its_own_size():
+    x = torch.ones(2, 3)
+    assert [replay._is_small(TensorSpec.of(y)) for y in (x, x.T, x[:, :1].expand(2, 2))] == [True, True, False]
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """On a CPU, with a graph that records nothing. It returns its input, which is small."""
+    for name in ("CUDAGraph", "Event", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 1))
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(replay, "_stream", lambda _: None)
+    monkeypatch.setattr(replay, "_ALL", set())
+    return replay.Replayed(lambda x: [x], torch.device("cpu"), [0], [], 1.0, 0)
+
+
+def test_a_capture_in_inference_mode_serves_calls_outside_it(replayed):
+    with torch.inference_mode():
+        replayed._first([torch.zeros(2)])
+    replayed._replay(replayed.capture, [torch.ones(2)])
+    assert replayed.capture.copies[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False),
+        (torch.backends.cuda.matmul, "allow_fp16_accumulation", True),
+    ],
+)
+def test_a_graph_serves_only_the_precision_that_it_was_captured_with(replayed, owner, name, value):
+    before, usual = replayed._call_with([torch.ones(2)]), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        assert replayed._call_with([torch.ones(2)]) != before
+    finally:
+        setattr(owner, name, usual)
+    assert replayed._call_with([torch.ones(2)]) == before

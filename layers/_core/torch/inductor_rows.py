@@ -36,7 +36,7 @@ def unroll_sums_of_rows(graph: fx.Graph) -> None:
             total = graph.call_function(aten._to_copy.default, (total,), {"dtype": dtype})
             total = graph.call_function(aten.unsqueeze.default, (total, -2)) if any(keepdim) else total
             total = graph.call_function(aten.clone.default, (total,), {"memory_format": torch.contiguous_format})
-        node.replace_all_uses_with(total)
+        node.replace_all_uses_with(total, propagate_meta=True)  # a later sum may read this one
         graph.erase_node(node)
 
 

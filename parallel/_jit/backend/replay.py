@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Container, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -30,7 +30,11 @@ from parallel._torch.tracing import namespace
 _BRIEF = 0.04  # milliseconds for each traced operation, below which a call may be bound by the host
 _SMALL = 1 << 20  # bytes of an input that is copied
 # Parts of the names of torch's operators that wait for the GPU, although their shapes are known.
-_WAITING = "linalg", "cholesky", "inverse", "ctc_loss", "hist", "bincount", "repeat_interleave", "embedding_bag", "isin"
+_WAITING = (
+    "linalg", "cholesky", "inverse", "triangular_solve", "ctc_loss", "hist", "bincount", "repeat_interleave",
+    "embedding_bag", ".isin.", ".mode.", "masked_scatter_backward", "masked_fill.Tensor", "index_fill.int_Tensor",
+)  # fmt: skip
+_HEAD = torch.ops.funczoo.head.default, torch.ops.funczoo.head_gradients.default
 
 _ALL: weakref.WeakSet["Replayed"] = weakref.WeakSet()
 _TURN = threading.RLock()  # graphs share memory, so one's results must be copied out before the next one runs
@@ -68,15 +72,20 @@ def _can_capture(node: Node, device: torch.device) -> bool:
     """A replay runs no Python, so a user's own operator would be left out, and a wait would end the capture."""
     if any(x.device != device for x in graphs.values(node)):
         return False
-    if node.op != "call_function" or node.target in KERNELS or node.target in expert_ops.OPERATORS:
+    if node.target in _HEAD:  # in float64 it has no kernel, and checks its targets on the host
+        return graphs.layout(graphs.source(node)).dtype != torch.float64
+    if node.op != "call_function" or node.target in (*KERNELS, *expert_ops.OPERATORS, aten.linalg_vector_norm.default):
         return True
     if node.target in (aten.index_put.default, aten.index.Tensor):
-        return all(graphs.layout(x).dtype != torch.bool for x in node.all_input_nodes)
+        indices: Any = node.args[1]
+        return all(x is None or graphs.layout(x).dtype not in (torch.bool, torch.uint8) for x in indices)
     return namespace(node) == "aten" and not (graphs.has_effect(node) or any(x in str(node.target) for x in _WAITING))
 
 
 def _is_small(layout: TensorSpec) -> bool:
     """And dense, so that it can be copied into."""
+    if any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides, strict=True)):
+        return False
     return span(layout) == torch.Size(layout.shape).numel() * layout.dtype.itemsize <= _SMALL
 
 
@@ -143,21 +152,25 @@ class Replayed:
         addresses, products = list(map(Tensor.data_ptr, tensors)), torch.backends.cuda.matmul
         for i in self._copied:
             addresses[i] = 0
-        rounding = products.fp32_precision, products.allow_bf16_reduced_precision_reduction
-        return _Call(addresses, torch.cuda.current_stream(), (rounding, torch.are_deterministic_algorithms_enabled()))
+        wide = products.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+        narrow = products.allow_bf16_reduced_precision_reduction, products.allow_fp16_reduced_precision_reduction
+        settings = wide, narrow, products.allow_fp16_accumulation, torch.are_deterministic_algorithms_enabled()
+        return _Call(addresses, torch.cuda.current_stream(), settings)
 
     def _captured(self, tensors: Tensors, call: _Call) -> _Capture | None:
         """Capturing runs no kernel, and so changes no input. A graph keeps its memory, so it must leave as much."""
         if 2 * self._needs > torch.cuda.mem_get_info()[0]:
             return None
         graph, inputs = torch.cuda.CUDAGraph(), list(tensors)
-        for i in self._copied:
-            inputs[i] = TensorSpec.of(tensors[i]).empty()
+        with torch.inference_mode(False):  # or no later call outside that mode could write to them
+            for i in self._copied:
+                inputs[i] = TensorSpec.of(tensors[i]).empty()
         others = [each.capture.graph for each in _ALL if each.capture and each.capture.call.stream == call.stream]
         try:
             with torch.cuda.stream(_stream(self._device)):
                 # With "thread_local", other threads may use the GPU meanwhile, as for loading or saving.
-                graph.capture_begin(others[0].pool() if others else None, capture_error_mode="thread_local")
+                with torch.inference_mode(False):  # likewise for the generator's state, which this allocates
+                    graph.capture_begin(others[0].pool() if others else None, capture_error_mode="thread_local")
                 try:
                     results = self._run(*inputs)
                 finally:
