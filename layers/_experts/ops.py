@@ -40,10 +40,17 @@ def _has_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
     return False
 
 
+def _aligned(weight: Tensor) -> Tensor:
+    """[G, O, I] with strides that torch's kernel takes. Inductor may choose others, whatever the traced code asked."""
+    step, line = sorted(weight.stride()[1:])
+    offsets = weight.data_ptr(), weight.stride(0) * weight.itemsize, line * weight.itemsize
+    return weight if step == 1 and not any(n % 16 for n in offsets) else weight.new_empty(weight.shape).copy_(weight)
+
+
 def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """x [N, I] and weight [G, O, I] -> [N, O], in x's dtype."""
     if _has_kernel(x, weight.shape):
-        return F.grouped_mm(x.contiguous(), weight.to(x.dtype).mT, offs=ends.int())
+        return F.grouped_mm(x.contiguous(), _aligned(weight.to(x.dtype)).mT, offs=ends.int())
     out = x.new_empty(len(x), weight.shape[1])
     for group, rows in _groups(ends):  # an idle expert is not even cast
         torch.mm(x[rows], weight[group].to(x.dtype).T, out=out[rows])

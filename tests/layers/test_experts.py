@@ -115,6 +115,17 @@ def test_torchs_grouped_product_gives_the_same(monkeypatch):
     assert_close(run(f, [x, *params.values()], "vmap(grad)"), expected)
 
 
+def test_torchs_grouped_product_gets_a_copy_only_of_a_weight_that_it_would_refuse(monkeypatch):
+    monkeypatch.setattr(ops, "_has_kernel", lambda *_: True)
+    x, w = torch.randn(8, 16), torch.randn(2, 16, 32)
+    usable = w[..., :16], w[..., 16:].mT, w[..., :16].contiguous()
+    refused = w[..., ::2], w[..., 1:17], torch.randn(2, 16, 17)[..., :16], torch.randn(16, 16, 2).permute(2, 0, 1)
+    for weight in (*usable, *refused):
+        got = torch.ops.funczoo.grouped_product(x, weight, torch.tensor([3, 8]))
+        assert_close(got, torch.cat([x[:3] @ weight[0].T, x[3:] @ weight[1].T]))
+    assert all(ops._aligned(weight) is weight for weight in usable)
+
+
 def test_a_device_without_the_kernel_warns():
     with pytest.warns(UserWarning, match="one after another"):
         assert not ops._has_kernel(torch.empty(4, 8, device="meta"), (2, 8, 8))

@@ -152,7 +152,7 @@ class Replayed:
         addresses, products = list(map(Tensor.data_ptr, tensors)), torch.backends.cuda.matmul
         for i in self._copied:
             addresses[i] = 0
-        wide = products.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+        wide = products.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         narrow = products.allow_bf16_reduced_precision_reduction, products.allow_fp16_reduced_precision_reduction
         settings = wide, narrow, products.allow_fp16_accumulation, torch.are_deterministic_algorithms_enabled()
         return _Call(addresses, torch.cuda.current_stream(), settings)
