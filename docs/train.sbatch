@@ -3,6 +3,8 @@
 #
 #     sbatch docs/train.sbatch --model MODEL --data DATA --steps 10000 --mesh data=2,seq=8
 #
+# It is --mesh that makes the tasks one run.
+#
 #SBATCH --job-name=funczoo
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

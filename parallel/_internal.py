@@ -9,9 +9,9 @@ from parallel._jit.backend.traffic import Traffic
 from parallel._jit.loops.summation import summed
 from parallel._jit.passes.donation import refuse_shared
 from parallel._sharding.agreement import Disagreement, agree, naming_lost_ranks
-from parallel._sharding.channel import Channel
+from parallel._sharding.channel import Channel, arrive_together
 from parallel._sharding.context import map_with_context
-from parallel._sharding.launch import warn_of_idle_tasks, world_size
+from parallel._sharding.launch import ranks_by_default, warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.leaving import note_failure
 from parallel._sharding.mesh import abstract_mesh, as_mesh, check_shard_over

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -16,6 +17,7 @@ from parallel._sharding.mesh import Mesh
 from parallel._torch.groups import set_timeout, timeout_of
 
 _BEAT = 1.0  # the most seconds between two heartbeats
+_SECONDS_TO_ARRIVE = 10
 _GROUPS: dict[Any, Any] = {}
 
 
@@ -96,6 +98,26 @@ class Channel:
             outcome.set_result(culprit)
         except Exception as error:
             outcome.set_exception(error)
+
+
+def arrive_together(mesh: Mesh | None, call: str) -> bool:
+    """Whether all ranks are at this `call` within seconds, and so may communicate in it. All get the same answer.
+
+    Programs often let rank 0 go first, and hold the others at a barrier. A collective would hang there, so this goes
+    through the store. After one False, the ranks' counts of the call may differ, and it stays False.
+    """
+    if mesh is None or mesh._groups is None or dist.get_backend(mesh._groups.process_group) == "fake":
+        return True
+    with naming_lost_ranks(mesh):
+        store = dist.PrefixStore(f"funczoo/{call}", mesh._groups.process_group.get_group_store())
+        answer = f"answer/{store.add(f'calls/{mesh.rank}', 1)}"
+        deadline = time.monotonic() + _SECONDS_TO_ARRIVE * (not store.check(["apart"]))
+        everyone = store.add(f"{answer}/arrived", 1) == mesh.size
+        while not (everyone or store.check([answer])) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not (together := store.compare_set(answer, "", str(everyone)) == b"True"):  # the first to answer decides
+            store.set("apart", "")
+    return together
 
 
 def _group(members: Sequence[int], name: str, timeout: datetime.timedelta) -> Any:

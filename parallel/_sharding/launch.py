@@ -27,6 +27,18 @@ def may_run_alone() -> bool:
     return not dist.is_initialized() and "WORLD_SIZE" not in os.environ
 
 
+def ranks_by_default() -> int:
+    """Of a command that is given no mesh. Only a mesh says that srun's tasks belong together."""
+    if (size := world_size()) == 1 or not may_run_alone():
+        return size
+    warnings.warn(
+        f"srun has started {size} tasks, and each runs alone. To make them one run, give a mesh, such as "
+        f"--mesh data={size}. With --mesh data=1 they run alone without this warning.",
+        stacklevel=2,
+    )
+    return 1
+
+
 def warn_of_idle_tasks() -> None:
     if may_run_alone() and "SLURM_STEP_ID" not in os.environ and (tasks := _number("SLURM_NTASKS", 1)) > 1:
         warnings.warn(f"This job has {tasks} tasks, but this process runs alone. Start it with srun.", stacklevel=2)

@@ -1,10 +1,12 @@
 """Which rows of a tensor a rank writes to a file, and which it needs back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from parallel._sharding.mesh import Mesh
 from parallel._sharding.sharded import _rows_group, by_rows, gather, is_sharded_by_rows, placed_like
@@ -16,8 +18,19 @@ def mesh_of(tensors: list[Any]) -> Mesh | None:
     """The ranks over which these are sharded, with those that hold replicas."""
     for x in filter(is_dtensor, tensors):
         replicas = replicas_of(_rows_group(x))
-        return Mesh(replicas.everyone if replicas else x.device_mesh)
+        return Mesh(replicas.everyone if replicas else _named(x.device_mesh))
     return None
+
+
+@functools.cache
+def _with_names(mesh: DeviceMesh, *groups: Any) -> DeviceMesh:
+    names = tuple(f"axis{n}" for n in range(mesh.ndim))
+    return DeviceMesh.from_group(list(groups), mesh.device_type, mesh.mesh, mesh_dim_names=names)
+
+
+def _named(mesh: DeviceMesh) -> DeviceMesh:
+    """A `Mesh` needs names, which the DeviceMesh of the user's own DTensors may lack."""
+    return mesh if mesh.mesh_dim_names else _with_names(mesh, *mesh.get_all_groups())
 
 
 def share(x: Any, rank: int, size: int) -> tuple[range, Tensor]:

@@ -208,3 +208,20 @@ def test_a_rank_that_fails_does_not_wait_for_its_collectives(ending):
         job.until(lambda: "failing" in job.output)
         job.ranks[1].join(30)
         assert job.ranks[1].exitcode == 1, job.output
+
+
+SLOW_AT_EXIT = """
+import atexit, time
+from parallel import Mesh
+from parallel._sharding import leaving
+
+leaving._GRACE = 2
+atexit.register(lambda: time.sleep(3) or print("uploaded", flush=True))
+Mesh(a=2)
+raise ArithmeticError
+"""
+
+
+@pytest.mark.slow
+def test_a_failed_programs_own_exit_handlers_finish():
+    assert Programs.python(SLOW_AT_EXIT, world=2).finish(1).count("uploaded") == 2

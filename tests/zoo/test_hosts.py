@@ -1,5 +1,6 @@
 """`zoo train` on several hosts, each with its own folders and caches, must end as one undisturbed process does."""
 
+import faulthandler
 import os
 import re
 import shutil
@@ -11,11 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
 import parallel
 import zoo
 from parallel._internal import Channel, Disagreement
+from parallel._sharding import channel
 from tests.forked import NO_GPU, Job, Programs, free_port, metrics
 from tests.hosts import Hosts, srun_variables
 from tests.ranks import ROOT, run_ranks
@@ -30,6 +35,7 @@ from tests.zoo.test_resume_faults import (  # noqa: F401 (fixtures)
     undisturbed,
 )
 from zoo._cli import finish
+from zoo._cli.machine import MachineSettings
 from zoo._cli.model import ModelSettings, choose_model
 from zoo._data.tokenize import cache
 from zoo._training.checkpoint import saving
@@ -46,11 +52,21 @@ def test_a_schedulers_notice_saves(number, command, tmp_path):
 
 def handle_the_notice_oneself():
     signal.signal(signal.SIGUSR1, lambda *_: print("mine"))
+    faulthandler.register(signal.SIGUSR2, file=2)  # in C, where `signal.getsignal` does not look
     before_step(2, signal.raise_signal, signal.SIGUSR1)
+    before_step(2, signal.raise_signal, signal.SIGUSR2)
 
 
 def test_a_program_keeps_its_own_use_of_a_notice(command, tmp_path):
-    assert "mine" in Job(train, command(tmp_path, "--steps", 3), handle_the_notice_oneself).finish()
+    output = Job(train, command(tmp_path, "--steps", 3), handle_the_notice_oneself).finish()
+    assert "mine" in output and "most recent call first" in output
+
+
+def test_without_a_mesh_the_tasks_of_srun_stay_apart(monkeypatch):
+    for name, x in srun_variables([4])[2].items():
+        monkeypatch.setenv(name, x)
+    with pytest.warns(UserWarning, match="4 tasks, and each runs alone.*--mesh data=4"):
+        assert MachineSettings(device="cpu", timeout=1).connect().size == 1
 
 
 def load_copies(folder):
@@ -79,6 +95,28 @@ def test_copies_of_a_model_must_be_equal(tmp_path):
     zoo.save(model, params, tmp_path / "a/half")
     (tmp_path / "b/half").mkdir()
     run_ranks(load_copies, 3, tmp_path)
+
+
+def load_in_turns(folder):
+    mesh, (model, params) = parallel.Mesh(data=2), small_model()
+    expected = zoo.lora.load(model, params, folder / "adapter")[1]
+    unnamed = init_device_mesh("cpu", (2,))
+    own = {name: distribute_tensor(x, unnamed, [Shard(0)]) for name, x in params.items()}
+    assert_close(parallel.gather(zoo.lora.load(model, own, folder / "adapter")[1]), expected)
+    channel._SECONDS_TO_ARRIVE = 0.1
+    if mesh.rank:
+        dist.barrier()
+    with pytest.warns(UserWarning, match="are not compared"):
+        loaded = zoo.lora.load(*zoo.load(folder / "model", mesh=mesh, dtype=torch.float64), folder / "adapter")[1]
+    if not mesh.rank:
+        dist.barrier()
+    assert_close(parallel.gather(loaded), expected)
+
+
+def test_rank_zero_may_load_first_and_a_device_mesh_needs_no_names(tmp_path):
+    zoo.save(*small_model(), tmp_path / "model")
+    zoo.lora.save(*zoo.lora.add(*small_model()), tmp_path / "adapter")
+    run_ranks(load_in_turns, 2, tmp_path, timeout=60)
 
 
 def delay(owner, name, seconds):
@@ -155,7 +193,7 @@ def test_srun_forms_one_run_on_hosts_whose_names_mean_the_loopback(srun, undistu
 
 @pytest.mark.slow
 def test_a_cut_link_ends_both_hosts_and_the_run_goes_on_later(srun, undisturbed):
-    more = "--timeout", 15, "--no-shard-params", "--decay-steps", 12, "--warmup-steps", 1
+    more = "--mesh", "data=2", "--timeout", 15, "--no-shard-params", "--decay-steps", 12, "--warmup-steps", 1
     with srun([1, 1], *more, "--steps", 10**6, "--keep", 10**6) as job:
         job.until(lambda: 6 in saved(srun.out))
         srun.hosts.link(1, "down")
@@ -173,7 +211,7 @@ def test_a_cut_link_ends_both_hosts_and_the_run_goes_on_later(srun, undisturbed)
 
 @pytest.mark.slow
 def test_an_interface_that_reaches_no_other_host_is_named(srun):
-    output = srun([1, 1], "--timeout", 10, GLOO_SOCKET_IFNAME="lo").finish(1)
+    output = srun([1, 1], "--mesh", "data=2", "--timeout", 10, GLOO_SOCKET_IFNAME="lo").finish(1)
     assert len(re.findall("error: .*set GLOO_SOCKET_IFNAME", output)) == 2, output
 
 
@@ -194,7 +232,7 @@ def test_the_batch_script_outlasts_the_time_limit_and_pre_emption(command, tmp_p
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     (tmp_path / "train.py").symlink_to(ROOT / "train.py")
-    flags = command("", "--no-shard-params", "--save-every", 10**6)
+    flags = command("", "--mesh", "data=2", "--no-shard-params", "--save-every", 10**6)
     del flags[flags.index("--out") : flags.index("--out") + 2]
     env = NO_GPU | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "4711", "MASTER_PORT": str(free_port())}
 

@@ -16,8 +16,8 @@ from parallel._internal import (
     agree,
     check_compiler,
     check_shard_over,
+    ranks_by_default,
     warn_of_idle_tasks,
-    world_size,
 )
 from zoo._cli.flags import flag
 from zoo._errors import InputError, printable
@@ -29,7 +29,7 @@ _MOST_RANKS = 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     mesh: str | None = None
-    """How to split the work among the processes, such as data=2,seq=2. By default all are "data"."""
+    """How the processes share the work, such as data=2,seq=2. By default torchrun's are "data", and srun's apart."""
     layout: LayoutName | None = None
     """Which tokens each rank holds. By default contiguous where the ranks divide the heads, and else balanced."""
     strategy: Strategy = "auto"
@@ -49,7 +49,7 @@ class MachineSettings:
 
     def connect(self) -> parallel.Mesh:
         """The mesh, once all its ranks are known to have the same settings. Paths may differ between hosts."""
-        axes = self._axes() or {"data": world_size()}
+        axes = self._axes() or {"data": ranks_by_default()}
         self.check_shard_over(axes)
         try:
             warn_of_idle_tasks()

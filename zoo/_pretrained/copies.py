@@ -9,9 +9,22 @@ from collections.abc import Iterable
 import torch
 
 from layers._core import some
-from parallel._internal import Channel, Disagreement
+from parallel import Mesh
+from parallel._internal import Channel, Disagreement, arrive_together
+from zoo._errors import warn
 from zoo._pretrained.source import Source, find
 from zoo._pretrained.tensors import CPU, Weight
+
+
+def readers_of(name: str | os.PathLike[str], mesh: Mesh | None, call: str) -> Channel:
+    """The mesh's ranks, or this one alone if they take turns."""
+    if arrive_together(mesh, call):
+        return Channel(mesh)
+    warn(
+        f"The ranks do not call {call} at the same time, so their copies of {name} are not compared. For that, "
+        "call it on all of them at once, as after a barrier."
+    )
+    return Channel(None)
 
 
 def agreed_revision(name: str | os.PathLike[str], revision: str | None, needed: str, channel: Channel) -> str | None:

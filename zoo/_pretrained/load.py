@@ -17,7 +17,7 @@ from zoo._head_start import head_start
 from zoo._models.frozen import Dtypes, check_nf4, narrow_dtypes, stored_as
 from zoo._models.model import Model, place, sharding_mesh
 from zoo._pretrained.config_file import CONFIG, read_config
-from zoo._pretrained.copies import agreed_revision, check_same_weights
+from zoo._pretrained.copies import agreed_revision, check_same_weights, readers_of
 from zoo._pretrained.extend import extended
 from zoo._pretrained.family import Link
 from zoo._pretrained.matching import match
@@ -84,7 +84,7 @@ def load_as(
         raise InputError(f'The device {device!r} cannot be used ({reason}). Choose another, such as "cpu".') from None
 
     first_stop = first_stop if mesh is None else torch.device("cpu")
-    channel = channel or Channel(None if mesh is None else as_mesh(mesh))
+    channel = channel or readers_of(name, None if mesh is None else as_mesh(mesh), "zoo.load")
     revision = agreed_revision(name, revision, CONFIG, channel)
     with channel.patiently():
         source = find(name, revision, CONFIG)

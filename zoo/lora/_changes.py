@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layers._core import some, transforms_active
-from parallel._internal import Channel, is_dtensor, mesh_of, share
+from parallel._internal import Channel, arrive_together, is_dtensor, mesh_of, share
 from zoo._errors import warn
 from zoo._models.model import Model
 from zoo._pretrained.vocabulary import TABLES
@@ -20,7 +20,9 @@ _CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
 def remember_base(adapted: Model, params: Mapping[str, Tensor]) -> None:
     """Call it on a model that has just been made, on every rank."""
     known = {name: x for name, x in sorted(params.items()) if _has_values(x)}
-    channel = Channel(mesh_of(list(known.values())))
+    if not arrive_together(mesh := mesh_of(list(known.values())), "zoo.lora.add"):
+        known, mesh = {name: x for name, x in known.items() if not is_dtensor(x)}, None  # `save` warns of the others
+    channel = Channel(mesh)
     own = [_checksums(*share(x, channel.rank, channel.size), _ROUNDED) for x in known.values()]
     sums = dict(zip(known, torch.tensor(channel.exchange(own)).sum(0).tolist(), strict=True))
     if getattr(adapted._module, "_has_new_tokens", False):  # no checkpoint has these rows

@@ -21,7 +21,7 @@ from zoo._models.model import Model, narrowest_matrix
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.adapter_names import for_its_class, for_text_model
 from zoo._pretrained.config_file import GENERATION
-from zoo._pretrained.copies import agreed_revision, check_same_weights
+from zoo._pretrained.copies import agreed_revision, check_same_weights, readers_of
 from zoo._pretrained.mistaken import ADAPTER_CONFIG
 from zoo._pretrained.source import Source, find
 from zoo._pretrained.stops import as_ids, stops_of, with_stops
@@ -148,7 +148,8 @@ def load(
     torch.Size([2, 128])
     """
     check_params(model._module, params)
-    source, config, stored, metadata = open_adapter(name, revision, Channel(mesh_of(list(params.values()))))
+    channel = readers_of(name, mesh_of(list(params.values())), "zoo.lora.load")
+    source, config, stored, metadata = open_adapter(name, revision, channel)
     _check_metadata(metadata, model, source.name)
     stored, config = for_text_model(model.config, stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters

@@ -30,7 +30,7 @@ def locked(out: Path, channel: Channel) -> Iterator[None]:
             stack.enter_context(filelock.FileLock(out.resolve() / LOCK, timeout=0, is_singleton=True))
         except filelock.Timeout:
             alone = channel.size == 1 and world_size() > 1
-            hint = " If it is another rank of this run, pass mesh= to zoo.train." * alone
+            hint = " If it is another rank of this run, pass mesh= to zoo.train, or --mesh under srun." * alone
             raise InputError(
                 f"{out} is in use by another run. Stop that one, or choose another folder.{hint}"
             ) from None

@@ -1,5 +1,6 @@
 """SIGTERM, a scheduler's notice and Ctrl-C as a request to stop, which the loop grants between two steps."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -10,6 +11,8 @@ from typing import Any, NoReturn, Self
 # What a scheduler sends before a job's time is up. Windows has neither.
 _NOTICES = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
 STOPPING = signal.SIGINT, signal.SIGTERM, *_NOTICES
+# None for the default action. Unlike `signal.getsignal`, it sees a handler in C, such as that of `faulthandler`.
+_handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
 class Interrupted(KeyboardInterrupt):
@@ -44,7 +47,7 @@ class Signals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             # A program that handles a notice itself may mean something else by it.
-            ours = [n for n in STOPPING if n not in _NOTICES or signal.getsignal(n) == signal.SIG_DFL]
+            ours = [n for n in STOPPING if n not in _NOTICES or _handler_of(n) is None]
             self._before = {number: signal.signal(number, self._note) for number in ours}
         return self
 
