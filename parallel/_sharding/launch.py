@@ -77,7 +77,8 @@ def local_device(kind: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    unnamed = count and (torch.cuda.current_device() or _number("SLURM_LOCALID", 0) % count)
+    task = 0 if may_run_alone() else _number("SLURM_LOCALID", 0)  # a lone program may have tensors on the first GPU
+    unnamed = count and (torch.cuda.current_device() or task % count)
     index = 0 if count == 1 else _number("LOCAL_RANK", unnamed)  # a scheduler may show each task only its own GPU
     if index >= count:
         raise ValueError(

@@ -97,6 +97,14 @@ def test_a_port_in_use_is_named(env):
             Mesh(a=2, device="cpu", timeout=2)
 
 
+@pytest.mark.parametrize(("given", "gpu"), [({}, 0), ({"WORLD_SIZE": "1"}, 3)])
+def test_a_lone_task_of_srun_keeps_its_gpu(given, gpu, env):
+    env.update(given, SLURM_STEP_NUM_TASKS="4", SLURM_LOCALID="3")
+    cuda = {"is_available": lambda: True, "device_count": lambda: 4, "current_device": lambda: 0, "set_device": id}
+    with mock.patch.multiple(torch.cuda, **cuda):
+        assert Mesh(data=1).device == torch.device("cuda", gpu)
+
+
 def gpu_taken(visible, host, current=0, **given):
     """By `connect`, on a stand-in for CUDA whose GPUs have these names, up to where NCCL would start."""
     chosen = [current]
