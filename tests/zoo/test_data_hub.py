@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.zoo.stand_in_hub import QuietHandler
+
 CARD = """---
 configs:
 - config_name: en
@@ -27,7 +29,7 @@ TEXTS = {"en/train-0.jsonl": ["one", "two"], "en/train-1.jsonl": ["three"], "en/
 COMMITS = {OLD: TEXTS | {"fr/train.jsonl": ["un"]}, NEW: TEXTS | {"fr/train.jsonl": ["deux"]}}
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     main, down, requests = OLD, False, 0
     refusals = ()  # the numbers of the requests that are refused as too many
 
@@ -66,16 +68,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.answer(content, 206 if wanted else 200, headers)
 
     do_HEAD = do_POST = do_GET
-
-    def answer(self, content, status=200, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": str(len(content)), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content * (self.command != "HEAD"))
-
-    def log_message(self, *args):
-        pass
 
 
 def check():

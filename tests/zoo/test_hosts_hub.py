@@ -20,6 +20,7 @@ import zoo
 from parallel._internal import Channel
 from tests.forked import Job
 from tests.ranks import run_ranks
+from tests.zoo.stand_in_hub import QuietHandler
 from zoo._cli.model import ModelSettings, choose_model
 from zoo._data.read.hub import find_commit, hub_name, same_commits
 from zoo._errors import InputError
@@ -29,7 +30,7 @@ MODEL = zoo.Model(zoo.preset("tiny", dim=8, layers=1, heads=2, kv_heads=1, head_
 WEIGHTS = {OLD: functools.partial(MODEL.init, 0), NEW: functools.partial(MODEL.init, 1)}
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     """Of one process. It refuses a request to its API for each set of headers in `refusals`."""
 
     main, refusals, folder = OLD, [], None
@@ -45,16 +46,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.answer(content, 200, {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
-
-    def answer(self, content, status=200, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": str(len(content)), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content * (self.command != "HEAD"))
-
-    def log_message(self, *args):
-        pass
 
 
 def serve(folder):

@@ -97,7 +97,7 @@ def _plan(settings: training.Settings) -> None:
         if limit is None or (table["none"].fit(settings) and not frozen):
             return
         mixes = Mixes(settings, chosen, batch, mesh, table)
-        mix, estimate = fastest(mixes.estimate, limit * GIB, mixes.room_on_host, rerun=True)
+        mix, estimate = fastest(mixes.estimate, limit * GIB, mixes.room_on_host)
         if mixes.needs(mix).fit(settings):
             copies = frozen * (estimate.device + frozen <= limit * GIB)
             words = in_words(mix, estimate) + KEPT_WHOLE * bool(copies)

@@ -115,6 +115,11 @@ def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any)
     return node
 
 
+def made_again(graph: fx.Graph, node: Node, first: Node) -> Node:
+    """A copy of the chain of views and items that leads from `first` to `node`, at the graph's insertion point."""
+    return graph.node_copy(node, lambda x: x if node is first else made_again(graph, x, first))
+
+
 def dense_copy(graph: fx.Graph, node: Node) -> Node:
     return append(graph, aten.clone.default, node, memory_format=torch.contiguous_format)
 

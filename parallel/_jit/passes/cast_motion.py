@@ -111,12 +111,8 @@ def _sink_scaling(graph: fx.Graph) -> None:
             for reader in dict.fromkeys(readers):
                 with graph.inserting_before(reader):
                     for view in [x for x in reader.all_input_nodes if graphs.base(x) is node]:
-                        reader.replace_input_with(view, _made_again(graph, view, node))
+                        reader.replace_input_with(view, graphs.made_again(graph, view, node))
     graphs.eliminate_dead_code(graph)
-
-
-def _made_again(graph: fx.Graph, view: Node, base: Node) -> Node:
-    return graph.node_copy(view, lambda x: x if view is base else _made_again(graph, x, base))
 
 
 def _position(item: Node) -> int:

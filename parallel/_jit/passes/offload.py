@@ -88,7 +88,7 @@ def _drop_inputs(graph: fx.Graph, budget: float) -> None:
         left = set(kept) - _within(budget, kept, tick)
         if any(tick[m.early] < tick[move.ahead] and tick[move.early] < tick[m.ahead] for m in left):
             with graph.inserting_before(move.late):
-                move.late.replace_input_with(move.x, _made_again(graph, move.x, maker))
+                move.late.replace_input_with(move.x, graphs.made_again(graph, move.x, maker))
             kept.remove(move)
             dropped.add(graphs.base(move.x))
 
@@ -98,10 +98,6 @@ def _repeatable_maker(x: Node) -> Node | None:
     item = graphs.base(x)
     called = graphs.source(item).meta.get("region") if graphs.is_item(item) else None
     return graphs.source(item) if isinstance(called, Region) and not called.draws else None
-
-
-def _made_again(graph: fx.Graph, x: Node, maker: Node) -> Node:
-    return graph.node_copy(x, lambda read: read if x is maker else _made_again(graph, read, maker))
 
 
 def _within(budget: float, moves: list[_Move], tick: dict[Node, int]) -> set[_Move]:

@@ -136,11 +136,11 @@ class Fitted:
                 return settle(Mix("none"), "none")
         host = max(on_host.host_limit - on_host.host_held, 0)
         before = dict(known)
-        mix, needs = fastest(estimate, room.limit, host, margin, rerun=True)
+        mix, needs = fastest(estimate, room.limit, host, margin)
         probe = mix if mix in before else next(iter(before), None)
         if on_any_rank(probe is not None and measure(probe) != before[probe]):  # the step has changed since
             known.clear()
-            mix, needs = fastest(estimate, room.limit, host, margin, rerun=True)
+            mix, needs = fastest(estimate, room.limit, host, margin)
         if known != before:
             remember(path, known)
         self._check(needs, room, on_host)

@@ -24,13 +24,10 @@ class Estimate(NamedTuple):
     blocks: int
 
 
-def fastest(
-    estimate: Callable[[Mix], Estimate], limit: float, host: int, margin: float = 0, rerun: bool = False
-) -> tuple[Mix, Estimate]:
+def fastest(estimate: Callable[[Mix], Estimate], limit: float, host: int, margin: float = 0) -> tuple[Mix, Estimate]:
     """The fastest mix within `limit` bytes of the device and `host` bytes of the host; or else the leanest.
 
     A mix can fill the device to the brim, as one policy seldom does. So it must stay `margin` bytes further below.
-    `rerun` says that `estimate` knows mixes of that kind.
     """
     estimate = functools.cache(estimate)
     ends = list(dict.fromkeys([Mix("none"), Mix("keep_attention"), Mix("keep_attention", host), Mix("full", host)]))
@@ -38,7 +35,7 @@ def fastest(
         if estimate(end).device <= limit:
             mix = _between(estimate, ends[i - 1], end, limit - margin) if i else end
             return mix, estimate(mix)
-    if rerun and 0 < host < ENDLESS:
+    if 0 < host < ENDLESS:
         ends.append(Mix("full", host, rerun=True))
     return (leanest := min(ends, key=lambda end: estimate(end).device)), estimate(leanest)
 
