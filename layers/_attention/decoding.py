@@ -1,6 +1,7 @@
 """Attention of one new token to the keys before it, which are kept in a ring of slots.
 
-It is plain tensor code: with one query there is no square to avoid, and a compiler can split the keys among cores.
+On a CPU it is plain tensor code, since with one query there is no square to avoid. A GPU has a kernel that reads only
+the slots in use.
 """
 
 import math
@@ -13,6 +14,7 @@ from torch import Tensor
 from layers._attention.api import Options, check_inputs, with_options
 from layers._attention.stacking import stacked, unstacked
 from layers._core.dtypes import at_least_float32
+from layers._core.kernels import register_kernel
 from layers._core.softcap import capped
 from layers._masks.mask import Node
 from layers._masks.predicate import evaluate
@@ -50,37 +52,76 @@ def attend_next(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor
     inside = len(ring) == 1 and ring.shape[-1] == k.shape[-1]  # the values are the first elements of the keys
     if not inside:  # a latent may be wider than the kernels' heads, and no kernel ever sees it
         check_inputs(q, k, v)
-    slots, at = ring.shape[3], positions[:, None]
-    earlier = at - 1 - (at - 1 - torch.arange(slots, device=q.device)) % slots  # negative in an unused slot
-    key_positions = torch.cat([earlier, at], 1)
-    seen = _seen(node, positions, key_positions, q.shape[2])
+    attend = torch.ops.funczoo.attend_ring if takes_kernel(q) else _attend_ring
+    seen = _seen(node, positions, ring.shape[3], q.shape[2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-        wide = at_least_float32(q.dtype)
         keys, values = (ring[0], ring[0, ..., : v.shape[-1]]) if inside else unstacked(ring, (k, v))
-        grouped = q[:, 0].unflatten(1, (k.shape[2], -1)).to(wide) * scale  # [B, KV, G, D]
-        own = (grouped * k[:, 0, :, None]).sum(-1, keepdim=True)
-        scores = capped(torch.cat([grouped @ keys.to(wide).mT, own], -1).flatten(1, 2), softcap)
-        if slopes is not None:
-            scores = scores - slopes[..., None] * (at - key_positions)[:, None]
-        scores = torch.where(seen, scores, -math.inf)
-        lse = scores.logsumexp(-1, keepdim=True)
-        p = (scores - torch.where(lse == -math.inf, 0, lse)).exp().unflatten(1, (k.shape[2], -1))
-        out = p[..., :-1].to(q.dtype) @ values + p[..., -1:] * v[:, 0, :, None]
-        return out.flatten(1, 2)[:, None].to(q.dtype), lse
+        return attend(q, k, v, keys, values, positions, *seen, slopes, scale, softcap)
 
     return with_options(core, q, k, v, options)
 
 
-def _seen(node: Node, positions: Tensor, key_positions: Tensor, heads: int) -> Tensor:
-    """Booleans [B, 1 or H, S]. A grid's rows share their positions, so this asks for all and takes each row's own."""
-    rows, keys = torch.arange(len(positions), device=positions.device), key_positions[:, None]
-    limit = 1 << 30 if is_intervals(node) else keys.shape[2] - 1
+def takes_kernel(q: Tensor) -> bool:
+    return q.is_cuda
+
+
+def _key_positions(positions: Tensor, slots: int) -> Tensor:
+    """[B, S + 1]: of each slot, negative if it is unused, and last the query's own."""
+    at = positions[:, None]
+    return torch.cat([at - 1 - (at - 1 - torch.arange(slots, device=at.device)) % slots, at], 1)
+
+
+def _seen(node: Node, positions: Tensor, slots: int, heads: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """K intervals of positions, as lo and hi [B, K], and booleans [B, 1 or H, S + 1] if a predicate cuts them.
+
+    A grid's rows share their positions, so this asks for all and takes each row's own.
+    """
+    rows, limit = torch.arange(len(positions), device=positions.device), 1 << 30 if is_intervals(node) else slots
     grid = Grid((len(rows),), limit, limit, rows, positions, heads=heads)
-    lo, hi = (x[rows, :, rows][..., None] for x in intervals(node, grid))
-    seen = ((keys >= lo) & (keys < hi)).any(1, keepdim=True)
+    lo, hi = (x[rows, :, rows] for x in intervals(node, grid))
     program, tables = predicate(node, grid)
-    if program:
-        h = torch.arange(heads, device=rows.device)[:, None]
-        seen = seen & evaluate(program, tables, rows[:, None, None], h, positions[:, None, None], keys.clamp(min=0))
-    return seen
+    if not program:
+        return lo, hi, None
+    h, keys = torch.arange(heads, device=rows.device)[:, None], _key_positions(positions, slots)[:, None]
+    allowed = evaluate(program, tables, rows[:, None, None], h, positions[:, None, None], keys.clamp(min=0))
+    return lo, hi, allowed & (keys >= 0)
+
+
+def _attend_ring(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor, hi: Tensor,
+    allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output [B, 1, H, D] and the log-sum-exp [B, H, 1], for keys and values [B, KV, S, D] and slopes [B, H]."""
+    wide, places = at_least_float32(q.dtype), _key_positions(positions, keys.shape[2])[:, None]
+    seen = ((places >= lo[..., None]) & (places < hi[..., None])).any(1, keepdim=True)
+    grouped = q[:, 0].unflatten(1, (k.shape[2], -1)).to(wide) * scale  # [B, KV, G, D]
+    own = (grouped * k[:, 0, :, None]).sum(-1, keepdim=True)
+    scores = capped(torch.cat([grouped @ keys.to(wide).mT, own], -1).flatten(1, 2), softcap)
+    if slopes is not None:
+        scores = scores - slopes[..., None] * (positions[:, None, None] - places)
+    scores = torch.where(seen if allowed is None else seen & allowed, scores, -math.inf)
+    lse = scores.logsumexp(-1, keepdim=True)
+    p = (scores - torch.where(lse == -math.inf, 0, lse)).exp().unflatten(1, (k.shape[2], -1))
+    out = p[..., :-1].to(q.dtype) @ values + p[..., -1:] * v[:, 0, :, None]
+    return out.flatten(1, 2)[:, None].to(q.dtype), lse
+
+
+def _launch(*args: Any) -> tuple[Tensor, Tensor]:
+    from layers._attention.triton_kernels import decode
+
+    return decode.attend(*args)
+
+
+def _shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(len(q), q.shape[2], 1, dtype=torch.float32)
+
+
+torch.library.define(
+    "funczoo::attend_ring",
+    "(Tensor q, Tensor k, Tensor v, Tensor keys, Tensor values, Tensor positions, Tensor lo, Tensor hi, "
+    "Tensor? allowed, Tensor? slopes, float scale, float? softcap) -> (Tensor, Tensor)",
+)
+torch.library.impl("funczoo::attend_ring", "default", _launch)
+torch.library.register_fake("funczoo::attend_ring", _shapes)
+register_kernel(torch.ops.funczoo.attend_ring.default)

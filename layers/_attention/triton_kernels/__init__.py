@@ -9,6 +9,7 @@
     tile_table  the same when there is a predicate
     codegen     a predicate as Triton source, which calls `arithmetic`
     tuning      tile sizes
+    decode      one query against a cache
 
 No kernel adds with atomics, so results are the same from run to run. Names of pointers are capitalised.
 """
