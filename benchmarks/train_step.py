@@ -81,6 +81,7 @@ class Case(NamedTuple):
     peers_recompute: bool = False
     accumulate: int = 1
     peers_keep: int = 0  # how many of the last blocks a peer that recomputes has room to keep
+    host_limit: float | None = None  # GiB
 
     def __str__(self):
         return f"{self.model}: {self.rows} × {self.length:,}" + ", packed" * self.packed
@@ -104,10 +105,10 @@ CASES = {
         ),
         "experts": Case("Qwen3-30B-A3B, 3 layers", 4, 4096, False, (*TUNED, "sdpa+tuned"), 72),
         "8b-all": Case("Llama-8B", 8, 4096, False, ("lean",), 75, accumulate=4),
-        "8b-all-long": Case("Llama-8B", 1, 262144, True, ("lean+host",), 72),
+        "8b-all-long": Case("Llama-8B", 1, 262144, True, ("lean+host",), 72, host_limit=95),
         "8b-lora": Case("Llama-8B", 1, 4096, False, ("lora", "peft"), 72),
-        "8b-lora-dense": Case("Llama-8B", 1, 32768, False, ("lora", "peft"), 72, True),
-        "8b-lora-longest": Case("Llama-8B", 1, 524288, True, ("lora",), 72),
+        "8b-lora-dense": Case("Llama-8B", 1, 32768, False, ("lora", "peft"), 72, True, peers_keep=10),
+        "8b-lora-longest": Case("Llama-8B", 1, 524288, True, ("lora",), 72, host_limit=95),
         "million": Case("Llama-3.2-1B", 1, 1048576, True, ("lean",), 72),
         "8b-nf4": Case("Llama-8B", 1, 32768, False, ("lora+nf4",), 21),
     },
@@ -160,14 +161,15 @@ def lora(config, device, frozen_dtype="bfloat16"):
 
 def stepping(model, optimizer, state, precision=None):
     @functools.cache
-    def step(limit, accumulate):
-        options = {"precision": precision, "memory_limit": limit, "accumulate": accumulate}
-        return zoo.train_step(model, optimizer, remat="auto", donate=True, **options)
+    def step(case):
+        limits = {"memory_limit": case.memory_limit, "host_memory_limit": case.host_limit}
+        options = {"precision": precision, "accumulate": case.accumulate}
+        return zoo.train_step(model, optimizer, remat="auto", donate=True, **limits, **options)
 
     def run(batch, case):
         nonlocal state
-        state, metrics = step(case.memory_limit, case.accumulate)(state, batch)
-        run.remat = step(case.memory_limit, case.accumulate)._step.latest
+        state, metrics = step(case)(state, batch)
+        run.remat = step(case)._step.latest
         return metrics["loss"]
 
     return run
