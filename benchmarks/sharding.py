@@ -380,6 +380,7 @@ def held_cases(flags):
 
 
 def held(flags):
+    FakeLink(0, 2, flags.device)  # the products are launched otherwise among ranks
     total = torch.cuda.get_device_properties().multi_processor_count
     print(
         f"{hardware(flags)}; {flags.hold} of {total} multiprocessors held, which leaves {1 - flags.hold / total:.1%}\n"

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from layers._gated.product import HEIGHT, WIDTH, product
 from layers._kernels.gluon import REGISTERS, described, wait
-from layers._kernels.products import COLUMNS, DEPTH, ROWS, dense, programs_on
+from layers._kernels.products import COLUMNS, DEPTH, ROWS, dense, programs_for
 from layers._kernels.triton import launching_on
 
 _DEEP = 4096  # the inner size from which a tile takes so long that two warps keep up with the backward pass
@@ -80,7 +80,7 @@ def _back_through_gate(part, ready, tensors, m, n, M, N: gl.constexpr):
 def _launch(a: Tensor, b: Tensor, forward: bool, tensors: tuple[Tensor, ...]) -> None:
     left, right = [ROWS.value, DEPTH.value], [COLUMNS.value, DEPTH.value][:: 1 if forward else -1]
     wanted, sizes = tuple(dense(x) if len(x) else None for x in tensors), (len(a), b.shape[not forward], a.shape[1])
-    start, finish = product[(programs_on(a.device),)], _gate if forward else _back_through_gate
+    start, finish = product[(programs_for(*sizes[:2], a.device),)], _gate if forward else _back_through_gate
     with launching_on(a.device):
         operands = described(dense(a), left), described(dense(b), right)
         start(*operands, finish, wanted, *sizes, forward or a.shape[1] >= _DEEP, num_warps=4, maxnreg=REGISTERS.value)

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from layers._head.targets import NO_TARGET
-from layers._kernels.products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, programs_on
+from layers._kernels.products import COLUMNS, DEPTH, ROWS, corner, count_tiles, dense, programs_for
 from layers._kernels.triton import ceil_div, launching_on
 
 _LARGEST = 40  # of logit - shift. The rest of the range is for the sum, and for dividing by it.
@@ -85,7 +85,7 @@ def losses_and_gradients_(
         matrices = [TensorDescriptor.from_tensor(x, [rows.value, columns.value]) for x, rows, columns in tiles]
 
         def store_odds(wanted: Tensor) -> None:
-            start = _odds[(programs_on(hidden.device),)]
+            start = _odds[(programs_for(count, vocab, hidden.device),)]
             start(*matrices, shifts, sums, tops, wanted, count, width, vocab, num_warps=8, num_stages=3)
 
         shifts = torch.where(counted, chosen, math.inf)

@@ -1,17 +1,19 @@
 """The tiles of our bfloat16 matrix products for Hopper, which do more to a tile before they store it.
 
-One program stays on each multiprocessor, and loads its next tile's operands while it finishes this one.
+A program stays on its multiprocessor, and loads its next tile's operands while it finishes this one.
 """
 
 import torch
+import torch.distributed as dist
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from layers._kernels.triton import INTERPRETED
+from layers._kernels.triton import INTERPRETED, ceil_div
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 256, 64))  # of one step of a product
 _BAND = tl.constexpr(1 << 23)  # values of the first operand, whose rows stay in the cache while the columns pass
+_WAVES = 16
 
 
 @triton.jit
@@ -35,3 +37,13 @@ def dense(x: Tensor) -> Tensor:
 
 def programs_on(device: torch.device) -> int:
     return 3 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def programs_for(rows: int, columns: int, device: torch.device) -> int:
+    """For a product with a result of this size.
+
+    Among ranks, NCCL holds some multiprocessors. With one program for each, those left over would then double the time.
+    Many short programs go wherever there is room.
+    """
+    shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return min(programs_on(device) * _WAVES**shared, ceil_div(rows, ROWS.value) * ceil_div(columns, COLUMNS.value))

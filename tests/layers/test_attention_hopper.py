@@ -42,6 +42,7 @@ import types, torch, triton
 from layers._attention.hopper import launch
 from layers._attention.scores import Scores
 from layers._gated import kernels
+from layers._kernels import products
 
 target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
 triton.runtime.driver.set_active(types.SimpleNamespace(
@@ -49,7 +50,7 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
 ))
 run = triton.JITFunction.run
 triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
-kernels.programs_on = launch.programs_on = lambda device: 132
+products.programs_on = launch.programs_on = lambda device: 132
 bounds, w = torch.empty(1, 256, dtype=torch.int32), torch.empty(256, 256, dtype=torch.bfloat16)
 q, v = (w.new_empty(1, 256, 2, size) for size in {sizes})
 scores = Scores(bounds, bounds, 0.125, {softcap})

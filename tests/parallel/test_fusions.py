@@ -4,6 +4,7 @@ Without a GPU only the rewriting of the graph is tested, in float32, with the ke
 """
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,6 +94,17 @@ def test_more_tiles_than_programs_and_a_frozen_weight(dim, launched):
 
     check(f, layers.init(mlp), *torch.randn(2, rows, dim))
     assert launched() == (1, 1, 2)
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+def test_the_many_short_programs_that_run_among_ranks(launched, monkeypatch):
+    from layers._kernels import products
+
+    ranks = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2)
+    monkeypatch.setattr(products, "dist", ranks)
+    monkeypatch.setattr(products, "_WAVES", 2)  # so that they still have more than one tile
+    assert products.programs_for(40_000, 256, torch.device("cuda")) == 2 * products.programs_on(torch.device("cuda"))
+    test_more_tiles_than_programs_and_a_frozen_weight(16, launched)
 
 
 def test_a_gate_that_is_read_elsewhere_or_feeds_a_weight(launched):
