@@ -5,6 +5,7 @@ from parallel._jit.api import Jitted
 from parallel._jit.backend.check import Miscompiled, refuse_idle_check
 from parallel._jit.backend.executable import NoCompiler, check_compiler
 from parallel._jit.backend.repeated import add_offloading, peak_with_repeats, pinned_with_repeats, traffic_with_repeats
+from parallel._jit.backend.replay import captured, kernel_settings
 from parallel._jit.backend.traffic import Traffic
 from parallel._jit.loops.summation import summed
 from parallel._jit.passes.donation import refuse_shared
@@ -14,6 +15,7 @@ from parallel._sharding.context import map_with_context
 from parallel._sharding.launch import ranks_by_default, warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.leaving import note_failure
+from parallel._sharding.map_real import as_own_rank
 from parallel._sharding.mesh import abstract_mesh, as_mesh, check_shard_over
 from parallel._sharding.rows import as_rows_of, first_row, local_rows
 from parallel._sharding.sharded import beside, placed_like

@@ -8,6 +8,7 @@ from zoo import lora, optim
 from zoo._activations import activations, patch
 from zoo._data.pack.batches import batches
 from zoo._data.tokenize.tokenizer import Tokenizer
+from zoo._generation.cache import Cache
 from zoo._generation.generate import generate
 from zoo._models.batch import Batch
 from zoo._models.config import Config
@@ -28,6 +29,7 @@ _register_package(__name__)
 
 __all__ = [
     "Batch",
+    "Cache",
     "Config",
     "Model",
     "Tokenizer",

@@ -4,10 +4,10 @@ It is plain tensor code: with one query there is no square to avoid, and a compi
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from layers._attention.api import Options, check_inputs, with_options
@@ -32,12 +32,14 @@ def ring_of(k: Tensor, v: Tensor | None, slots: float) -> Tensor:
     """
     length = k.shape[1]
     kept = int(min(length, slots))
-    return stacked([x[:, -kept:] for x in (k, v) if x is not None]).transpose(2, 3).roll(length % kept, 3).contiguous()
+    ring = stacked([x[:, -kept:] for x in (k, v) if x is not None]).transpose(2, 3)
+    return (ring.roll(length % kept, 3) if length % kept else ring).contiguous()
 
 
-def with_slots(ring: Tensor, slots: int) -> Tensor:
-    """A larger ring. The old one must not have wrapped round."""
-    return F.pad(ring, (0, 0, 0, slots - ring.shape[3])) if slots > ring.shape[3] else ring
+def keys_and_values(ring: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    """Views of a ring, which holds keys and values as wide as k and v, `stacked`."""
+    inside = len(ring) == 1 and ring.shape[-1] == k.shape[-1]
+    return (ring[0], ring[0, ..., : v.shape[-1]]) if inside else unstacked(ring, (k, v))
 
 
 def store_(ring: Tensor, new: Tensor, positions: Tensor) -> None:

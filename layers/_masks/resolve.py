@@ -20,7 +20,7 @@ class Grid(NamedTuple):
     queries: int
     keys: int
     rows: Tensor  # [B], into the flattened batch
-    positions: Tensor  # [T], of the queries, counted as keys are: the last query is at keys - 1
+    positions: Tensor  # [T] or [B, T], of the queries, counted as keys are: the last query is at keys - 1
     first_head: Tensor | None = None  # [], where the kernel is given only some of the heads
     heads: int | None = None  # of the whole problem, where known
 
@@ -47,11 +47,11 @@ class Grid(NamedTuple):
 
 def intervals(node: Node, grid: Grid) -> Interval:
     """lo and hi [B, K, T]: K disjoint ranges of key positions for each query, outside which it sees nothing."""
-    shape, sides = (grid.rows.shape[0], grid.positions.shape[0]), zip(*_ranges(node, grid), strict=True)
+    shape, sides = (grid.rows.shape[0], grid.positions.shape[-1]), zip(*_ranges(node, grid), strict=True)
     # Not `stack`: on a GPU, Inductor 2.11 lowers that to a join along T, then fails to simplify a clamped position.
     lo, hi = (torch.cat([x.expand(shape)[:, None] for x in side], 1) for side in sides)
     # Sharding pads the sequence with positions past its end.
-    return lo.clamp(0, grid.keys), torch.where(grid.positions < grid.keys, hi.clamp(0, grid.keys), 0)
+    return lo.clamp(0, grid.keys), torch.where(grid.positions[..., None, :] < grid.keys, hi.clamp(0, grid.keys), 0)
 
 
 def _ranges(node: Node, grid: Grid) -> list[Interval]:

@@ -72,12 +72,13 @@ class Context:
         return attention(q, k, v, self.mask if mask is None else self.mask & mask, **scores)
 
     def _attend_latent(
-        self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor]
+        self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor], expand: Any
     ) -> Tensor:
         """Attention whose keys and values are all linear in a `latent` [..., T, 1, width], which is all a cache needs.
 
         The two functions give one result. `expanded(attend)` makes the keys and values. `absorbed(attend)` passes the
         latent itself as the keys, and its first elements as the values, which only pays for a single query.
+        `expand(latent)` gives the keys and values of other tokens.
         """
         return expanded(self.attend)
 

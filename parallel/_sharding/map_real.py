@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ def _real_axes(mesh: Mesh, device: torch.device) -> tuple[dict[str, Axis], Axis]
         return Axis(size, torch.full((), group.rank, device=device), group.name, group.rank)
 
     return {n: axis(size, mesh._groups.along[n]) for n, size in mesh._axes}, axis(mesh.size, mesh._groups.everyone)
+
+
+def as_own_rank(mesh: Mesh) -> AbstractContextManager[None]:
+    """Within it, collectives act on this process's own tensors, which need never have been parts of whole ones."""
+    return in_scope(_real_axes(mesh, mesh.device)[0])
 
 
 def run_real(body: Any, f: Any, mesh: Mesh, leaves: list[Any], specs: list[P], check: bool) -> tuple[list[Any], Any]:

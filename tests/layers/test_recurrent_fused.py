@@ -32,7 +32,7 @@ from tests.layers.test_recurrent import (
 )
 from tests.parallel.test_recurrent_sharded import Hybrid, check_hybrid
 from tests.reference import segments
-from zoo._generation.cache import CachedContext, with_cache
+from zoo._generation.context import CachedContext, with_cache
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

@@ -5,6 +5,8 @@ from torch import nn
 
 import parallel
 import zoo
+from zoo._generation.sampling import Sampling
+from zoo._generation.session import Session
 
 
 def small_model(**changes):
@@ -26,6 +28,27 @@ def raw_gradient(model, params, batch, mesh=None, shard=False, freeze=(), **opti
     state = zoo.TrainState.create(params, optimizer, mesh=mesh if shard else None, freeze=freeze)
     state, metrics = zoo.train_step(model, optimizer, mesh, **{"compile": "trace"} | options)(state, batch)
     return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
+
+
+def watch_logits(monkeypatch):
+    """A list that gets the logits [rows, vocab] of each step of generation."""
+    seen, choose = [], Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda self, x, *rest: seen.append(x.clone()) or choose(self, x, *rest))
+    return seen
+
+
+def decoded(model, params, tokens, prompt, compile=False):
+    """The logits after each of tokens [B, T] from the prompt's last on, and the session."""
+    session = Session(model, params, compile)
+    session.allocate(len(tokens), 128)
+    session.begin(Sampling(), False, 0)
+    session.read(dict(enumerate(tokens[:, :prompt].tolist())))
+    logits = [session.logits.clone()]
+    for column in tokens.T[prompt:]:
+        session.tokens.copy_(column)
+        session.advance()
+        logits.append(session.logits.clone())
+    return torch.stack(logits, 1), session
 
 
 class Mixer(nn.Module):

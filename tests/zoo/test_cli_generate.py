@@ -13,6 +13,7 @@ import zoo
 from tests.zoo.chats import INSTRUCT, TOOLS, system, user, with_template
 from zoo._cli import generate
 from zoo._cli.main import run
+from zoo._generation.stream import Token
 
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
@@ -51,7 +52,7 @@ def script(monkeypatch):
 
         def stream(model, params, rows, *_):
             prompts.append(TOKENIZER.decode(rows[0]))
-            return (torch.tensor([token]) for token in next(left))
+            return (Token(0, token, 0.0, False) for token in next(left))
 
         monkeypatch.setattr(generate, "stream", stream)
         return prompts

@@ -20,11 +20,11 @@ import zoo
 from layers import Rope
 from parallel._jit.ir import calls
 from tests.zoo import family_cases_experts
-from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.small import packed_batch, raw_gradient, small_model, watch_logits
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
-from zoo._generation.cache import CachedContext, with_cache
-from zoo._generation.sampling import Sampling
+from zoo._generation import session
+from zoo._generation.context import CachedContext, with_cache
 from zoo._models.losses import balancing_loss
 from zoo._pretrained.config_file import _parse
 from zoo._pretrained.families import FAMILIES
@@ -343,16 +343,26 @@ def test_cached_decoding_equals_that_of_transformers(case):
 
 @battery
 def test_cached_logits_equal_the_full_forward(case, monkeypatch):
-    """Where angles depend on the length, cached keys keep their old ones, here and in transformers."""
-    seen, choose = [], Sampling.choose
-    monkeypatch.setattr(Sampling, "choose", lambda self, x, *rest: seen.append(x) or choose(self, x, *rest))
+    """The prompt takes two chunks. With dynamic scaling, cached keys keep their angles, here and in transformers."""
+    seen, scaling = watch_logits(monkeypatch), getattr(case.model.config.rope, "scaling", None)
+    monkeypatch.setattr(session, "_CHUNK", 3)
     tokens = zoo.generate(case.model, case.params, TOKENS[:, :5], 7, compile=False)[:, :-1]
     expected = case.model(case.params, tokens)[:, 4:]
-    if getattr(case.model.config.rope, "scaling", None) in ("dynamic", "longrope"):
+    if scaling == "longrope":
+        expected = torch.stack([case.model(case.params, tokens[:, :n])[:, -1] for n in range(5, 12)], 1)
+    if scaling == "dynamic":
         oracle, cache = read(case.folder), transformers.DynamicCache()
         parts = tokens.split([5] + [1] * 6, 1)
         expected = torch.stack([oracle(part, cache=cache).logits[:, -1] for part in parts], 1)
     assert_close(torch.stack(seen, 1), expected, rtol=0, atol=1e-4)
+
+
+@battery
+def test_prompts_of_several_lengths_are_read_together(case, monkeypatch):
+    seen, prompts = watch_logits(monkeypatch), [TOKENS[0, :6], TOKENS[1, :1]]
+    rows = zoo.generate(case.model, case.params, prompts, 2, compile=False)
+    for row, logits in zip(rows, torch.stack(seen, 1), strict=True):
+        assert_close(logits, case.model(case.params, row[:-1])[-2:], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "attending"), [("mamba2", 0), ("qwen3_next", 1)])

@@ -14,11 +14,10 @@ from torch.utils._pytree import tree_leaves
 import layers
 import parallel
 import zoo
-from tests.zoo.small import raw_gradient
+from tests.zoo.small import decoded, raw_gradient
 from tests.zoo.test_families import BATCH, case, cases  # noqa: F401 (fixtures)
 from tests.zoo.test_pretrained import EXACT, TOKENS, agree, edit, edit_tensors, read
 from zoo._errors import InputError
-from zoo._generation.session import Session
 from zoo._pretrained.config_file import _parse
 
 # ruff: noqa: F811 (the fixtures)
@@ -26,17 +25,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 latent = pytest.mark.parametrize("name", ["deepseek_v3"])
 
 
-def decoded(model, params, compile=False):
-    """The logits after each of the tokens from the fifth on, and the session."""
-    session = Session(model, params, list(TOKENS[:, :5]), compile)
-    logits = [session.first_logits, *(session.advance(column).clone() for column in TOKENS.T[5:12])]
-    return torch.stack(logits, 1), session
-
-
 def check_decoding(model, params, compile=False):
-    logits, session = decoded(model, params, compile)
+    logits, session = decoded(model, params, TOKENS[:, :12], 5, compile)
     assert_close(logits, model(params, TOKENS[:, :12])[:, 4:])
-    return sum(x.numel() for x in tree_leaves(session._cache) if isinstance(x, torch.Tensor))
+    return sum(x.numel() for x in tree_leaves(session.pools.entries()) if isinstance(x, torch.Tensor))
 
 
 @latent

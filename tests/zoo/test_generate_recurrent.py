@@ -8,14 +8,13 @@ import layers
 import zoo
 from tests.layers.test_recurrent import DIM, Operations, context_of, delta_net, mamba2, weights
 from tests.parallel.test_recurrent_sharded import Hybrid
-from zoo._generation.cache import CachedContext, with_cache
-from zoo._generation.sampling import Sampling
+from tests.zoo.small import watch_logits
+from zoo._generation.context import CachedContext, with_cache
 
 
 @pytest.mark.parametrize("compile", [False, "trace"])
 def test_decoding_equals_the_full_forward(compile, monkeypatch):
-    seen, choose = [], Sampling.choose
-    monkeypatch.setattr(Sampling, "choose", lambda self, logits, rng: seen.append(logits) or choose(self, logits, rng))
+    seen = watch_logits(monkeypatch)
     model, prompts = zoo.Model(Hybrid()), [[3, 1, 4, 1, 5, 8, 2, 6, 5], [7], [2, 6]]
     params = model.init(dtype=torch.float64)
     rows = zoo.generate(model, params, prompts, 6, temperature=3.0, compile=compile)

@@ -11,10 +11,9 @@ import parallel
 import zoo
 from layers._core import Mix
 from tests.layers.test_scan import python_loop
-from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.small import decoded, packed_batch, raw_gradient, small_model
 from tests.zoo.test_families import BATCH, CASES, cases  # noqa: F401 (a fixture)
 from tests.zoo.test_pretrained import TOKENS
-from zoo._generation.session import Session
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
@@ -60,9 +59,8 @@ def test_grouped_products_train_and_replay():
     params, batch = model.init(dtype=torch.float64), packed_batch([70, 31], [101])
     want = raw_gradient(model, params, batch, compile=False)[0]
     assert worst(raw_gradient(model, on_gpu(params), batch, compile=True)[0], want) < 0.03
-    session = Session(model, on_gpu(params, torch.bfloat16), list(batch.tokens[:, :4]), True)
-    logits = [session.advance(column.cuda()).clone() for column in batch.tokens.T[4:9]]
-    assert session._run is not None and error(torch.stack(logits, 1), model(params, batch.tokens[:, :9])[:, 4:]) < 0.03
+    logits, session = decoded(model, on_gpu(params, torch.bfloat16), batch.tokens[:, :9], 4, True)
+    assert "advance" in session._graphs and error(logits, model(params, batch.tokens[:, :9])[:, 3:]) < 0.03
 
     x, weight, ends = torch.randn(37, 16).double(), torch.randn(4, 24, 16).double(), torch.tensor([0, 5, 5, 37])
     y = torch.ops.funczoo.grouped_product(x, weight, ends)

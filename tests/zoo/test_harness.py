@@ -129,7 +129,30 @@ def test_what_it_cannot_do_is_refused(folder):
         loaded(folder).loglikelihood([Instance("loglikelihood", {}, ("a", "b" * 65), 0)])
     with pytest.raises(ValueError, match="no argument peft"):
         LM.create_from_arg_string(f"pretrained={folder}/model,peft=x")
-    with pytest.raises(ValueError, match="batch_size must be a positive whole number, got 'auto'"):
-        LM.create_from_arg_string(f"pretrained={folder}/model", {"batch_size": "auto"})
+    with pytest.raises(ValueError, match="batch_size must be a positive whole number, got 'many'"):
+        LM.create_from_arg_string(f"pretrained={folder}/model", {"batch_size": "many"})
     with pytest.warns(UserWarning, match="lose their first tokens"):
         loaded(folder).loglikelihood([Instance("loglikelihood", {}, ("a" * 99, "b"), 0)])
+
+
+def test_the_options_that_are_usual_with_transformers(folder, tmp_path, monkeypatch):
+    zoo.save(*zoo.load(folder / "model", dtype=torch.bfloat16), tmp_path, tokenizer=zoo.Tokenizer.bytes())
+    assert LM.create_from_arg_string(f"pretrained={tmp_path},dtype=auto")._params["norm.weight"].dtype == torch.bfloat16
+
+    monkeypatch.setattr("zoo.harness._backend._AUTO_TOKENS", 12)
+    ours = LM.create_from_arg_string(f"pretrained={folder}/model,dtype=auto,compile=False", {"batch_size": "auto:4"})
+    theirs = HFLM(str(folder / "model"), device="cpu")
+    options = {"max_gen_toks": 9, "num_beams": 1, "repetition_penalty": 1.5}
+    asked = [Instance("generate_until", {}, (text, options), 0) for text in WORDS[:4]]
+    assert ours.generate_until(asked) == theirs.generate_until(asked)
+    asked = [Instance("loglikelihood", {}, (text, "e"), 0) for text in WORDS[:9]]
+    assert [x for x, _ in ours.loglikelihood(asked)] == pytest.approx([x for x, _ in theirs.loglikelihood(asked)], 1e-5)
+
+
+@pytest.mark.parametrize("add", [None, False, True])
+def test_add_bos_token(folder, add):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    ours = LM(*zoo.load(folder / "model"), zoo.load_tokenizer(name), add_bos_token=add)
+    theirs = HFLM(str(folder / "model"), tokenizer=name, device="cpu", add_bos_token=add)
+    for text in ("The tide", "<|endoftext|>The tide"):
+        assert ours.tok_encode(text) == theirs.tok_encode(text)

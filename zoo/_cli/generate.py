@@ -16,9 +16,10 @@ from zoo._data.read.decoding import encoding_of
 from zoo._data.read.reading import read_text
 from zoo._data.read.records import check_text
 from zoo._errors import InputError, printable, reason
-from zoo._generation.generate import check_positions, check_seed, stream
+from zoo._generation.generate import check_seed
 from zoo._generation.sampling import Sampling
-from zoo._generation.stops import as_text
+from zoo._generation.stops import Stops, as_text
+from zoo._generation.stream import Request, check_length, stream
 from zoo._parsing import load_json
 from zoo._pretrained.mistaken import ADAPTER_CONFIG, warn_of_another_base
 from zoo._pretrained.source import find
@@ -67,6 +68,10 @@ class Settings:
     """Of the weights. By default bfloat16 on a GPU, and float32 on a CPU."""
     compile: bool = True
     """Compile the decode step."""
+    min_p: float | None = None
+    """Sample among the tokens that are at least this many times as likely as the likeliest."""
+    repetition_penalty: float = 1.0
+    """Above 1, makes the tokens that are already in the text less likely."""
 
     def validate(self) -> None:
         check_numbers(self, but="seed")
@@ -86,7 +91,9 @@ class Settings:
 
 def run(settings: Settings) -> None:
     settings.validate()
-    sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+    sampling = Sampling(
+        settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty
+    )
     prompt, tools = _prompt(settings), _tools(settings.tools)
     tokenizer = _tokenizer(settings)
     history = (
@@ -116,26 +123,23 @@ class _Writer:
         self._stops = [tokenizer.eos_id, *generation_stops(self._model.config)]
         self._stops += tokenizer._turn_end_ids() if settings.chat else []
         self._seeds = itertools.count(settings.seed)  # so that a question asked twice can get another answer
+        self._cache = zoo.Cache()  # so that a turn reads only what is new
 
     def write(self, ids: list[int], echo: str = "") -> str:
         settings, config = self._settings, self._model.config
         if (most := settings.max_new_tokens) is None:
             room = config.max_length + 1 - len(ids) if config.learned_positions else 1024
             most = min(max(room, 1), 1024) if settings.chat else 100
-        check_positions(self._model, len(ids), most)
-        seed = next(self._seeds) % 2**64
-        steps = stream(
-            self._model, self._params, [torch.tensor(ids)], self._stops, self._sampling, seed, settings.compile
-        )
-
+        check_length(self._model, len(ids), most)
+        request = Request(most, self._sampling, Stops(self._stops), next(self._seeds) % 2**64, settings.compile)
         cut = False
 
         def tokens() -> Iterator[int]:
             nonlocal cut
-            for token in map(int, itertools.islice(steps, most)):
-                if token in self._stops:
+            for token in stream(self._model, self._params, [ids], request, self._cache):
+                if token.id in self._stops:
                     return
-                yield token
+                yield token.id
             cut = True
 
         parts = []

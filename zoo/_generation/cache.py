@@ -1,111 +1,103 @@
-"""Decoding through a model's ordinary forward pass: a context that remembers what earlier tokens contributed.
+"""What one call of `generate` leaves for the next."""
 
-A step is pure: it reads the cache and returns what its token adds. The loop owns the cache and stores that in place.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from layers import Context, Mask
-from layers._core import CACHE_TAPE, Options, Recurrence, decoding, node_of, run_region, setting
+import parallel
+from layers import Rope
+from layers._core import Params, autocast_state, versions
+from parallel._internal import kernel_settings
+from zoo._generation.session import Compile, Session
+from zoo._models.decoder import Decoder
+from zoo._models.model import Model
 
-Cache = list[Any]  # in the order of use: `_Keys` for an attend, a tensor for a shift or recur, a `Cache` for a block
-
-
-class _Keys(NamedTuple):
-    ring: Tensor  # keys and values [B, kv_heads, slots, d], `stacked`; from a step, the one slot to store
-    most: float  # the slots that the mask can ever need
-
-
-class _Tape(NamedTuple):
-    """No field of the context, which a compiled block would take whole, with every other block's keys."""
-
-    past: Cache | None  # None while reading the prompt
-    new: Cache
-
-    def next(self) -> Any:
-        return None if self.past is None else self.past[len(self.new)]
+_REWRITTEN = 16  # tokens at the end of a prompt that a chat template may write otherwise in the next turn
 
 
-def with_cache(f: Callable[..., Any], args: Any, kwargs: Any, past: Cache | None) -> tuple[Any, Cache]:
-    """f(*args, **kwargs), which mixes tokens through a `CachedContext`, and the cache after it."""
-    tape = _Tape(past, [])
-    with setting(CACHE_TAPE, tape):
-        return f(*args, **kwargs), tape.new
+class Cache:
+    """Pass the same one to several calls of `generate`, which then share its memory and its CUDA graphs.
+
+    A lone prompt is read only from where it differs from the last one and its answer, as a conversation's next turn
+    does. With another model, or other or changed weights, all of it is read.
+
+    Args:
+        copy_weights: decode from a copy of the weights, so that new ones need no new CUDA graph wherever they lie.
+            Weights that are updated in place, as by a train step, need none anyway.
+
+    >>> model, cache = Model(preset("tiny")), Cache()
+    >>> (row,) = generate(model, params := model.init(), [[1, 2, 3]], 4, cache=cache, compile=False)
+    >>> len(generate(model, params, [[*row.tolist(), 4, 5]], 4, cache=cache, compile=False)[0])  # reads 3 tokens
+    13
+    """
+
+    def __init__(self, *, copy_weights: bool = False) -> None:
+        self._copies = copy_weights
+        self._session: Session | None = None
+        self._key: Hashable = None
+        self._weights: list[tuple[Any, int]] = []
+        self._held: tuple[Sequence[int], int] = (), 0  # a lone row, and how much of it has been read
+        self._mark: tuple[int, Any] = 0, {}  # a shorter length, and what has been overwritten since
+
+    def _open(
+        self, model: Model, given: Params, compile: Compile, together: int, mesh: parallel.Mesh | None
+    ) -> Session:
+        """The last call's session, if it serves."""
+        params = parallel.gather(given)
+        shapes = [(name, x.shape, x.stride(), x.dtype, x.device) for name, x in params.items()]
+        modes = autocast_state(), torch.is_inference_mode_enabled(), kernel_settings()
+        module = model._module if model._original is None else model._original
+        key = module, model._options, shapes, modes, compile, together, mesh
+        weights = list(zip(given.values(), versions(list(given.values())), strict=True))
+        session, is_new = self._session, key != self._key
+        # An inference tensor does not count its changes.
+        if is_new or any(
+            old() is not x or then != now or x.is_inference()
+            for (old, then), (x, now) in zip(self._weights, weights, strict=True)
+        ):
+            self._held = (), 0
+        if session is None or is_new:
+            self._session = self._key = session = None
+            own = {name: x.clone() for name, x in params.items()} if self._copies else params
+            session = Session(model, own, compile, together, mesh)
+        else:
+            for name, x in params.items() if self._copies else ():
+                session.params[name].copy_(x)
+            session.model = model
+            # A graph would not notice a change to a user's module.
+            session.use(session.params if self._copies else params, keep_graph=is_constant(model))
+        self._session, self._key = session, key  # type: ignore[assignment]
+        self._weights = [(weakref.ref(x), version) for x, version in weights]
+        return session
+
+    def _read(self, session: Session, ids: Sequence[int], held: Sequence[int], longest: int) -> None:
+        """Prefill the one row, which holds the tokens `held` and may grow to `longest`."""
+        start = next((i for i, (a, b) in enumerate(zip(held, ids, strict=False)) if a != b), len(held))
+        start = min(start, len(ids) - 1)  # the last token gives the logits
+        for rope in ropes_by_length(session.model):
+            short = [length <= rope.original_length for length in (len(held), len(ids))]
+            if not (all(short) or (rope.scaling == "longrope" and not any(short))):
+                start = 0
+        if start < len(held) and session.pools.forget(len(held)):
+            start = self._mark[0] if self._mark[0] <= start else 0
+            session.pools.restore(self._mark[1])
+        self._mark = 0, {}
+        if session.pools.forget(longest):
+            if start < len(ids) - _REWRITTEN:
+                session.read({0: ids}, start, start := len(ids) - _REWRITTEN)
+            self._mark = start, session.pools.snapshot(longest)
+        session.read({0: ids}, start)
 
 
-@dataclass(frozen=True, eq=False)
-class CachedContext(Context):
-    @staticmethod
-    def of(tokens: Tensor, positions: Tensor | None, dtype: torch.dtype) -> "CachedContext":
-        """Of whole prompts [B, T], or of one token for each row at positions [B]."""
-        fields = vars(Context.create(tokens, positions=None if positions is None else positions[:, None], dtype=dtype))
-        return CachedContext(**fields | {"_depth": fields["positions"]})
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
-        return self._attend_storing((k, v), q, k, v, mask, **scores)
-
-    def _attend_latent(
-        self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor]
-    ) -> Tensor:
-        form = expanded if CACHE_TAPE.get().past is None else absorbed
-        return form(functools.partial(self._attend_storing, (latent, None)))
-
-    def _attend_storing(
-        self, stored: tuple[Tensor, Tensor | None], q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
-    ) -> Any:
-        tape, node = CACHE_TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
-        past, most = tape.next(), decoding.slots_needed(node)
-        tape.new.append(_Keys(decoding.ring_of(*stored, most), most))
-        if past is None:
-            return super().attend(q, k, v, mask, **scores)
-        return decoding.attend_next(q, k, v, past.ring, self.positions[:, 0], node, Options(**scores))
-
-    def _earlier(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
-        tape, reach = CACHE_TAPE.get(), max(by)
-        past = tape.next()
-        joined = torch.cat([x.new_zeros(len(x), reach, *x.shape[2:]) if past is None else past, x], 1)
-        tape.new.append(joined[:, -reach:].clone(memory_format=torch.contiguous_format))  # a view would keep it all
-        return [joined.narrow(1, reach - n, x.shape[1]) for n in by]
-
-    def _recur(self, recurrence: Recurrence, starts: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        tape = CACHE_TAPE.get()
-        past = tape.next()
-        y, state = recurrence.over(starts, inputs) if past is None else recurrence.resume(starts, inputs, past)
-        tape.new.append(state)
-        return y
-
-    def _run_block(self, module: Any, args: Any, kwargs: Any) -> Any:
-        tape = CACHE_TAPE.get()
-        result, cache = run_region(with_cache, (module, args, kwargs, tape.next()), {}, "none")
-        tape.new.append(cache)
-        return result
+def is_constant(model: Model) -> bool:
+    """Whether it has no code or tensors of the user's."""
+    return getattr(model._module, "_is_constant", False)
 
 
-def _map(keys: Callable[..., Any], state: Callable[..., Any], *caches: Any) -> Any:
-    if isinstance(caches[0], list):
-        return [_map(keys, state, *entries) for entries in zip(*caches, strict=True)]
-    return (keys if isinstance(caches[0], _Keys) else state)(*caches)
-
-
-def with_room(cache: Cache, length: int) -> Cache:
-    """A cache that serves positions below `length`."""
-    return _map(lambda x: x._replace(ring=decoding.with_slots(x.ring, int(min(length, x.most)))), lambda x: x, cache)
-
-
-def joined(caches: Sequence[Cache], rows: Tensor) -> Cache:
-    """These rows of all those in caches that have the same room, in memory of their own."""
-
-    def keys(*entries: _Keys) -> _Keys:
-        return entries[0]._replace(ring=torch.cat([entry.ring for entry in entries], 1).index_select(1, rows))
-
-    return _map(keys, lambda *states: torch.cat(states).index_select(0, rows), *caches)
-
-
-def store_(cache: Cache, new: Cache, positions: Tensor) -> None:
-    _map(lambda old, x: decoding.store_(old.ring, x.ring, positions), Tensor.copy_, cache, new)
+def ropes_by_length(model: Model) -> set[Rope]:
+    """Those of its RoPEs whose angles depend on the length of the row."""
+    found = [x for module in model._module.modules() for x in vars(module).values() if isinstance(x, Rope)]
+    found += [rope for rope, _ in model._module.ropes if rope] if isinstance(model._module, Decoder) else []
+    return {rope for rope in found if rope.scaling in ("dynamic", "longrope")}

@@ -11,9 +11,13 @@ from zoo._errors import InputError
 
 @dataclass(frozen=True)
 class Sampling:
+    """As in transformers, the penalty applies first, and then the others in this order."""
+
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -22,17 +26,37 @@ class Sampling:
             raise InputError(f"top_k must be a whole number of at least 1, got {self.top_k}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
-        if not self.temperature and (self.top_k or self.top_p):
-            raise InputError("top_k and top_p have no effect on greedy decoding. Give a temperature too, such as 1.0.")
+        if self.min_p is not None and not 0 <= self.min_p <= 1:
+            raise InputError(f"min_p must be from 0 to 1, got {self.min_p}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise InputError(f"repetition_penalty must be positive, and 1 is none. Got {self.repetition_penalty}.")
+        if not self.temperature and (self.top_k or self.top_p or self.min_p):
+            raise InputError(
+                "top_k, top_p and min_p have no effect on greedy decoding. Give a temperature too, such as 1.0."
+            )
 
-    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """logits [B, vocab] -> ids [B]."""
+    def candidates(self, vocabulary: int) -> int:
+        """How many random numbers a row takes."""
+        return min(self.top_k or vocabulary, vocabulary) if self.temperature else 0
+
+    def choose(self, logits: Tensor, noise: Tensor, seen: Tensor | None = None) -> Tensor:
+        """logits [B, vocab] -> ids [B]. `seen` [B, vocab] marks the tokens of each row so far.
+
+        Of p / noise, with exponential noise [B, candidates], each is the largest with probability p. Drawing the noise
+        apart leaves nothing here that a CUDA graph could not hold.
+        """
+        if seen is not None:
+            penalty = self.repetition_penalty
+            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
         if not self.temperature:
             return logits.argmax(-1)
-        if self.top_k is None and self.top_p is None:
-            return torch.multinomial((logits / self.temperature).softmax(-1), 1, generator=generator)[:, 0]
-        best, ids = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
-        p = (best / self.temperature).softmax(-1)
-        if self.top_p is not None:  # nucleus sampling: the fewest tokens whose probabilities reach top_p
-            p = torch.where(p.cumsum(-1) - p < self.top_p, p, 0)
-        return ids.gather(-1, torch.multinomial(p, 1, generator=generator))[:, 0]
+        ids = None
+        if self.top_k or self.top_p:
+            logits, ids = logits.topk(noise.shape[-1])
+        p = (logits / self.temperature).softmax(-1)
+        if self.top_p:  # nucleus sampling: the fewest tokens whose probabilities reach top_p
+            p = p.masked_fill(p.cumsum(-1) - p >= self.top_p, 0)
+        if self.min_p:
+            p = p.masked_fill(p < self.min_p * p.amax(-1, keepdim=True), 0)
+        best = (p / noise).argmax(-1)
+        return best if ids is None else ids.gather(-1, best[:, None])[:, 0]

@@ -1,8 +1,27 @@
-"""Generated tokens as text, which ends at a stop string."""
+"""Where a row ends, and generated tokens as text up to there."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from zoo._data.tokenize.tokenizer import Tokenizer
+
+
+class Stops(NamedTuple):
+    ids: Collection[int]
+    texts: Sequence[str] = ()
+    tokenizer: Tokenizer | None = None
+    in_prompt: bool = True  # whether a text may begin there, as in transformers
+
+    def __call__(self, row: list[int], prompt: int) -> bool:
+        """Whether the row's last token is one of the ids, or completes one of the texts."""
+        if row[-1] in self.ids or self.tokenizer is None or not self.texts:
+            return row[-1] in self.ids
+        # A token has at least a byte. The first ones may lose a space, or be the rest of a character.
+        reach = max(len(text.encode()) for text in self.texts) + 4
+        tail = row[max(len(row) - reach, 0 if self.in_prompt else prompt) :]
+        now, before = (self.tokenizer._decode_known(ids) for ids in (tail, tail[:-1]))
+        old = len(before) if now.startswith(before) else len(before.rstrip("\ufffd"))
+        return any(text in now[max(old + 1 - len(text), 0) :] for text in self.texts)
 
 
 def as_text(tokens: Iterable[int], prompt: Sequence[int], tokenizer: Tokenizer, stops: Sequence[str]) -> Iterator[str]:

@@ -104,9 +104,15 @@ class LatentAttention(nn.Module):
         latent = torch.cat([compressed[..., None, :], k_rotary], -1)
         mask, widths = None if self.window is None else sliding_window(self.window), [self.plain_dim, self.value_dim]
 
-        def expanded(attend: Callable[..., Tensor]) -> Tensor:
+        def keys(compressed: Tensor, k_rotary: Tensor) -> tuple[Tensor, Tensor]:
             k, v = self.kv(compressed).unflatten(-1, (self.heads, -1)).split(widths, -1)
-            k = torch.cat([k, k_rotary.expand(q_rotary.shape)], -1)
+            return torch.cat([k, k_rotary.expand(*k.shape[:-1], -1)], -1), v
+
+        def expand(latent: Tensor) -> tuple[Tensor, Tensor]:
+            return keys(latent[..., 0, : self.rank], latent[..., self.rank :])
+
+        def expanded(attend: Callable[..., Tensor]) -> Tensor:
+            k, v = keys(compressed, k_rotary)
             return attend(torch.cat([q, q_rotary], -1), k, v, mask, scale=self.scale, softcap=self.softcap)
 
         def absorbed(attend: Callable[..., Tensor]) -> Tensor:
@@ -118,7 +124,7 @@ class LatentAttention(nn.Module):
 
         # What a patch makes of the keys and values need not be linear in the latent, so a cache must hold them.
         patched = hasattr(self.kv, "_taps")
-        out = expanded(context.attend) if patched else context._attend_latent(latent, expanded, absorbed)
+        out = expanded(context.attend) if patched else context._attend_latent(latent, expanded, absorbed, expand)
         return self.out(out.flatten(-2))
 
     def _rotated(self, x: Tensor, angles: tuple[Tensor, Tensor] | None) -> Tensor:

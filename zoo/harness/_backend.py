@@ -1,6 +1,7 @@
 """What lm-evaluation-harness asks of a model."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -19,13 +20,18 @@ import parallel
 from zoo._data.read.records import Chat
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
-from zoo._generation.generate import stream
 from zoo._generation.sampling import Sampling
+from zoo._generation.spread import answers
+from zoo._generation.stops import Stops
+from zoo._generation.stream import Request
 from zoo._models.decoder import Decoder
 from zoo._models.model import Model, as_model
 from zoo._pretrained.load import load, load_tokenizer
+from zoo._pretrained.source import find
 from zoo._pretrained.stops import generation_stops
 from zoo.harness._scores import score
+
+_AUTO_REQUESTS, _AUTO_TOKENS = 64, 16384  # at a time, for batch_size="auto"; the second when scoring
 
 
 @register_model("funczoo")
@@ -33,11 +39,12 @@ class LM(TemplateLM):
     """A model as lm-evaluation-harness wants it. Pass it to `lm_eval.simple_evaluate` as `model`.
 
     Args:
-        mesh: shards the scoring. Generation runs on one device.
-        batch_size: requests at a time.
+        mesh: shards scoring and generation.
+        batch_size: requests at a time. "auto" takes 64, or fewer if they are long.
         max_length: a longer request loses its first tokens. By default `config.max_length`.
         seed: for tasks that sample.
         compile: the decode step, as for `zoo.generate`.
+        add_bos_token: whether a text starts with the tokenizer's first token. By default as the tokenizer has it.
 
     >>> model = Model(preset("tiny"))
     >>> LM(model, model.init(), Tokenizer.bytes()).max_length
@@ -51,10 +58,11 @@ class LM(TemplateLM):
         tokenizer: Tokenizer,
         mesh: Any = None,
         *,
-        batch_size: int = 8,
+        batch_size: int | Literal["auto"] = 8,
         max_length: int | None = None,
         seed: int = 0,
         compile: bool | Literal["trace"] = True,
+        add_bos_token: bool | None = None,
     ) -> None:
         super().__init__()
         self._model, self._params = as_model(model), parallel.gather(dict(params))
@@ -62,7 +70,10 @@ class LM(TemplateLM):
         self._device = next(iter(self._params.values())).device
         if max_length is None and not isinstance(self._model._module, Decoder):
             raise InputError("Your own module has no config to take the length of its context from. Pass max_length=.")
-        self.batch_size = batch_size
+        if add_bos_token not in (None, True, False):
+            raise InputError(f"add_bos_token must be True or False, got {add_bos_token!r}.")
+        self._adds_bos, self._is_auto = add_bos_token, batch_size == "auto"
+        self.batch_size = _AUTO_REQUESTS if batch_size == "auto" else batch_size
         self.max_length = self._model.config.max_length if max_length is None else max_length
         for name, value in (("batch_size", self.batch_size), ("max_length", self.max_length)):
             if not isinstance(value, int) or value < 1:
@@ -75,18 +86,21 @@ class LM(TemplateLM):
         if "pretrained" not in options:
             raise InputError("Name a checkpoint, as in: --model_args pretrained=runs/a/final")
         name, revision = str(options.pop("pretrained")), options.pop("revision", None)
-        dtype = getattr(torch, (given := str(options.pop("dtype", "float32"))), None)
+        given = str(options.pop("dtype", "float32"))
+        dtype = getattr(torch, _stored_dtype(name, revision) if given == "auto" else given, None)
         if not isinstance(dtype, torch.dtype):
-            raise InputError(f"dtype must be float32, bfloat16 or float16, got {given}.")
+            raise InputError(f"dtype must be float32, bfloat16, float16 or auto, got {given}.")
         device = options.pop("device", None)
         if device in (None, "cuda:0"):  # the harness says cuda:0 unless it is told otherwise
             device = "cuda:0" if torch.cuda.is_available() else "cpu"
         if str(options.get("batch_size")).isdigit():
             options["batch_size"] = int(options["batch_size"])
-        if unknown := options.keys() - {"batch_size", "max_length", "seed", "compile"}:
+        elif re.fullmatch(r"auto:\d+", str(options.get("batch_size"))):  # the number says how often to choose again
+            options["batch_size"] = "auto"
+        if unknown := options.keys() - {"batch_size", "max_length", "seed", "compile", "add_bos_token"}:
             raise InputError(
                 f"The funczoo back end has no argument {', '.join(sorted(unknown))}. "
-                "It takes pretrained, revision, dtype, device, batch_size, max_length, seed and compile."
+                "It takes pretrained, revision, dtype, device, batch_size, max_length, seed, compile and add_bos_token."
             )
         model, params = load(name, dtype=dtype, device=device, revision=revision)
         return cls(model, params, load_tokenizer(name, revision=revision), **options)
@@ -101,9 +115,12 @@ class LM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._bos is None else self._bos
+
+    @property
+    def _bos(self) -> int | None:
         first = self._tokenizer._named_tokens().get("bos_token")
-        found = self._tokenizer._backend.token_to_id(first) if first else None
-        return self.eot_token_id if found is None else found
+        return self._tokenizer._backend.token_to_id(first) if first else None
 
     @property
     def tokenizer_name(self) -> str:
@@ -120,14 +137,17 @@ class LM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # a chat template writes the first token itself
-            add_special_tokens = not string.startswith(self._tokenizer.decode([self.prefix_token_id]))
-        return self._tokenizer._ids([string], add_special_tokens)[0].tolist()
+            is_there = string.startswith(self._tokenizer.decode([self.prefix_token_id]))
+            add_special_tokens = self._adds_bos is not False and not is_there
+        ids = self._tokenizer._ids([string], add_special_tokens)[0].tolist()
+        is_missing = add_special_tokens and self._adds_bos and self._bos is not None and ids[:1] != [self._bos]
+        return [self.prefix_token_id, *ids] if is_missing else ids
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         results: list[tuple[float, bool]] = []
-        for batch in self._batches(requests, "Scoring", disable_tqdm):
+        for batch in self._batches(requests, disable_tqdm):
             for _, context, rest in batch:
                 if not context or not 0 < len(rest) <= self.max_length:
                     raise InputError(
@@ -157,48 +177,52 @@ class LM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         results = []
-        for batch in self._batches(requests, "Generating", disable_tqdm):
-            for options, alike in itertools.groupby(batch, lambda request: request.args[1]):
-                prompts = [request.args[0] for request in alike]
-                for prompt, text in zip(prompts, self._continue(prompts, options), strict=True):
-                    results.append(text)
-                    self.cache_hook.add_partial("generate_until", (prompt, options), text)
+        with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
+            for options, alike in itertools.groupby(requests, lambda request: request.args[1]):
+                # Many at once keep the rows full, but the harness's cache should hear of results before the end.
+                while prompts := [request.args[0] for request in itertools.islice(alike, 32 * self.batch_size)]:
+                    for prompt, text in zip(prompts, self._continue(prompts, options, progress), strict=True):
+                        results.append(text)
+                        self.cache_hook.add_partial("generate_until", (prompt, options), text)
         return results
 
-    def _continue(self, prompts: list[str], given: dict[str, Any]) -> list[str]:
+    def _continue(self, prompts: list[str], given: dict[str, Any], progress: Any) -> list[str]:
         options = dict(normalize_gen_kwargs(given))
         until = [text for text in options.pop("until") if text]
         most, samples = options.pop("max_gen_toks"), options.pop("do_sample")
-        temperature, top_k, top_p = (options.pop(name, None) for name in ("temperature", "top_k", "top_p"))
-        if options:
-            raise InputError(f"The funczoo back end cannot generate with {', '.join(options)}. Leave that out.")
+        temperature, *cuts = (options.pop(name, None) for name in ("temperature", "top_k", "top_p", "min_p"))
+        penalty = options.pop("repetition_penalty", 1.0)
+        if unknown := [name for name, value in options.items() if (name, value) != ("num_beams", 1)]:
+            raise InputError(f"The funczoo back end cannot generate with {', '.join(unknown)}. Leave that out.")
         if most >= self.max_length:
             raise InputError(f"{most} new tokens leave no room for a prompt within max_length={self.max_length}.")
-        sampling = Sampling(1.0 if temperature is None else temperature, top_k, top_p) if samples else Sampling()
+        how: Any = (1.0 if temperature is None else temperature, *cuts) if samples else (0.0, None, None, None)
+        sampling, stops = Sampling(*how, penalty), Stops(self._stop_ids(), until, self._tokenizer, in_prompt=False)
+        request = Request(most, sampling, stops, next(self._seeds), self._compile, rows=self.batch_size)
         rows = [_last(self.tok_encode(text) or [self.prefix_token_id], self.max_length - most) for text in prompts]
-        stop, seed = self._stop_ids(), next(self._seeds)
-        steps = stream(self._model, self._params, list(map(torch.tensor, rows)), stop, sampling, seed, self._compile)
-        new: list[list[int]] = [[] for _ in rows]
-        texts, going = [""] * len(rows), set(range(len(rows)))
-        for tokens in (ids.tolist() for ids in itertools.islice(steps, most)):
-            for row in list(going):
-                new[row].append(tokens[row])
-                texts[row] = self._tokenizer._backend.decode(new[row], skip_special_tokens=True)
-                if tokens[row] in stop or any(end in self._tokenizer._backend.decode(new[row], False) for end in until):
-                    going.remove(row)
-            if not going:
-                break
+        found = answers(self._model, self._params, rows, 1, request, mesh=self._mesh, on_answer=progress.update)
+        texts = (self._tokenizer._backend.decode(ids, skip_special_tokens=True) for ids, _ in found)
         return [postprocess_generated_text(text, until, None) for text in texts]
 
     def _stop_ids(self) -> set[int]:
         own = generation_stops(self._model.config) if isinstance(self._model._module, Decoder) else []
         return {self.eot_token_id, *own}
 
-    def _batches(self, requests: Sequence[Any], doing: str, silent: bool) -> Iterator[Sequence[Any]]:
-        with tqdm(total=len(requests), desc=doing, disable=silent) as progress:
-            for start in range(0, len(requests), self.batch_size):
-                yield (batch := requests[start : start + self.batch_size])
+    def _batches(self, requests: Sequence[Any], silent: bool) -> Iterator[Sequence[Any]]:
+        with tqdm(total=len(requests), desc="Scoring", disable=silent) as progress:
+            start = 0
+            while batch := requests[start : start + self.batch_size]:
+                if self._is_auto:
+                    totals = itertools.accumulate(len(context) + len(rest) for _, context, rest in batch)
+                    batch = batch[: max(sum(total <= _AUTO_TOKENS for total in totals), 1)]
+                yield batch
+                start += len(batch)
                 progress.update(len(batch))
+
+
+def _stored_dtype(name: str, revision: str | None) -> str:
+    config = find(name, revision, "config.json").read_json("config.json")
+    return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
 def _last(ids: list[int], count: int) -> list[int]:

@@ -9,7 +9,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,8 @@ _WAITING = (
 _HEAD = torch.ops.funczoo.head.default, torch.ops.funczoo.head_gradients.default
 
 _ALL: weakref.WeakSet["Replayed"] = weakref.WeakSet()
+# For `captured`. A pool of memory lasts as long as a graph in it, and torch would not reuse that of a dead pool.
+_LATEST: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
 _TURN = threading.RLock()  # graphs share memory, so one's results must be copied out before the next one runs
 
 
@@ -94,6 +96,37 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _capture(
+    f: Callable[[], Any], device: torch.device, beside: torch.cuda.CUDAGraph | None
+) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """f's kernels, none of which runs, and its result. They work in the memory of the graph `beside`."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_stream(device)):
+        with torch.inference_mode(False):  # or no later call outside that mode could write to the generator's state
+            # With "thread_local", other threads may use the GPU meanwhile, as for loading or saving.
+            graph.capture_begin(beside.pool() if beside else None, capture_error_mode="thread_local")
+        try:
+            return graph, f()
+        finally:
+            graph.capture_end()
+
+
+def captured(f: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """The kernels of f, which leaves its results in tensors that it did not make, as one launch."""
+    with torch.cuda.device(device), _TURN:
+        stream = torch.cuda.current_stream()
+        _LATEST[stream] = graph = _capture(f, device, _LATEST.get(stream))[0]
+    return graph.replay
+
+
+def kernel_settings() -> Hashable:
+    """Those of torch that choose kernels, and so are fixed in a graph."""
+    products = torch.backends.cuda.matmul
+    wide = products.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    narrow = products.allow_bf16_reduced_precision_reduction, products.allow_fp16_reduced_precision_reduction
+    return wide, narrow, products.allow_fp16_accumulation, torch.are_deterministic_algorithms_enabled()
+
+
 class _Call(NamedTuple):
     """All that a graph fixes, beside the shapes."""
 
@@ -149,32 +182,22 @@ class Replayed:
         return results
 
     def _call_with(self, tensors: Tensors) -> _Call:
-        addresses, products = list(map(Tensor.data_ptr, tensors)), torch.backends.cuda.matmul
+        addresses = list(map(Tensor.data_ptr, tensors))
         for i in self._copied:
             addresses[i] = 0
-        wide = products.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        narrow = products.allow_bf16_reduced_precision_reduction, products.allow_fp16_reduced_precision_reduction
-        settings = wide, narrow, products.allow_fp16_accumulation, torch.are_deterministic_algorithms_enabled()
-        return _Call(addresses, torch.cuda.current_stream(), settings)
+        return _Call(addresses, torch.cuda.current_stream(), kernel_settings())
 
     def _captured(self, tensors: Tensors, call: _Call) -> _Capture | None:
         """Capturing runs no kernel, and so changes no input. A graph keeps its memory, so it must leave as much."""
         if 2 * self._needs > torch.cuda.mem_get_info()[0]:
             return None
-        graph, inputs = torch.cuda.CUDAGraph(), list(tensors)
+        inputs = list(tensors)
         with torch.inference_mode(False):  # or no later call outside that mode could write to them
             for i in self._copied:
                 inputs[i] = TensorSpec.of(tensors[i]).empty()
         others = [each.capture.graph for each in _ALL if each.capture and each.capture.call.stream == call.stream]
         try:
-            with torch.cuda.stream(_stream(self._device)):
-                # With "thread_local", other threads may use the GPU meanwhile, as for loading or saving.
-                with torch.inference_mode(False):  # likewise for the generator's state, which this allocates
-                    graph.capture_begin(others[0].pool() if others else None, capture_error_mode="thread_local")
-                try:
-                    results = self._run(*inputs)
-                finally:
-                    graph.capture_end()
+            graph, results = _capture(lambda: self._run(*inputs), self._device, others[0] if others else None)
         except RuntimeError as error:
             self._never = True
             warnings.warn(f"This function is not replayed as a CUDA graph, which may slow it: {error}", stacklevel=5)

@@ -1,0 +1,215 @@
+"""Long prompts, many prompts, conversations and meshes, each against the forward pass without a cache."""
+
+import random
+
+import pytest
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+import layers
+import parallel
+import zoo
+from tests.forked import Job
+from tests.parallel.test_recurrent_sharded import Hybrid
+from tests.zoo.small import Mixer, small_model
+from tests.zoo.test_generate import Masked
+from zoo._generation import session
+from zoo._models.latent_attention import Latent
+
+LATENT = Latent(query_rank=None, rank=6, rotary_dim=2, value_dim=3)
+LONGROPE = layers.Rope(scaling="longrope", factor=4.0, original_length=30, short_factor=(1, 1), long_factor=(3, 9))
+KINDS = {
+    "plain": {},
+    "windows": {"layers": 3, "windows": (3, None, 40), "attention_sinks": True},
+    "latent": {"mixers": (LATENT,), "kv_heads": 4, "windows": (None, 5)},
+    "longrope": {"rope": LONGROPE},
+    "masked": Masked,
+    "shift": Mixer,
+    "recurrent": Hybrid,
+}
+
+
+def make(kind):
+    if isinstance(KINDS[kind], dict):
+        return small_model(**KINDS[kind])
+    model = zoo.Model(KINDS[kind]())
+    return model, model.init(dtype=torch.float64)
+
+
+def prompts_of(*lengths):
+    return [random.Random(n).choices(range(9), k=length) for n, length in enumerate(lengths)]
+
+
+def checked(model, params, prompts, most, **options):
+    """The rows, whose log-probabilities are those of the forward pass."""
+    options = {"temperature": 2.0, "compile": False} | options
+    rows, logprobs = zoo.generate(model, params, prompts, most, return_logprobs=True, **options)
+    samples = options.get("samples", 1)
+    assert len(rows) == len(prompts) * samples
+    for number, (row, found) in enumerate(zip(rows, logprobs, strict=True)):
+        start = len(prompt := prompts[number // samples])
+        assert row[:start].tolist() == prompt
+        if getattr(model._module, "ropes", [[None]])[0][0] is LONGROPE:
+            logits = torch.stack([model(params, row[:n])[-1] for n in range(start, len(row))])
+        else:
+            logits = model(params, row[:-1])[start - 1 :]
+        assert_close(found, logits.log_softmax(-1).gather(1, row[start:, None])[:, 0])
+    return [row.tolist() for row in rows]
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """The shape of each chunk of prompts that is read."""
+    shapes, forward = [], session.forward
+
+    def watched(model, params, tokens, context, past):
+        shapes.extend([tuple(tokens.shape)] * isinstance(context, session.ChunkContext))
+        return forward(model, params, tokens, context, past)
+
+    monkeypatch.setattr(session, "forward", watched)
+    return shapes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_prompts_are_read_in_chunks_and_short_ones_together(kind, chunks, monkeypatch):
+    monkeypatch.setattr(session, "_CHUNK", 16)
+    monkeypatch.setattr("zoo._generation.context._EXPANDED", 7)
+    checked(*make(kind), prompts_of(2, 49, 5, 1, 17, 8), 4)
+    assert chunks == [(1, 16)] * 3 + [(1, 1), (1, 16), (1, 1), (2, 8), (2, 2)]
+
+
+def test_a_module_may_hold_a_tensor_for_each_row(monkeypatch):
+    class PerRow(Mixer):
+        def forward(self, tokens, context):
+            q, k, v = self.qkv(self.embed(tokens)).unflatten(-1, (3, 2, 4)).unbind(-3)
+            return self.head(context.attend(q, k, v, layers.sliding_window(torch.tensor([2, 7, 4]))).flatten(-2))
+
+    monkeypatch.setattr(session, "_CHUNK", 9)
+    model, prompt = zoo.Model(PerRow()), torch.arange(8).expand(3, 8)
+    params = model.init(dtype=torch.float64)
+    rows, logprobs = zoo.generate(model, params, prompt, 3, return_logprobs=True, compile=False)
+    assert_close(logprobs, model(params, rows)[:, 7:-1].log_softmax(-1).amax(-1))
+
+
+@pytest.mark.parametrize("kind", ["windows", "recurrent"])
+def test_samples_share_one_reading(kind, chunks):
+    rows = checked(*make(kind), prompts_of(7, 4), 6, samples=3, temperature=20.0)
+    assert chunks == [(2, 7)] and len(set(map(tuple, rows))) == 6
+
+
+def test_a_tensor_gives_tensors_with_zeros_after_a_stop():
+    (model, params), prompt = small_model(), torch.tensor(prompts_of(3, 3))
+    options = {"samples": 2, "temperature": 2.0, "stop": range(6), "return_logprobs": True, "compile": False}
+    rows, logprobs = zoo.generate(model, params, prompt, 9, **options)
+    want = model(params, rows)[:, 2:-1].log_softmax(-1).gather(2, rows[:, 3:, None])[..., 0]
+    stopped = torch.cat([torch.zeros(4, 1), rows[:, 3:-1] < 6], 1).bool()
+    assert rows.shape == (4, 12) and stopped.any()
+    assert_close(logprobs, want * ~stopped)
+
+
+@pytest.mark.parametrize(("kind", "samples"), [("windows", 1), ("recurrent", 2), ("longrope", 6)])
+def test_stopped_rows_make_room_within_the_stated_memory(kind, samples, monkeypatch):
+    (model, params), cache, steps, choose = make(kind), zoo.Cache(), [], session.Session.choose
+    monkeypatch.setattr(session.Session, "choose", lambda self: steps.append(1) or choose(self))
+    limit = 5 * session.Session(model, params, False).pools.bytes_of_row(128) + 9
+    prompts = prompts_of(*[1 + n * 7 % 29 for n in range(24 // samples)])
+    rows = checked(model, params, prompts, 12, samples=samples, stop=[0, 1], cache=cache, cache_bytes=limit)
+    new = [row[len(prompts[number // samples]) :] for number, row in enumerate(rows)]
+    assert all(min(ids[:-1], default=2) > 1 and (ids[-1] < 2 or len(ids) == 12) for ids in new)
+    assert limit - 10 < sum(pool.nbytes for pool in cache._session.pools._pools.values()) <= limit
+    if samples == 1:  # fewer steps than in batches that wait for their slowest row
+        assert len(steps) < sum(max(map(len, new[n : n + 5])) for n in range(0, 24, 5))
+
+
+def test_a_new_prompt_is_not_penalised_for_its_rows_last():
+    (model, params), prompts = small_model(), prompts_of(9, 3, 6, 2, 8)
+    options = {"repetition_penalty": 3.0, "stop": [0, 1, 2], "compile": False}
+    alone = [zoo.generate(model, params, [prompt], 9, **options)[0] for prompt in prompts]
+    assert_close(zoo.generate(model, params, prompts, 9, cache_bytes=70_000, **options), alone)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_conversation_reads_only_what_is_new(kind, chunks, monkeypatch):
+    monkeypatch.setattr(session, "_SHORTEST_CACHE", 8)
+    monkeypatch.setattr("zoo._generation.cache._REWRITTEN", 2)
+    (model, params), cache = make(kind), zoo.Cache()
+
+    def turn(prompt, **options):
+        chunks.clear()
+        return checked(model, params, [prompt], 5, cache=cache, **options)[0], sum(size for _, size in chunks)
+
+    first, read = turn(*prompts_of(7))
+    second, more = turn([*first, 1, 2, 3], stop=range(99))
+    third, after_a_stop = turn([*second, 4, 5])
+    fourth, rewritten = turn([*third[:17], (third[17] + 1) % 9, 6])
+    assert (read, more, after_a_stop) == (7, 4, 2) and rewritten == (2 if kind in ("plain", "longrope") else 3)
+    fifth, long = turn([*fourth, *range(9)])
+    assert long == (33 if kind == "longrope" else 10)
+    assert turn([*fifth, 1])[1] == 2 and turn([8, *fifth])[1] == 39
+    next(iter(params.values())).mul_(2)
+    assert turn([8, *fifth])[1] == 39
+    params = {name: x * 0.9 for name, x in params.items()}
+    assert turn([8, *fifth])[1] == 39
+
+
+def test_an_interrupted_step_leaves_nothing_half_written(monkeypatch):
+    (model, params), cache, advance = make("recurrent"), zoo.Cache(), session.Session.advance
+    (row,) = checked(model, params, prompts_of(5), 3, cache=cache)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(session.Session, "advance", lambda self: advance(self) or 1 / 0)
+        checked(model, params, [[*row, 1]], 3, cache=cache)
+    checked(model, params, [[*row, 1, 2]], 3, cache=cache)
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_new_weights_compile_and_capture_nothing(copies, monkeypatch):
+    (model, params), cache, captures = small_model(), zoo.Cache(copy_weights=copies), []
+    monkeypatch.setattr(session, "captured", lambda f, device: captures.append(f) or f)
+    prompts, step = prompts_of(5, 3), session._decode_step("trace")
+    checked(model, params, prompts, 3, cache=cache, compile="trace")
+    cache._session._replays, compiles, counts = True, step.compiles, []  # as on a GPU
+    for change in Tensor.mul_, Tensor.mul_, Tensor.mul:
+        params = {name: change(x, 0.9) for name, x in params.items()}
+        checked(model, params, prompts, 3, cache=cache, compile="trace")
+        counts.append(len(captures))
+    assert counts == [2, 2, 2 if copies else 3] and step.compiles == compiles
+
+
+def on_a_mesh(axes, kinds, compile):
+    mesh, prompts = parallel.Mesh(device="cpu", timeout=60, **axes), prompts_of(2, 37, 5, 1, 17)
+    session._CHUNK, session._SHORTEST_CACHE = 16, 8
+    split = mesh.size // axes.get("data", 1)
+    for kind in kinds:
+        (model, params), cache = make(kind), zoo.Cache()
+        options = {"stop": [3], "return_logprobs": True, "compile": compile}
+        for some in (prompts, prompts[:1]):
+            want = zoo.generate(model, params, some, 30, **options | {"compile": False})
+            assert_close(zoo.generate(model, parallel.shard(params, mesh), some, 30, mesh=mesh, **options), want)
+        rows = checked(model, params, prompts[1:2], 4, samples=4, temperature=20.0, mesh=mesh)
+        assert len(set(map(tuple, rows))) == 4
+        (row,) = checked(model, params, prompts[1:2], 4, mesh=mesh, cache=cache)
+        checked(model, params, [[*row, 1, 2]], 4, mesh=mesh, cache=cache)
+        if kind == "windows" and cache._session:
+            slots = [block[0].ring.shape[3] for block in cache._session.pools.entries()]
+            assert slots == [2, -(-64 // split) + (split > 1), 39]
+    with pytest.raises(RuntimeError, match="prompts' hash"):
+        zoo.generate(model, params, [[mesh.rank]], mesh=mesh)
+    if split > 1:
+        with pytest.raises(ValueError, match="Only a causal mask without ALiBi"):
+            zoo.generate(*make("masked"), prompts, mesh=mesh)
+
+
+@pytest.mark.quick("two")
+@pytest.mark.parametrize(
+    ("axes", "kinds", "compile"),
+    [
+        pytest.param({"seq": 2}, ["windows"], False, id="two"),
+        pytest.param({"seq": 3}, ["latent", "recurrent", "longrope"], "trace", id="three"),
+        pytest.param({"heads": 2, "data": 2}, ["windows"], False, id="four"),
+        pytest.param({"seq": 2}, ["plain"], True, id="compiled"),
+        pytest.param({"data": 2}, ["masked"], False, id="rows"),
+    ],
+)
+def test_a_mesh_gives_one_devices_tokens(axes, kinds, compile):
+    Job(on_a_mesh, axes, kinds, compile, world=parallel.Mesh.simulated(**axes).size).finish()
