@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import json
 import os
 
@@ -13,6 +14,7 @@ import zoo
 from tests.zoo.chats import INSTRUCT, TOOLS, system, user, with_template
 from zoo._cli import generate
 from zoo._cli.main import run
+from zoo._generation.session import Session
 from zoo._generation.stream import Token
 
 TEMPLATE = (
@@ -50,9 +52,9 @@ def script(monkeypatch):
     def play(*replies):
         prompts, left = [], iter(replies)
 
-        def stream(model, params, rows, *_):
+        def stream(model, params, rows, request, cache):
             prompts.append(TOKENIZER.decode(rows[0]))
-            return (Token(0, token, 0.0, False) for token in next(left))
+            return (Token(0, token, 0.0, False) for token in itertools.islice(next(left), request.most))
 
         monkeypatch.setattr(generate, "stream", stream)
         return prompts
@@ -78,6 +80,13 @@ def test_a_conversation_remembers_its_turns(say, script, tmp_path):
     assert (said.out, said.err) == ("tide()\nTrès tôt\n", "")
     first = "tide;system:Hi<|end|>user:Tide?<|end|>assistant:"
     assert prompts == [first, first + "tide()<|end|>tool:06:10<|end|>assistant:"]
+
+
+def test_a_conversation_is_not_read_again(say, monkeypatch):
+    starts, read = [], Session.read
+    monkeypatch.setattr(Session, "read", lambda self, rows, start: starts.append(start) or read(self, rows, start))
+    say("--chat", "--max-new-tokens", 1, stdin="One\nTwo\n")
+    assert starts[0] == 0 and starts[1] >= len(b"user:Oneassistant:") + 1
 
 
 def test_at_a_terminal_ctrl_c_drops_only_its_turn(say, script, monkeypatch):

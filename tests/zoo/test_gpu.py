@@ -14,6 +14,8 @@ from tests.layers.test_scan import python_loop
 from tests.zoo.small import decoded, packed_batch, raw_gradient, small_model
 from tests.zoo.test_families import BATCH, CASES, cases  # noqa: F401 (a fixture)
 from tests.zoo.test_pretrained import TOKENS
+from zoo._generation.sampling import Sampling
+from zoo._generation.session import Session
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
@@ -44,11 +46,46 @@ def test_each_family_has_the_cpus_gradient_and_tokens(cases, name, monkeypatch):
     assert tokens.equal(zoo.generate(case.model, case.wide, TOKENS[:, :6], 12, compile=False))
 
 
-def test_replayed_decoding_outgrows_its_cache():
+def test_replayed_decoding_outgrows_its_cache(monkeypatch):
+    monkeypatch.setattr("zoo._generation.stream._AHEAD", 1)
     model, params = small_model(head_dim=16)
     prompts = [TOKENS[0, :5] % 31, TOKENS[1, :9] % 31]
     want = zoo.generate(model, params, prompts, 130, compile=False)
     assert_close(zoo.generate(model, on_gpu(params), prompts, 130), want)
+
+
+def test_replayed_sampling_refills_rows_and_takes_new_weights():
+    (model, params), cache, graphs = small_model(head_dim=16), zoo.Cache(copy_weights=True), []
+    prompts = [TOKENS[n % 2, n : 2 * n + 3] % 31 for n in range(7)]
+    options = {"temperature": 1.5, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.2, "stop": [0, 1, 2]}
+    options |= {"return_logprobs": True, "cache_bytes": 2 * 128 * 512}  # two rows
+    for scale in (1.0, 0.8):
+        wide = {name: x * scale for name, x in params.items()}
+        rows, logprobs = zoo.generate(model, on_gpu(wide), prompts, 9, cache=cache, **options)
+        graphs.append(dict(cache._session._graphs))
+        assert_close(rows, zoo.generate(model, on_gpu(wide), prompts, 9, compile=False, **options)[0])
+        for prompt, row, found in zip(prompts, rows, logprobs, strict=True):
+            want = model(wide, row[:-1]).log_softmax(-1).gather(1, row[1:, None])[len(prompt) - 1 :, 0]
+            assert_close(found, want.float(), rtol=1e-3, atol=1e-3)
+    assert len(graphs[0]) == 2 and graphs[0] == graphs[1]
+
+
+def test_long_and_padded_prompts_in_bfloat16_take_the_cache_and_a_constant():
+    model = zoo.Model(zoo.preset("tiny", layers=2, head_dim=64, windows=(700, None), max_length=1 << 17))
+    params, random = model.init(dtype=torch.bfloat16, device="cuda"), torch.Generator().manual_seed(0)
+    peaks = []
+    for lengths in ([20_000], [100_000], [2000, 1900, 1803, 1777]):
+        prompts = [torch.randint(257, (n,), generator=random) for n in lengths]
+        session = Session(model, params, False)
+        session.allocate(len(prompts), max(lengths))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        session.begin(Sampling(), False, 0)
+        session.read({row: ids.tolist() for row, ids in enumerate(prompts)})
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        want = torch.stack([model(params, ids.cuda())[-1] for ids in prompts])
+        assert error(session.logits, want.double()) < 0.03
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 @pytest.mark.skipif(not HOPPER, reason="needs grouped products")

@@ -13,11 +13,7 @@ _POSITIVE = """
 """
 _LARGEST_INT = 2**63 - 1
 _MOST = {"buckets": 1000, "accumulate": 4096, "lora_rank": 1 << 16}  # docs/training.md lists them
-_LEAST = {
-    "temperature": 1e-30,
-    "top_p": 1e-30,
-    "repetition_penalty": 1e-30,
-}  # other than 0; float32 cannot work with less
+_LEAST = dict.fromkeys(("temperature", "top_p", "repetition_penalty"), 1e-30)  # other than 0; float32 needs as much
 
 
 def flag(field: str) -> str:
