@@ -6,7 +6,7 @@
 
 The floor is the time to read the weights and the filled cache once, at the rate at which the device copies memory.
 Reading is a whole call that makes one token. A token's time is the mean over a longer call, but for its first few.
-Compilation is left out for all.
+Compilation is left out for all. Peak memory is what a call takes beside the weights.
 """
 
 import argparse
@@ -154,14 +154,10 @@ def main():
     device, on_gpu = flags.device, flags.device == "cuda"
     name = flags.model or ("1b" if on_gpu else "HuggingFaceTB/SmolLM2-135M")
     config, dtype = SHAPES.get(name) or zoo.load(name)[0].config, torch.bfloat16 if on_gpu else torch.float32
-    where, rate = (
-        torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        copy_rate(device),
-    )
+    where = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    rate = copy_rate(device)
     print(f"{name} in {dtype} on {where}, which copies {rate / 1e9:,.0f} GB/s; torch {torch.__version__}\n")
-    print(
-        "| system | prompts | reading, s | ms a token | floor, ms | floor ÷ time | GiB beside weights | first call, s |"
-    )
+    print("| system | prompts | reading, s | ms a token | floor, ms | floor ÷ time | peak GiB | first call, s |")
     print("|---" * 8 + "|")
     for system in flags.systems:
         for text in flags.prompts or PROMPTS[device]:

@@ -6,7 +6,7 @@ A step reads and writes the same tensors each time, as a CUDA graph must, and no
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -92,7 +92,7 @@ class Session:
             self._seen = None if sampling.repetition_penalty == 1 else torch.zeros_like(self.logits, dtype=torch.bool)
             self._graphs.pop("choose", None)
 
-    def read(self, prompts: dict[int, Sequence[int]], start: int = 0, end: int | None = None) -> None:
+    def read(self, prompts: Mapping[int, Sequence[int]], start: int = 0, end: int | None = None) -> None:
         """Prefill: put a prompt into each of these rows. A lone prompt may be read from `start` to `end`.
 
         It runs eagerly, so no length compiles anything. Equal prompts are read once.

@@ -1,12 +1,13 @@
 """Where a row ends, and generated tokens as text up to there."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from zoo._data.tokenize.tokenizer import Tokenizer
 
 
-class Stops(NamedTuple):
+@dataclass(frozen=True)
+class Stops:
     ids: Collection[int]
     texts: Sequence[str] = ()
     tokenizer: Tokenizer | None = None

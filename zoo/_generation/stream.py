@@ -136,7 +136,8 @@ def stream(
                 free.append(row)
                 del running[row]
         if again := {row: ids for row, (_, ids) in running.items() if len(ids) in turns}:
-            session.read(_with_all_rows(again, rows) if together else again)
+            stand_ins = dict.fromkeys(range(rows * together), next(iter(again.values())))  # for rows that have stopped
+            session.read(stand_ins | again)
             for row in free:
                 session.free(row)
         if turning:
@@ -146,11 +147,6 @@ def stream(
         yield from found
         if waiting or running:  # if the next step is interrupted, nothing is known
             cache._held = (), 0
-
-
-def _with_all_rows(some: dict[int, list[int]], rows: int) -> dict[int, Sequence[int]]:
-    """Rows that have stopped borrow another's ids."""
-    return {row: some.get(row) or next(iter(some.values())) for row in range(rows)}
 
 
 def _rows_that_fit(session: Session, prompts: int, longest: int, request: Request) -> int:

@@ -1,5 +1,6 @@
 """What lm-evaluation-harness asks of a model."""
 
+import dataclasses
 import itertools
 import re
 import warnings
@@ -196,8 +197,9 @@ class LM(TemplateLM):
             raise InputError(f"The funczoo back end cannot generate with {', '.join(unknown)}. Leave that out.")
         if most >= self.max_length:
             raise InputError(f"{most} new tokens leave no room for a prompt within max_length={self.max_length}.")
-        how: Any = (1.0 if temperature is None else temperature, *cuts) if samples else (0.0, None, None, None)
-        sampling, stops = Sampling(*how, penalty), Stops(self._stop_ids(), until, self._tokenizer, in_prompt=False)
+        sampling = Sampling(1.0 if temperature is None else temperature, *cuts) if samples else Sampling()
+        sampling = dataclasses.replace(sampling, repetition_penalty=penalty)
+        stops = Stops(self._stop_ids(), until, self._tokenizer, in_prompt=False)
         request = Request(most, sampling, stops, next(self._seeds), self._compile, rows=self.batch_size)
         rows = [_last(self.tok_encode(text) or [self.prefix_token_id], self.max_length - most) for text in prompts]
         found = answers(self._model, self._params, rows, 1, request, mesh=self._mesh, on_answer=progress.update)
