@@ -193,6 +193,7 @@ def test_min_p_and_the_penalty_leave_transformers_distribution(options):
     assert_close(got, want, rtol=0.1, atol=0)
 
 
+@pytest.mark.slow
 def test_the_penalty_and_stop_strings_give_transformers_text(capsys):
     from transformers import AutoModelForCausalLM, AutoTokenizer, StopStringCriteria
 

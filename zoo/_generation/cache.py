@@ -10,7 +10,7 @@ import parallel
 from layers import Rope
 from layers._core import Params, autocast_state, versions
 from parallel._internal import kernel_settings
-from zoo._generation.session import Compile, Session
+from zoo._generation.session import Compile, Session, is_constant
 from zoo._models.decoder import Decoder
 from zoo._models.model import Model
 
@@ -89,11 +89,6 @@ class Cache:
                 session.read({0: ids}, start, start := len(ids) - _REWRITTEN)
             self._mark = start, session.pools.snapshot(longest)
         session.read({0: ids}, start)
-
-
-def is_constant(model: Model) -> bool:
-    """Whether it has no code or tensors of the user's."""
-    return getattr(model._module, "_is_constant", False)
 
 
 def ropes_by_length(model: Model) -> set[Rope]:

@@ -88,10 +88,9 @@ class CachedContext(Context):
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
         node, ring, stripe = self._storing(stored, mask)
-        stripe.check(node, options := Options(**scores))
         if ring is None:
             return super().attend(q, k, v, mask, **scores)
-        return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, options)
+        return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, Options(**scores))
 
     def _storing(self, stored: _Stored, mask: Mask | None) -> tuple[Any, Tensor | None, Stripe]:
         """Note what a layer adds, each [B, T, KV, d]. Returns its whole mask, its ring, and our share of that."""
@@ -145,6 +144,7 @@ class ChunkContext(CachedContext):
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
         (node, ring, stripe), expand = self._storing(stored, mask), scores.pop("expand", None)
+        stripe.check(node, options := Options(**scores))
         _, ranks, rank = stripe
 
         def earlier(ring: Tensor) -> Iterator[prefill.Span]:
@@ -155,4 +155,4 @@ class ChunkContext(CachedContext):
         size = q.shape[1]
         own = [prefill.Span(k[:, rank::ranks], v[:, rank::ranks], self._first + rank, ranks)] if rank < size else []
         spans, end = itertools.chain(own, () if ring is None else earlier(ring)), self._start + size
-        return prefill.attend_chunk(q, k, v, spans, self.positions, end, node, Options(**scores), stripe.merged)
+        return prefill.attend_chunk(q, k, v, spans, self.positions, end, node, options, stripe.merged)

@@ -6,14 +6,15 @@ A step reads and writes the same tensors each time, as a CUDA graph must, and no
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import parallel
-from layers._core import Params, at_least_float32
+from layers._core import Params, at_least_float32, autocast_state, tree_map_only
 from layers._core import expert_ops as experts
 from parallel._internal import as_own_rank, captured
 from zoo._errors import InputError
@@ -28,6 +29,12 @@ Compile = bool | Literal["trace"]
 _SHORTEST_CACHE = 128
 _CHUNK = 8192  # tokens of prompts that are read at a time
 _FREE_PADDING = {"cuda": 1024, "cpu": 32}  # tokens that take about as long as one more pass through the model
+_EXAMPLES: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Tensor, Entries]]] = weakref.WeakKeyDictionary()
+
+
+def is_constant(model: Model) -> bool:
+    """Whether it has no code or tensors of the user's."""
+    return getattr(model._module, "_is_constant", False)
 
 
 def capacity_for(length: int) -> int:
@@ -53,11 +60,19 @@ class Session:
                 self._stripe = Stripe(axes, parallel.axis_size(axes), int(parallel.axis_index(axes)))
         self._replays = compile is True and self.device.type == "cuda" and self._stripe.ranks == 1
         self._graphs: dict[str, Callable[[], None]] = {}
-        # One token shows what the model keeps, and so how many rows fit.
-        tokens = torch.zeros(together or 1, 1, dtype=torch.int64, device=self.device)
-        context = CachedContext.of(tokens, None, model._dtype(params), self._stripe)
-        self.logits, example = forward(model, params, tokens, context, None)
+        self.logits, example = self._example()
         self.pools, self.rows, self.capacity = Pools(example, self._stripe), 0, 0
+
+    def _example(self) -> tuple[Tensor, Entries]:
+        """One token shows what the model keeps, and so how many rows fit. The zoo's own decoder is asked only once."""
+        model, dtype = self.model, self.model._dtype(self.params)
+        known = _EXAMPLES.setdefault(model._module, {}) if is_constant(model) else {}
+        key = dtype, tuple((name, x.dtype) for name, x in self.params.items()), autocast_state(), self.device
+        if key not in known:
+            tokens = torch.zeros(self._together or 1, 1, dtype=torch.int64, device=self.device)
+            found = forward(model, self.params, tokens, CachedContext.of(tokens, None, dtype), None)
+            known[key] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), found)
+        return known[key]
 
     def allocate(self, rows: int, capacity: int) -> None:
         zeros = functools.partial(torch.zeros, device=self.device)

@@ -14,9 +14,9 @@ from torch import Tensor
 import parallel
 from layers._core import check_params
 from zoo._errors import InputError
-from zoo._generation.cache import Cache, is_constant, ropes_by_length
+from zoo._generation.cache import Cache, ropes_by_length
 from zoo._generation.sampling import Sampling
-from zoo._generation.session import Compile, Session, capacity_for
+from zoo._generation.session import Compile, Session, capacity_for, is_constant
 from zoo._models.decoder import Decoder
 from zoo._models.model import Model
 
