@@ -42,6 +42,7 @@ import layers
 import parallel
 import zoo
 from layers._attention.api import Options
+from layers._core import run_region
 from layers._core.torch.trees import tree_leaves
 from layers._masks.mask import node_of
 from layers._masks.resolve import Grid
@@ -370,7 +371,12 @@ def held_cases(flags):
 
     x, wide = randn(tokens, dim, std=1), [randn(dim * 7 // 2, dim) for _ in range(3)]
     yield "a plain product", lambda: x @ wide[0].T
-    yield "gated MLP", gradient(lambda x, a, b, c: (F.silu(x @ a.T) * (x @ b.T)) @ c, x, *wide)
+
+    def mlp(x, a, b, c):
+        return (F.silu(x @ a.T) * (x @ b.T)) @ c
+
+    # As a block, for only then are its products fused.
+    yield "gated MLP", gradient(lambda *args: run_region(mlp, args, {}, "none"), x, *wide)
     targets = torch.randint(8 * dim, (tokens,), device=device)
     yield "loss head", gradient(lambda x, w: layers.Logits(x, w).total_loss(targets), x, randn(8 * dim, dim))
     for kind, length in (("causal", 2 * tokens), ("packed", 8 * tokens)):

@@ -154,6 +154,7 @@ class Jitted(Generic[P, R]):
         self._lifted_as, self._check = f, check
         self._donated, self._eager, self._inductor = donated, not compile, compile != "trace"
         self._entries: dict[int, _Entry] = {}
+        self._not_yet_run: set[int] = set()
         self._traces: dict[Hashable, _Trace] = {}  # by signature
         self._recent: dict[Hashable, _Recent] = {}  # the same, by the exact strides of each one's last call
         self._was_bare = False
@@ -258,6 +259,9 @@ class Jitted(Generic[P, R]):
             check_unshared(inputs.local, trace.spans)
         for check in trace.checks:
             check()
+        if trace.number in self._not_yet_run:  # others may have been captured since it was compiled
+            self._not_yet_run.discard(trace.number)
+            release_graphs()
         with torch.set_grad_enabled(False), autocast_as(()) if autocast_state() else _AS_IT_IS:
             results = self._entries[trace.number].run(*inputs.local)
         return trace.build(from_local(results, trace.placed))
@@ -289,6 +293,7 @@ class Jitted(Generic[P, R]):
             if number is None:
                 release_graphs()
                 run, number = build(graph, self._inductor, self._check), next(_NUMBERS)
+                self._not_yet_run.add(number)
                 donated = {i for i, (_, is_donated) in enumerate(trace.spans) if is_donated}
                 self._entries[number] = _Entry(with_replay(run, graph, donated) if self._inductor else run, identity)
         trace = trace._replace(number=number)

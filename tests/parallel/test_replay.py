@@ -138,6 +138,24 @@ def test_only_what_waits_for_the_gpu_rules_out_a_capture(f, captured):
     assert all(replay._can_capture(x, torch.device("cpu")) for x in replay._operations(graph)) == captured
 
 
+def test_large_products_rule_out_a_capture():
+    def is_long(size):
+        graph = parallel.jit(lambda x: x @ x).trace(torch.empty(size, size, device="meta"))._graph
+        return replay._is_surely_long(list(replay._operations(graph)))
+
+    assert [is_long(1024), is_long(8192)] == [False, True]
+
+
+def test_a_function_that_was_compiled_ahead_takes_back_the_memory_of_graphs_once(replayed):
+    ahead = parallel.jit(torch.sin, compile="trace").trace(torch.ones(2)).compile()
+    kept = []
+    for _ in range(2):
+        replayed._first([torch.zeros(2)])
+        ahead(torch.ones(2))
+        kept.append(replayed.capture is not None)
+    assert kept == [False, True]
+
+
 def test_an_expanded_input_is_not_copied_although_it_spans_its_own_size():
     x = torch.ones(2, 3)
     assert [replay._is_small(TensorSpec.of(y)) for y in (x, x.T, x[:, :1].expand(2, 2))] == [True, True, False]

@@ -28,6 +28,7 @@ from parallel._jit.passes.donation import span
 from parallel._torch.tracing import namespace
 
 _BRIEF = 0.04  # milliseconds for each traced operation, below which a call may be bound by the host
+_FLOPS = 1e12  # in a millisecond: about the most that a GPU does
 _SMALL = 1 << 20  # bytes of an input that is copied
 # Parts of the names of torch's operators that wait for the GPU, although their shapes are known.
 _WAITING = (
@@ -48,7 +49,7 @@ def with_replay(run: Executable, graph: fx.Graph, donated: Container[int]) -> Ex
     if not stored or (device := graphs.layout(next(iter(stored))).device).type != "cuda":
         return run
     operations = list(_operations(graph))
-    if not all(_can_capture(node, device) for node in {*inputs, *operations}):
+    if _is_surely_long(operations) or not all(_can_capture(node, device) for node in {*inputs, *operations}):
         return run
     copied = [i for i, node in enumerate(inputs) if i not in donated and _is_small(graphs.layout(node))]
     stores = [i for i, node in enumerate(inputs) if node in stored]
@@ -68,6 +69,21 @@ def _operations(graph: fx.Graph) -> Iterator[Node]:
             yield from list(_operations(called.graph)) * (called.length if isinstance(called, Summation) else 1)
         elif node.op in ("call_function", "get_attr") and not (graphs.is_alias(node) or graphs.is_item(node)):
             yield node
+
+
+def _is_surely_long(operations: Sequence[Node]) -> bool:
+    """By its matrix products alone. A capture that is dropped would cost time, and a second copy of its memory."""
+    return sum(map(_flops, operations)) / _FLOPS > len(operations) * _BRIEF
+
+
+def _flops(node: Node) -> int:
+    if node.target not in (aten.mm.default, *_HEAD):
+        return 0
+    left, right = (x.meta["val"] for x in node.args[:2])  # type: ignore[union-attr]
+    columns = (
+        right.shape[1] if node.target is aten.mm.default else right.shape[-2] * (1 + 2 * (node.target is _HEAD[1]))
+    )
+    return int(2 * left.numel() * columns)
 
 
 def _can_capture(node: Node, device: torch.device) -> bool:
