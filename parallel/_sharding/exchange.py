@@ -144,6 +144,8 @@ def _real(x: Tensor, kind: str, pairs: Pairs, size: int, group: str, rank: int) 
             return x.detach()
         case "take":
             return x[rank].clone(memory_format=torch.contiguous_format)
+        case "total" if x.dtype in (torch.bfloat16, torch.float16):  # a gradient, which each hop would round again
+            return collectives.wait(collectives.all_reduce(x.contiguous().float(), group)).to(x.dtype)
         case "sum" | "total":
             return collectives.wait(collectives.all_reduce(x, group))
         case "gather" | "collect":

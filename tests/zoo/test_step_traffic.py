@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallel
 import zoo
-from layers._core import nf4
+from layers._core import nf4, tree_map_only
 from parallel._jit.backend.traffic import traffic
+from parallel._jit.ir.calls import REGION
 from parallel._jit.passes import bucketing
 from parallel._torch import collectives
 from parallel._torch.fake_group import fake_process_group
@@ -97,10 +98,12 @@ CASES = {
     "nf4": (dict(stored=nf4.quantize), dict(remat="full", accumulate=2)),
     "narrow gradients": ({}, dict(grad_dtype=torch.bfloat16)),
     "narrow weights": ({}, dict(remat="full")),
+    "narrow weights in parts": ({}, dict(remat="full", accumulate=3, grad_dtype=torch.float32)),
     "whole weights": ({}, {}),
     "small buckets": ({}, dict(remat="full")),
     "tiles": ({}, dict(remat="full")),
     "inductor": (dict(layers=2), dict(remat="full", compile=True)),
+    "narrow weights, inductor": (dict(layers=2), dict(remat="full", compile=True)),
 }
 
 
@@ -110,7 +113,7 @@ def check_gradients(ranks, names):
         changes, options = CASES[name]
         block._TILE = 256 if name == "tiles" else 1 << 27  # blocks within a block
         model, params = narrow_model(**changes)
-        params = {n: x.bfloat16() for n, x in params.items()} if name == "narrow weights" else params
+        params = {n: x.bfloat16() for n, x in params.items()} if "narrow weights" in name else params
         limits = (2048, 4096) if name == "small buckets" else (1 << 26, 1 << 28)
         bucketing._LARGEST_MEMBER, bucketing._LARGEST_BUCKET = limits
         over, freeze = None if name == "whole weights" else mesh, ADAPTERS if "stored" in changes else ()
@@ -119,7 +122,7 @@ def check_gradients(ranks, names):
         if mesh.rank == 0:  # row by row, since each row's gradient is rounded to bfloat16 before the sum
             alone = gradient(model, params, batch, freeze, remat=options.get("remat"), accumulate=rows)
             # Inductor skips some roundings to bfloat16.
-            share = 0.05 if name == "inductor" else 2**-7 if name.startswith("narrow") else 1e-6
+            share = 0.05 if "inductor" in name else 2**-7 if name.startswith("narrow") else 1e-6
             for key, x in alone.items():
                 assert (error := (found[key] - x).norm()) <= share * x.norm(), (name, key, error / x.norm())
 
@@ -132,6 +135,45 @@ def check_gradients(ranks, names):
 )
 def test_the_gradients_are_those_of_one_process(ranks, names):
     run_ranks(check_gradients, ranks, ranks, names, timeout=580)
+
+
+def check_narrow_sums(compile):
+    mesh, hybrid = parallel.Mesh(data=4), parallel.Mesh(data=4, shard_over=2)
+    model, params = narrow_model(layers=2 if compile else 1, tie_embeddings=False)
+    params, batch = {name: x.bfloat16() for name, x in params.items()}, rows_of(4)
+    row = tree_map_only(torch.Tensor, lambda x: x[mesh.rank][None], batch)
+    exact = {name: x.double() / 4 for name, x in gradient(model, params, row, (), compile=compile).items()}
+    sizes = {name: x.abs() for name, x in exact.items()}
+    for x in (*exact.values(), *sizes.values()):
+        torch.distributed.all_reduce(x)
+    for on, over in [(mesh, None), (mesh, mesh), (hybrid, hybrid)] if compile else [(mesh, None)]:
+        for name, found in gradient(model, params, batch, (), on, over, compile=compile).items():
+            allowed = 2**-8 * exact[name].abs() + 2**-22 * sizes[name]  # one rounding to bfloat16, and float32's own
+            assert ((found - exact[name]).abs() <= allowed).all(), (over, name)
+
+
+@pytest.mark.quick("False")
+@pytest.mark.parametrize("compile", [False, "trace"])
+def test_the_gradient_of_a_bfloat16_weight_is_rounded_once(compile):
+    run_ranks(check_narrow_sums, 4, compile)
+
+
+@pytest.mark.quick("hybrid")
+@pytest.mark.parametrize("kind", ["sharded", "hybrid", "whole"])
+def test_bfloat16_weights_have_the_sums_of_float32_ones(kind):
+    """As many, as wide, and in the same places between the blocks."""
+
+    def sums(dtype):
+        state = zoo.TrainState.create({n: x.to(dtype) for n, x in params.items()}, SGD, mesh=over)
+        graph = zoo.train_step(model, SGD, mesh, compile="trace")._step.trace(state, rows_of(4))._graph
+        kinds = collectives.ALL_REDUCE, collectives.REDUCE_SCATTER
+        nodes = [x for x in graph.nodes if x.target in (*kinds, REGION)]
+        return [(x.target, x.target in kinds and (x.meta["val"].dtype, x.meta["val"].numel())) for x in nodes]
+
+    with fake_process_group(0, 4), torch.no_grad():
+        mesh = parallel.Mesh(data=4, device="cpu", shard_over=2 if kind == "hybrid" else None)
+        over, (model, params) = None if kind == "whole" else mesh, narrow_model(layers=2, tie_embeddings=False)
+        assert sums(torch.bfloat16) == sums(torch.float32)
 
 
 def check_traffic(axes, changes, options):
@@ -159,7 +201,7 @@ def test_a_step_sends_what_was_planned_and_8_bytes_a_parameter(axes, changes, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "most"), [("", 8), ("--lora-rank 16", 4)])
+@pytest.mark.parametrize(("flags", "most"), [("", 8), ("--weight-dtype bfloat16", 8), ("--lora-rank 16", 4)])
 def test_llama_8b_on_8_ranks_makes_at_most_150_collectives(flags, most, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     run(

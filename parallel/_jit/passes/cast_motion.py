@@ -107,6 +107,8 @@ def _sink_scaling(graph: fx.Graph) -> None:
     """Make a product with a scalar again before each reader, with which it fuses. The head's gradient has one."""
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         tensors, readers = [x for x in node.all_input_nodes if not graphs.is_scalar(x)], list(graphs.readers(node))
+        if any(x.target is ALL_REDUCE for reader in readers for x in reader.users):
+            continue  # the reader widens it for a sum over ranks, which could then not start early
         if len(tensors) == 1 and all(map(is_cheap, readers)) and graphs.is_item(graphs.base(tensors[0])):
             for reader in dict.fromkeys(readers):
                 with graph.inserting_before(reader):

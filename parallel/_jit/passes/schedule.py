@@ -44,7 +44,7 @@ def gathered_inputs(graph: fx.Graph) -> list[Node]:
 
 
 def _form_reduce_scatters(graph: fx.Graph) -> None:
-    """own_rows(all_reduce(x)) becomes reduce_scatter(x), also where other terms are added in between.
+    """own_rows(all_reduce(x)) becomes reduce_scatter(x), also where a cast or other terms come in between.
 
     Where parameters have replicas, an all-reduce of the shares follows, which alone crosses between the hosts.
     """
@@ -61,6 +61,10 @@ def _form_reduce_scatters(graph: fx.Graph) -> None:
             if whole.target is aten.add.Tensor and len(terms) == 2:
                 pending += (shares := [graphs.call(graph, own_rows, x, size, rank, group) for x in terms])
                 new = graphs.call(graph, aten.add.Tensor, *shares, **whole.kwargs)
+            elif is_cast(whole):
+                with graph.inserting_before(node):
+                    pending.append(graphs.call(graph, own_rows, source(whole), size, rank, group))
+                    new = graphs.call(graph, aten._to_copy.default, pending[-1], dtype=graphs.layout(whole).dtype)
             elif whole.target is WAIT and _sums_over(source(whole), group):
                 x, extra = source(source(whole)), -shape[0] % size
                 if extra:
@@ -146,8 +150,17 @@ def _copy_chain(graph: fx.Graph, node: Node, copies: dict[Node, Node]) -> Node:
 
 
 def _sink_waits(graph: fx.Graph) -> None:
-    """Move each wait, with the views of its result, to just before the first operation that needs the values."""
+    """Move each wait, with the views of its result, to just before the first operation that needs the values.
+
+    The cast that narrows a sum moves too. Left among the next sums, it would keep them from sharing a bucket.
+    """
     moving: set[Node] = set()
+
+    def is_sum(node: Node) -> bool:
+        return node in moving and source(_before_preparation(node)).target in _SUMS
+
+    def narrows_sum(node: Node) -> bool:
+        return is_cast(node) and graphs.layout(node).dtype.itemsize == 2 and is_sum(source(node))
 
     def bring(node: Node, before: Node) -> None:
         for read in node.all_input_nodes:
@@ -158,7 +171,7 @@ def _sink_waits(graph: fx.Graph) -> None:
 
     first_of_run = None
     for node in list(graph.nodes):
-        if node.target is WAIT or (is_alias(node) and source(node) in moving):
+        if node.target is WAIT or (is_alias(node) and source(node) in moving) or narrows_sum(node):
             moving.add(node)
         elif graphs.is_collective(node) or node.target is REGION or node.op != "call_function":
             bring(node, node)
@@ -166,7 +179,7 @@ def _sink_waits(graph: fx.Graph) -> None:
         else:
             # A wait ends a piece. So those for gradients go before the optimizer's run of operations, not amid it.
             first_of_run = first_of_run or node
-            sums = all(source(graphs.base(x)).target in _SUMS for x in node.all_input_nodes if x in moving)
+            sums = all(is_sum(x) for x in node.all_input_nodes if x in moving)
             bring(node, first_of_run if sums else node)
 
 
