@@ -3,7 +3,7 @@
 #
 #     sbatch docs/train.sbatch --model MODEL --data DATA --steps 10000 --mesh data=2,seq=8
 #
-# It is --mesh that makes the tasks one run.
+# Without --mesh, the tasks split each step's rows, as with --mesh data=16.
 #
 #SBATCH --job-name=funczoo
 #SBATCH --nodes=2

@@ -11,10 +11,11 @@ from parallel._jit.passes.donation import refuse_shared
 from parallel._sharding.agreement import Disagreement, agree, naming_lost_ranks
 from parallel._sharding.channel import Channel, arrive_together
 from parallel._sharding.context import map_with_context
-from parallel._sharding.launch import ranks_by_default, warn_of_idle_tasks, world_size
+from parallel._sharding.launch import warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout
 from parallel._sharding.leaving import note_failure
 from parallel._sharding.mesh import abstract_mesh, as_mesh, check_shard_over
+from parallel._sharding.roll_call import ranks_by_default
 from parallel._sharding.rows import as_rows_of, first_row, local_rows
 from parallel._sharding.sharded import beside, placed_like
 from parallel._sharding.shares import from_own_rows, from_rows, mesh_of, rows_held, share

@@ -27,16 +27,14 @@ def may_run_alone() -> bool:
     return not dist.is_initialized() and "WORLD_SIZE" not in os.environ
 
 
-def ranks_by_default() -> int:
-    """Of a command that is given no mesh. Only a mesh says that srun's tasks belong together."""
-    if (size := world_size()) == 1 or not may_run_alone():
-        return size
-    warnings.warn(
-        f"srun has started {size} tasks, and each runs alone. To make them one run, give a mesh, such as "
-        f"--mesh data={size}. With --mesh data=1 they run alone without this warning.",
-        stacklevel=2,
-    )
-    return 1
+def srun_meeting() -> tuple[int, str, int, str]:
+    """This task's number, the host and the port at which the tasks meet, and the id of their step."""
+    job, step = _number("SLURM_JOB_ID", 0), _number("SLURM_STEP_ID", 0)
+    host = os.environ.get("MASTER_ADDR") or first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
+    port = _number("MASTER_PORT", _PORTS[(job * 31 + step) % len(_PORTS)])  # steps that share a host get different ones
+    if port > 65535:
+        raise ValueError(f"The variable MASTER_PORT must be at most 65535, got {port}.")
+    return _number("SLURM_PROCID", 0), host, port, f"{job}.{step}"
 
 
 def warn_of_idle_tasks() -> None:
@@ -48,13 +46,12 @@ def export_variables(size: int) -> None:
     """Set those that the ranks need in order to meet. What is set already stays."""
     task = os.environ.get("SLURM_PROCID")
     if srun_tasks() == size and os.environ.get("RANK", task) == task:  # else the task has started ranks of its own
-        # Jobs and steps that share a host get different ports.
-        port = _PORTS[(_number("SLURM_JOB_ID", 0) * 31 + _number("SLURM_STEP_ID", 0)) % len(_PORTS)]
+        _, host, port, _ = srun_meeting()
         found = {
             "RANK": task,
             "LOCAL_RANK": os.environ.get("SLURM_LOCALID"),
             "WORLD_SIZE": str(size),
-            "MASTER_ADDR": first_host(os.environ.get("SLURM_STEP_NODELIST", "")),
+            "MASTER_ADDR": host,
             "MASTER_PORT": str(port),
         }
         os.environ.update({name: x for name, x in found.items() if x and name not in os.environ})

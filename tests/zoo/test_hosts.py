@@ -35,7 +35,6 @@ from tests.zoo.test_resume_faults import (  # noqa: F401 (fixtures)
     undisturbed,
 )
 from zoo._cli import finish
-from zoo._cli.machine import MachineSettings
 from zoo._cli.model import ModelSettings, choose_model
 from zoo._data.tokenize import cache
 from zoo._training.checkpoint import saving
@@ -60,13 +59,6 @@ def handle_the_notice_oneself():
 def test_a_program_keeps_its_own_use_of_a_notice(command, tmp_path):
     output = Job(train, command(tmp_path, "--steps", 3), handle_the_notice_oneself).finish()
     assert "mine" in output and "most recent call first" in output
-
-
-def test_without_a_mesh_the_tasks_of_srun_stay_apart(monkeypatch):
-    for name, x in srun_variables([4])[2].items():
-        monkeypatch.setenv(name, x)
-    with pytest.warns(UserWarning, match="4 tasks, and each runs alone.*--mesh data=4"):
-        assert MachineSettings(device="cpu", timeout=1).connect().size == 1
 
 
 def load_copies(folder):
@@ -171,14 +163,14 @@ def srun(command, tmp_path):
             shutil.copytree(Path(flags[1]).parent, tmp_path / name)
             (tmp_path / name / f"mount-{name}").symlink_to(tmp_path / "shared")
 
-        def start(tasks, *more, **env):
+        def start(tasks, *more, folder=None, **env):
             commands, envs, folders = [], [], []
             for slurm in srun_variables(tasks, "node[01-02]"):
                 name = hosts.names[host := int(slurm["SLURM_NODEID"])]
                 own = "--model", "model", "--data", "text.txt", "--out", f"mount-{name}/run"
                 commands.append([*hosts.enter[host], sys.executable, ROOT / "train.py", *flags, *own, *more])
                 envs.append(slurm | NO_GPU | {"FUNCZOO_CACHE": str(tmp_path / name / "cache")} | env)
-                folders.append(tmp_path / name)
+                folders.append(folder or tmp_path / name)
             return Programs(commands, envs, folders, limit=400)
 
         start.hosts, start.out = hosts, tmp_path / "shared/run"
@@ -188,6 +180,13 @@ def srun(command, tmp_path):
 @pytest.mark.slow
 def test_srun_forms_one_run_on_hosts_whose_names_mean_the_loopback(srun, undisturbed):
     assert srun([2, 1], "--mesh", "seq=3").finish().count("Mesh(seq=3)") == 1
+    assert_same_run(srun.out, undisturbed, exact=False)
+
+
+@pytest.mark.slow
+def test_a_bare_srun_forms_one_run_across_hosts(srun, undisturbed, tmp_path):
+    given = "--model", tmp_path / "node01/model", "--data", tmp_path / "node01/text.txt", "--out", srun.out
+    assert srun([2, 1], *given, folder=tmp_path).finish().count("Mesh(data=3)") == 1
     assert_same_run(srun.out, undisturbed, exact=False)
 
 
@@ -232,7 +231,7 @@ def test_the_batch_script_outlasts_the_time_limit_and_pre_emption(command, tmp_p
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     (tmp_path / "train.py").symlink_to(ROOT / "train.py")
-    flags = command("", "--mesh", "data=2", "--no-shard-params", "--save-every", 10**6)
+    flags = command("", "--no-shard-params", "--save-every", 10**6)
     del flags[flags.index("--out") : flags.index("--out") + 2]
     env = NO_GPU | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "4711", "MASTER_PORT": str(free_port())}
 

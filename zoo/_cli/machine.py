@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import parallel
@@ -29,7 +30,7 @@ _MOST_RANKS = 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     mesh: str | None = None
-    """How the processes share the work, such as data=2,seq=2. By default torchrun's are "data", and srun's apart."""
+    """How the processes share the work, such as data=2,seq=2. By default "data", unless srun's tasks differ."""
     layout: LayoutName | None = None
     """Which tokens each rank holds. By default contiguous where the ranks divide the heads, and else balanced."""
     strategy: Strategy = "auto"
@@ -49,15 +50,16 @@ class MachineSettings:
 
     def connect(self) -> parallel.Mesh:
         """The mesh, once all its ranks are known to have the same settings. Paths may differ between hosts."""
-        axes = self._axes() or {"data": ranks_by_default()}
-        self.check_shard_over(axes)
+        flags = {flag(name): x for name, x in dataclasses.asdict(self).items()}
         try:
+            axes = self._axes() or {"data": ranks_by_default(flags | {"the working folder": Path.cwd()}, self.timeout)}
+            self.check_shard_over(axes)
             warn_of_idle_tasks()
             mesh = parallel.Mesh(device=self.device, timeout=self.timeout, shard_over=self.shard_over, **axes)
         except ValueError as error:
             raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
-        paths = "data", "eval_data", "out", "config"
-        agree(mesh, {flag(name): x for name, x in dataclasses.asdict(self).items() if name not in paths})
+        paths = "--data", "--eval-data", "--out", "--config"
+        agree(mesh, {name: x for name, x in flags.items() if name not in paths})
         return mesh
 
     def check_shard_over(self, axes: dict[str, int]) -> None:
