@@ -58,7 +58,7 @@ class MachineSettings:
             mesh = parallel.Mesh(device=self.device, timeout=self.timeout, shard_over=self.shard_over, **axes)
         except ValueError as error:
             raise InputError(str(error).removesuffix(" In one process, use Mesh.simulated.")) from None
-        paths = "--data", "--eval-data", "--out", "--config"
+        paths = "--data", "--eval-data", "--out", "--config", "--plot"
         agree(mesh, {name: x for name, x in flags.items() if name not in paths})
         return mesh
 

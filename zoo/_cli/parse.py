@@ -30,7 +30,7 @@ _OTHER_NAMES = {
     "modules_to_save": "unfreeze",
     "special_tokens": "add_tokens",
 }
-_LISTS = "--stop", "--add-tokens", "--unfreeze"  # other programs have them repeated
+_LISTS = "--stop", "--add-tokens", "--unfreeze", "--lengths", "--depths", "--keys"  # other programs have them repeated
 _LENGTHS = {"steps", "epochs"}  # two ways to say one thing
 _ONE_LENGTH = "both say how long to train. Leave one of them out."
 
