@@ -20,6 +20,7 @@ from tests.zoo.test_pretrained import SIZES, edit
 from tests.zoo.test_stored_runs import STORED
 from zoo._cli.main import run
 from zoo._errors import InputError
+from zoo._training.run.folder import write_record
 
 TOKENS = torch.arange(40, 64)[None]
 LORA = "--lora-rank 2 --lora-alpha 3 --unfreeze *norm.* --add-tokens <call> --lr 0.02"
@@ -237,6 +238,8 @@ def test_a_folder_that_is_no_model_is_called_what_it_is(folder, message, capsys)
     with pytest.raises(InputError, match=message):
         zoo.load(folder)
     for command, flags in [("train", "--config run.toml"), ("eval", "--no-compile"), ("generate", "--prompt a")]:
+        if (command, folder) == ("eval", "lora"):  # a finished run stands for its model, and an unfinished one does not
+            write_record(Path(folder), exported=None)
         with pytest.raises(InputError, match=message):
             raise InputError(error_of(command, f"{flags} --model {folder}", capsys))
 
