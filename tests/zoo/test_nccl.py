@@ -108,6 +108,16 @@ def check_compiled_step(mesh):
     check_gradient(mesh, model, params, 0.05, batch, compile=True, precision="bfloat16")
 
 
+def check_bfloat16_weights(mesh):
+    """Their gradients are widened for the sum, and narrowed after. The rate lifts them above the weights' rounding."""
+    model, optimizer = zoo.Model(zoo.preset("tiny")), zoo.optim.sgd(2.0**16)
+    params, batch = model.init(dtype=torch.bfloat16), packed_batch([170, 86], [250, -6])
+    want, _ = raw_gradient(model, {name: x.double() for name, x in params.items()}, batch, compile=False)
+    state = zoo.TrainState.create({name: x.to(mesh.device) for name, x in params.items()}, optimizer, mesh=mesh)
+    after = parallel.gather(zoo.train_step(model, optimizer, mesh, compile="trace")(state, batch)[0].params)
+    assert_near({name: (x.double() - after[name].cpu()) / 2**16 for name, x in params.items()}, want, 0.05)
+
+
 def each_collective(world):
     grid, names = mesh_of(a=2, b=2), list(collectives.COLLECTIVES)
     for axis, transform in ("b", "backward"), ("a", "vmap of grad"), (("b", "a"), "grad"), ("b", "jit of grad"):
@@ -136,6 +146,7 @@ def as_users_run_it(world):
     seq = mesh_of(seq=2)
     yield from ((check_bfloat16_attention, seq, strategy) for strategy in ring.STRATEGIES)
     yield check_compiled_step, seq
+    yield check_bfloat16_weights, seq
 
 
 def on_each_rank(checks, world, gpu):
