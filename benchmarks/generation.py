@@ -145,12 +145,16 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--model", help=f"a shape ({', '.join(SHAPES)}), or a checkpoint of Llama's family")
     parser.add_argument("--prompts", nargs="+", help="rows of the table, such as 1x130 or 64x260-400")
+    parser.add_argument("--batch", type=int, help="with --prompt, one more row of the table; by default 1")
+    parser.add_argument("--prompt", type=int, help="tokens; by default 32")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["funczoo", "static"])
     parser.add_argument("--new", type=int, default=96, help="tokens")
     parser.add_argument("--repeats", type=int, default=3, help="the median counts")
     flags = parser.parse_args()
     if flags.new < SETTLING + 2:
         parser.error(f"--new must be at least {SETTLING + 2}")
+    if flags.batch or flags.prompt:
+        flags.prompts = [*(flags.prompts or ()), f"{flags.batch or 1}x{flags.prompt or 32}"]
     device, on_gpu = flags.device, flags.device == "cuda"
     name = flags.model or ("1b" if on_gpu else "HuggingFaceTB/SmolLM2-135M")
     config, dtype = SHAPES.get(name) or zoo.load(name)[0].config, torch.bfloat16 if on_gpu else torch.float32

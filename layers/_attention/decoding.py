@@ -58,8 +58,7 @@ def attend_next(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor
     seen = _seen(node, positions, ring.shape[3], q.shape[2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-        keys, values = (ring[0], ring[0, ..., : v.shape[-1]]) if inside else unstacked(ring, (k, v))
-        return attend(q, k, v, keys, values, positions, *seen, slopes, scale, softcap)
+        return attend(q, k, v, *keys_and_values(ring, k, v), positions, *seen, slopes, scale, softcap)
 
     return with_options(core, q, k, v, options)
 

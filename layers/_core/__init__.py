@@ -79,7 +79,7 @@ from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
 from layers._masks.mask import Node, node_of
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents
-from layers._masks.structure import dense_form, reach
+from layers._masks.structure import dense_form, reach, reads_rows
 from layers._nn import nf4
 from layers._nn.basic import Activation, LayerNorm, activate, linear, unit_rms
 from layers._nn.float8 import MULTIPLE, Float8Linear

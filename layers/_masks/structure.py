@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._masks.mask import Mask, Node, documents
+from layers._masks.predicate import instructions, needed
 
 
 def reach(node: Node) -> tuple[float, float]:
@@ -21,6 +22,13 @@ def reach(node: Node) -> tuple[float, float]:
     if kind == "prefix_lm" and static:
         return math.inf, max(static[0] - 1, 0)
     return math.inf, math.inf
+
+
+def reads_rows(node: Node) -> bool:
+    """Whether a `mask_mod` in it uses its first argument."""
+    kind, static, _, parts = node
+    lines = instructions(static[0]) if kind == "mask_from_fn" else None
+    return any(lines[number][0] == "b" for number in needed(lines)) if lines else any(map(reads_rows, parts))
 
 
 def dense_form(node: Node, keys: int) -> tuple[Literal["full", "causal"] | None, list[Tensor]]:

@@ -92,6 +92,22 @@ def test_a_module_may_hold_a_tensor_for_each_row(monkeypatch):
     assert_close(logprobs, model(params, rows)[:, 7:-1].log_softmax(-1).amax(-1))
 
 
+def test_a_mask_that_reads_the_rows_index_is_refused_where_rows_move():
+    class ByRow(Mixer):
+        def forward(self, tokens, context):
+            q, k, v = self.qkv(self.embed(tokens)).unflatten(-1, (3, 2, 4)).unbind(-3)
+            return self.head(context.attend(q, k, v, layers.mask_from_fn(lambda b, h, i, j: j >= b)).flatten(-2))
+
+    model, prompt = zoo.Model(ByRow()), torch.tensor(prompts_of(5, 5))
+    params = model.init(dtype=torch.float64)
+    rows, logprobs = zoo.generate(model, params, prompt, 3, return_logprobs=True, compile=False)
+    assert_close(logprobs, model(params, rows)[:, 4:-1].log_softmax(-1).amax(-1))
+    checked(model, params, prompts_of(5), 3, cache_bytes=1 << 20)
+    for lengths, options in ((3, 5), {}), ((5,), {"samples": 2}), ((5, 5), {"cache_bytes": 1 << 20}):
+        with pytest.raises(ValueError, match="reads the row's index"):
+            checked(model, params, prompts_of(*lengths), 3, **options)
+
+
 @pytest.mark.parametrize("kind", ["windows", "recurrent"])
 def test_samples_share_one_reading(kind, chunks):
     rows = checked(*make(kind), prompts_of(7, 4), 6, samples=3, temperature=20.0)
@@ -151,6 +167,35 @@ def test_a_conversation_reads_only_what_is_new(kind, chunks, monkeypatch):
     assert turn([8, *fifth])[1] == 39
     params = {name: x * 0.9 for name, x in params.items()}
     assert turn([8, *fifth])[1] == 39
+
+
+def test_a_conversation_is_read_again_when_a_users_code_would_read_it_otherwise(chunks):
+    class Windowed(Mixer):
+        window = 2
+
+        def forward(self, tokens, context):
+            q, k, v = self.qkv(self.embed(tokens)).unflatten(-1, (3, 2, 4)).unbind(-3)
+            return self.head(context.attend(q, k, v, layers.sliding_window(self.window)).flatten(-2))
+
+    own, (model, params), strength, shift = zoo.Model(module := Windowed()), small_model(), [1.0], torch.ones(16)
+    steered = zoo.patch(model, {"blocks.0": lambda x, context: x + shift * strength[0]})
+    for model, weights, change in (
+        (own, own.init(dtype=torch.float64), lambda: setattr(module, "window", 5)),
+        (steered, params, lambda: shift.mul_(2)),
+        (steered, params, lambda: strength.insert(0, 3.0)),
+    ):
+        (row,) = checked(model, weights, prompts_of(6), 2, cache=(cache := zoo.Cache()))
+        (row,) = checked(model, weights, [[*row, 1]], 2, cache=cache)
+        assert chunks[-1] == (1, 2)
+        change()
+        checked(model, weights, [[*row, 1]], 2, cache=cache)
+
+
+def test_a_cache_serves_again_after_weights_that_were_not_finite():
+    (model, params), cache = small_model(), zoo.Cache()
+    with pytest.raises(ValueError, match="NaN"):
+        checked(model, {name: x * torch.nan for name, x in params.items()}, prompts_of(9), 2, cache=cache)
+    checked(model, params, prompts_of(3), 2, cache=cache)
 
 
 def test_an_interrupted_step_leaves_nothing_half_written(monkeypatch):

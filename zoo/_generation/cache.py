@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import parallel
 from layers import Rope
-from layers._core import Params, autocast_state, versions
+from layers._core import Params, Survey, autocast_state, lift, versions
 from parallel._internal import kernel_settings
 from zoo._generation.session import Compile, Session, is_constant
 from zoo._models.decoder import Decoder
@@ -49,8 +50,9 @@ class Cache:
         shapes = [(name, x.shape, x.stride(), x.dtype, x.device) for name, x in params.items()]
         modes = autocast_state(), torch.is_inference_mode_enabled(), kernel_settings()
         module = model._module if model._original is None else model._original
-        key = module, model._options, shapes, modes, compile, together, mesh
-        weights = list(zip(given.values(), versions(list(given.values())), strict=True))
+        state, others = (None, []) if is_constant(model) else _state_of(module)
+        key = module, state, model._options, shapes, modes, compile, together, mesh
+        weights = list(zip(tensors := [*given.values(), *others], versions(tensors), strict=True))
         session, is_new = self._session, key != self._key
         # An inference tensor does not count its changes.
         if is_new or any(
@@ -66,7 +68,7 @@ class Cache:
             for name, x in params.items() if self._copies else ():
                 session.params[name].copy_(x)
             session.model = model
-            # A graph would not notice a change to a user's module.
+            # A graph holds the addresses of a user's own tensors too.
             session.use(session.params if self._copies else params, keep_graph=is_constant(model))
         self._session, self._key = session, key  # type: ignore[assignment]
         self._weights = [(weakref.ref(x), version) for x, version in weights]
@@ -89,6 +91,14 @@ class Cache:
                 session.read({0: ids}, start, start := len(ids) - _REWRITTEN)
             self._mark = start, session.pools.snapshot(longest)
         session.read({0: ids}, start)
+
+
+def _state_of(module: nn.Module) -> tuple[Hashable, list[Tensor]]:
+    """What a user's code reads beside the weights, as `jit` finds it: a key for its Python values, and its tensors."""
+    opaque: set[int] = set()
+    lifted = lift(module, opaque=opaque)
+    survey = Survey({"module": module}, opaque)
+    return (lifted.key, survey.key(), survey.unwatchable and object()), lifted.tensors
 
 
 def ropes_by_length(model: Model) -> set[Rope]:

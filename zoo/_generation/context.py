@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,9 +23,11 @@ from layers._core import (
     decoding,
     node_of,
     prefill,
+    reads_rows,
     run_region,
     setting,
 )
+from zoo._errors import InputError
 from zoo._generation.stripes import Stripe
 from zoo._models.model import Model
 
@@ -69,11 +71,11 @@ def forward(
 class CachedContext(Context):
     _stripe: Stripe = field(default=Stripe(), kw_only=True)
 
-    @staticmethod
-    def of(tokens: Tensor, positions: Tensor | None, dtype: torch.dtype, stripe: Stripe = Stripe()) -> "CachedContext":  # noqa: B008
+    @classmethod
+    def of(cls, tokens: Tensor, positions: Tensor | None, dtype: torch.dtype, stripe: Stripe = Stripe()) -> Self:  # noqa: B008
         """Of whole rows [B, T], or of one token for each row at positions [B]."""
         fields = vars(Context.create(tokens, positions=None if positions is None else positions[:, None], dtype=dtype))
-        return CachedContext(**fields | {"_depth": fields["positions"]}, _stripe=stripe)
+        return cls(**fields | {"_depth": fields["positions"]}, _stripe=stripe)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         return self._attend_storing((k, v), q, k, v, mask, **scores)
@@ -118,6 +120,19 @@ class CachedContext(Context):
         result, cache = run_region(with_cache, (module, args, kwargs, tape.next()), {}, "none")
         tape.new.append(cache)
         return result
+
+
+@dataclass(frozen=True, eq=False)
+class ShuffledContext(CachedContext):
+    """For a trial pass, where prompts will not each keep the row of their number."""
+
+    def _storing(self, stored: _Stored, mask: Mask | None) -> tuple[Any, Tensor | None, Stripe]:
+        if mask is not None and reads_rows(node_of(mask)):
+            raise InputError(
+                "This model has a mask that reads the row's index, which these prompts would not keep. Pass one at a "
+                'time, or prompts of one length without samples=, cache_bytes= or a "data" axis.'
+            )
+        return super()._storing(stored, mask)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from layers._core import Params, at_least_float32, autocast_state, tree_map_only
 from layers._core import expert_ops as experts
 from parallel._internal import as_own_rank, captured
 from zoo._errors import InputError
-from zoo._generation.context import CachedContext, ChunkContext, Entries, forward
+from zoo._generation.context import CachedContext, ChunkContext, Entries, ShuffledContext, forward
 from zoo._generation.pools import Pools
 from zoo._generation.sampling import Sampling
 from zoo._generation.stripes import Stripe
@@ -70,7 +70,8 @@ class Session:
         key = dtype, tuple((name, x.dtype) for name, x in self.params.items()), autocast_state(), self.device
         if key not in known:
             tokens = torch.zeros(self._together or 1, 1, dtype=torch.int64, device=self.device)
-            found = forward(model, self.params, tokens, CachedContext.of(tokens, None, dtype), None)
+            context = (CachedContext if self._together else ShuffledContext).of(tokens, None, dtype)
+            found = forward(model, self.params, tokens, context, None)
             known[key] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), found)
         return known[key]
 

@@ -79,14 +79,13 @@ def stream(
     if not (request.most and prompts):
         return
     check_params(model._module, params)
-    keeps, cache, lengths = cache is not None, cache or Cache(), set(map(len, prompts))
-    together = not is_constant(model) and len(lengths) == 1 and request.rows is request.cache_bytes is None
-    together = together and len(set(map(id, prompts))) == len(prompts)  # samples share a list, and one reading
-    session = cache._open(model, dict(params), request.compile, len(prompts) * together, mesh)
+    lengths, together = set(map(len, prompts)), not is_constant(model) and _stay_in_order(prompts, request, mesh)
+    how = request.compile, len(prompts) * together, mesh
+    session = cache._open(model, dict(params), *how) if cache else Session(model, parallel.gather(dict(params)), *how)
+    keeps, cache = cache is not None and len(prompts) == 1, cache or Cache()
     (held, count), cache._held = cache._held, ((), 0)
     longest = max(lengths) + request.most - 1  # the last token is never read
-    rows = len(prompts) if together else _rows_that_fit(session, len(prompts), longest, request)
-    keeps = keeps and len(prompts) == 1
+    rows = max(_rows_that_fit(session, len(prompts), longest, request), len(prompts) * together)
 
     def capacity(length: int) -> int:
         """On a CPU a step reads spare slots too. Growing takes both sizes, so under a limit it never grows."""
@@ -126,6 +125,7 @@ def stream(
         (tokens, scores), found, turning = chosen(), [], False
         for row, (number, ids) in list(running.items()):
             if math.isnan(scores[row]):
+                cache._session = None  # on a CPU, a NaN in an unused slot would spoil later calls
                 raise InputError("The model's logits are NaN. Check that its weights are finite, and fit their dtype.")
             ids.append(int(tokens[row]))
             is_last = row in spent or request.ends(ids, len(prompts[number]))
@@ -147,6 +147,14 @@ def stream(
         yield from found
         if waiting or running:  # if the next step is interrupted, nothing is known
             cache._held = (), 0
+
+
+def _stay_in_order(prompts: Sequence[list[int]], request: Request, mesh: parallel.Mesh | None) -> bool:
+    """Whether every pass can hold all prompts of the call, each in the row of its number."""
+    is_whole = mesh is None or mesh.shape.get("data", 1) == 1
+    all_fit = request.rows is request.cache_bytes is None or len(prompts) == 1
+    has_samples = len(set(map(id, prompts))) < len(prompts)  # they share a list, and one reading
+    return is_whole and all_fit and not has_samples and len(set(map(len, prompts))) == 1
 
 
 def _rows_that_fit(session: Session, prompts: int, longest: int, request: Request) -> int:
