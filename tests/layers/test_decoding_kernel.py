@@ -82,6 +82,8 @@ def test_heads_of_any_shape(shape):
 
 def test_a_latent_whose_first_elements_are_the_values():
     check([40], shape=(20, 1, 576, 512), latent=True)
+    if torch.cuda.is_available():
+        check([40], shape=(20, 1, 576, 512), dtype=torch.bfloat16, latent=True)
 
 
 def test_more_shares_than_are_joined_at_once(monkeypatch):
@@ -106,7 +108,8 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
 run = triton.JITFunction.run
 triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 decode.programs_on = lambda device: 132
-for size, value_size, dtype in (64, 64, torch.bfloat16), (576, 512, torch.bfloat16), (256, 256, torch.float32):
+half, full = torch.bfloat16, torch.float32
+for size, value_size, dtype in (64, 64, half), (576, 512, half), (256, 256, full), (576, 512, full):
     q, v, keys, values = (torch.empty(1, 1, n, d, dtype=dtype) for n in (1, 64) for d in (size, value_size))
     at = torch.zeros(1, 2).long()
     decode.attend(q, q, v, keys, values, at, at, at, torch.ones(1, 1, 65).bool(), torch.ones(1, 1), 1.0, 30.0)
@@ -117,4 +120,4 @@ for size, value_size, dtype in (64, 64, torch.bfloat16), (576, 512, torch.bfloat
 def test_it_compiles_for_ampere_and_fits_its_shared_memory():
     env = os.environ | {"TRITON_INTERPRET": "0"}
     used = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, text=True, timeout=300).split()
-    assert len(used) == 6 and max(map(int, used)) <= 99 << 10
+    assert len(used) == 8 and max(map(int, used)) <= 99 << 10

@@ -241,8 +241,8 @@ def on_a_mesh(axes, kinds, compile):
     with pytest.raises(RuntimeError, match="prompts' hash"):
         zoo.generate(model, params, [[mesh.rank]], mesh=mesh)
     if split > 1:
-        with pytest.raises(ValueError, match="Only a causal mask without ALiBi"):
-            zoo.generate(*make("masked"), prompts, mesh=mesh)
+        with pytest.warns(UserWarning, match="keeps the whole cache"):
+            checked(*make("masked"), prompts, 4, mesh=mesh)
 
 
 @pytest.mark.quick("two")

@@ -6,6 +6,7 @@ A pass is pure: it reads the cache and returns what its tokens add. The session 
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -28,7 +29,7 @@ from layers._core import (
     setting,
 )
 from zoo._errors import InputError
-from zoo._generation.stripes import Stripe
+from zoo._generation.stripes import WHOLE, Stripe, slots_needed
 from zoo._models.model import Model
 
 Entries = list[Any]  # in the order of use: `Keys` for an attend, a tensor for a shift or recur, `Entries` for a block
@@ -89,15 +90,15 @@ class CachedContext(Context):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        node, ring, stripe = self._storing(stored, mask)
+        node, ring, stripe = self._storing(stored, mask, scores.get("alibi"))
         if ring is None:
             return super().attend(q, k, v, mask, **scores)
         return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, Options(**scores))
 
-    def _storing(self, stored: _Stored, mask: Mask | None) -> tuple[Any, Tensor | None, Stripe]:
+    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
         """Note what a layer adds, each [B, T, KV, d]. Returns its whole mask, its ring, and our share of that."""
         tape, node = CACHE_TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
-        past, most = tape.next(), decoding.slots_needed(node)
+        past, most = tape.next(), slots_needed(node, alibi)
         tape.new.append(Keys(decoding.ring_of(*stored, math.inf), most))
         return node, past and past.ring, self._stripe.of_ring(most)
 
@@ -126,13 +127,13 @@ class CachedContext(Context):
 class ShuffledContext(CachedContext):
     """For a trial pass, where prompts will not each keep the row of their number."""
 
-    def _storing(self, stored: _Stored, mask: Mask | None) -> tuple[Any, Tensor | None, Stripe]:
+    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
         if mask is not None and reads_rows(node_of(mask)):
             raise InputError(
                 "This model has a mask that reads the row's index, which these prompts would not keep. Pass one at a "
                 'time, or prompts of one length without samples=, cache_bytes= or a "data" axis.'
             )
-        return super()._storing(stored, mask)
+        return super()._storing(stored, mask, alibi)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +159,10 @@ class ChunkContext(CachedContext):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        (node, ring, stripe), expand = self._storing(stored, mask), scores.pop("expand", None)
-        stripe.check(node, options := Options(**scores))
-        _, ranks, rank = stripe
+        (node, ring, stripe), expand = self._storing(stored, mask, scores.get("alibi")), scores.pop("expand", None)
+        options, (_, ranks, rank) = Options(**scores), stripe
+        if self._stripe.ranks > 1 and slots_needed(node, options.alibi) == WHOLE:
+            warnings.warn("Every rank keeps the whole cache of a layer with ALiBi or your own mask.", stacklevel=1)
 
         def earlier(ring: Tensor) -> Iterator[prefill.Span]:
             for slot, part in prefill.in_order(ring, stripe.before(self._start), _EXPANDED if expand else self._start):

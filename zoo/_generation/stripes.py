@@ -12,7 +12,14 @@ from torch import Tensor
 
 import parallel
 from layers._core import Node, Options, decoding, dense_form, with_options
-from zoo._errors import InputError
+
+WHOLE = 1 << 62  # slots for a layer that keeps every key, and whose cache cannot be split
+
+
+def slots_needed(node: Node, alibi: Any) -> float:
+    """Infinite only for plain causal attention, since a stripe's slots are not the keys' positions."""
+    is_plain = dense_form(node, WHOLE)[0] == "causal" and (alibi is None or alibi is False)
+    return decoding.slots_needed(node) if is_plain else min(decoding.slots_needed(node), WHOLE)
 
 
 class Stripe(NamedTuple):
@@ -37,14 +44,6 @@ class Stripe(NamedTuple):
         length = new.shape[3]
         columns = ((self.rank - first) % self.ranks)[:, None] + torch.arange(0, length, self.ranks, device=new.device)
         return new.take_along_dim(columns.clamp(max=length - 1)[None, :, None, :, None], 3)
-
-    def check(self, node: Node, options: Options) -> None:
-        plain = dense_form(node, 1 << 62)[0] == "causal" and (options.alibi is None or options.alibi is False)
-        if self.ranks > 1 and not plain:
-            raise InputError(
-                f"Only a causal mask without ALiBi, or a window, can have its cache split over {self.axes[0]!r}. "
-                'Give this model a mesh with only "data".'
-            )
 
     def merged(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """out [B, T, H, D] and lse [B, H, T] of this rank's keys -> those of all keys."""

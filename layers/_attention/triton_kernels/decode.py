@@ -150,6 +150,9 @@ def attend(
     tile = min(max(_TILE_BYTES // (width(max(size, value_size)) * q.itemsize), 16), 128)
     # Three TF32 products on the tensor cores carry float32's precision.
     precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
+    stages = 3 if tile * (size + value_size) * q.itemsize <= 32 << 10 else 2  # within 99 KiB of shared memory
+    if q.dtype == torch.float32 and size > 256:  # a latent, for whose three products there is no room
+        precision, stages = "ieee", 1
     C = Sizes(heads, heads // key_heads, size, value_size, lo.shape[1], tile, precision)
     programs = batch * key_heads * ceil_div(C.group, _HEADS.value)
     shares = min(max(2 * programs_on(q.device) // programs, ceil_div(slots, _LONGEST_SHARE)), ceil_div(slots, tile))
@@ -160,7 +163,6 @@ def attend(
     table = (None, 0, 0) if allowed is None else (x := allowed.contiguous().expand(batch, heads, -1), *x.stride()[:2])
     mask = (positions.contiguous(), lo.contiguous(), hi.contiguous(), *table)
     slopes = None if slopes is None else slopes.contiguous()
-    stages = 3 if tile * (size + value_size) * q.itemsize <= 32 << 10 else 2  # within 99 KiB of shared memory
     with launching_on(q.device):
         ring = _strided(keys), _strided(values)
         _share[(programs, shares)](q, *ring, mask, slopes, parts, lses, scale, softcap, slots, C, num_stages=stages)
