@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 import torch
 from torch.testing import assert_close
 
@@ -241,3 +242,17 @@ def test_a_prompt_beyond_the_context_gets_a_warning():
     zoo.generate(model, params, [[1] * 8], 3, compile=False)
     with pytest.warns(UserWarning, match="9 tokens is beyond this model's context of 8"):
         zoo.generate(model, params, [[1] * 9], 1, compile=False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new", "stop"), [("a", "a龘龘\n", "\n"), ("a\n", "😀a\n", "\n"), ("a", "😀龘龘é", "龘é")]
+)
+def test_a_stop_text_is_found_among_fallback_bytes(prompt, new, stop):
+    """Llama 2's decoder gives up a whole run of bytes if one character in it is cut."""
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256, "<|endoftext|>": 257}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = zoo.Tokenizer({"tokenizer.json": backend.to_str().encode()}, "a test")
+    stops, start = Stops((), [stop], tokenizer), len(backend.encode(prompt))
+    row = backend.encode(prompt + new).ids
+    assert [n for n in range(start + 1, len(row) + 1) if stops(row[:n], start)] == [len(row)]

@@ -19,6 +19,7 @@ from zoo._models.latent_attention import Latent
 
 LATENT = Latent(query_rank=None, rank=6, rotary_dim=2, value_dim=3)
 LONGROPE = layers.Rope(scaling="longrope", factor=4.0, original_length=30, short_factor=(1, 1), long_factor=(3, 9))
+SCALE = torch.ones(())
 KINDS = {
     "plain": {},
     "windows": {"layers": 3, "windows": (3, None, 40), "attention_sinks": True},
@@ -189,6 +190,17 @@ def test_a_conversation_is_read_again_when_a_users_code_would_read_it_otherwise(
         assert chunks[-1] == (1, 2)
         change()
         checked(model, weights, [[*row, 1]], 2, cache=cache)
+
+
+def test_a_conversation_is_read_again_if_a_module_reads_a_global_tensor():
+    class Scaled(Mixer):
+        def forward(self, tokens, context):
+            return context.shift(super().forward(tokens, context) * SCALE, 2)
+
+    model, cache = zoo.Model(Scaled()), zoo.Cache()
+    (row,) = checked(model, params := model.init(dtype=torch.float64), prompts_of(6), 2, cache=cache)
+    SCALE.neg_()
+    checked(model, params, [[*row, 1]], 2, cache=cache)
 
 
 def test_a_cache_serves_again_after_weights_that_were_not_finite():

@@ -98,7 +98,8 @@ def _state_of(module: nn.Module) -> tuple[Hashable, list[Tensor]]:
     opaque: set[int] = set()
     lifted = lift(module, opaque=opaque)
     survey = Survey({"module": module}, opaque)
-    return (lifted.key, survey.key(), survey.unwatchable and object()), lifted.tensors
+    has_other_tensors = any(isinstance(x, tuple) and x[0] is Tensor for x in survey.values.values())  # as in a global
+    return object() if survey.unwatchable or has_other_tensors else (lifted.key, survey.key()), lifted.tensors
 
 
 def ropes_by_length(model: Model) -> set[Rope]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from zoo._data.tokenize.tokenizer import Tokenizer
 
@@ -20,9 +21,16 @@ class Stops:
         # A token has at least a byte. The first ones may lose a space, or be the rest of a character.
         reach = max(len(text.encode()) for text in self.texts) + 4
         tail = row[max(len(row) - reach, 0 if self.in_prompt else prompt) :]
-        now, before = (self.tokenizer._decode_known(ids) for ids in (tail, tail[:-1]))
-        old = len(before) if now.startswith(before) else len(before.rstrip("\ufffd"))
-        return any(text in now[max(old + 1 - len(text), 0) :] for text in self.texts)
+        # Some decoders give up a whole run of bytes if one character is cut, so cuts move by up to three tokens.
+        decode = self.tokenizer._decode_known
+        for start in range(4):
+            now = decode(tail[start:])
+            if found := [text for text in self.texts if text in now]:
+                old = max(len(commonprefix([now, decode(tail[start:-back])])) for back in range(1, 5))  # noqa: RUF071
+                return any(text in now[max(old + 1 - len(text), 0) :] for text in found)
+            if not now.startswith("\ufffd"):
+                break
+        return False
 
 
 def as_text(tokens: Iterable[int], prompt: Sequence[int], tokenizer: Tokenizer, stops: Sequence[str]) -> Iterator[str]:
