@@ -58,7 +58,8 @@ def attend_next(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor
     seen = _seen(node, positions, ring.shape[3], q.shape[2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-        return attend(q, k, v, *keys_and_values(ring, k, v), positions, *seen, slopes, scale, softcap)
+        keys, values = keys_and_values(ring, k, v)
+        return attend(q, k, v, keys, values, positions, *seen, slopes, scale, softcap)
 
     return with_options(core, q, k, v, options)
 
