@@ -6,9 +6,10 @@ A pass is pure: it reads the cache and returns what its tokens add. The session 
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,10 +24,12 @@ from layers._core import (
     decoding,
     node_of,
     prefill,
+    reads_rows,
     run_region,
     setting,
 )
-from zoo._generation.stripes import Stripe
+from zoo._errors import InputError
+from zoo._generation.stripes import WHOLE, Stripe, slots_needed
 from zoo._models.model import Model
 
 Entries = list[Any]  # in the order of use: `Keys` for an attend, a tensor for a shift or recur, `Entries` for a block
@@ -69,11 +72,11 @@ def forward(
 class CachedContext(Context):
     _stripe: Stripe = field(default=Stripe(), kw_only=True)
 
-    @staticmethod
-    def of(tokens: Tensor, positions: Tensor | None, dtype: torch.dtype, stripe: Stripe = Stripe()) -> "CachedContext":  # noqa: B008
+    @classmethod
+    def of(cls, tokens: Tensor, positions: Tensor | None, dtype: torch.dtype, stripe: Stripe = Stripe()) -> Self:  # noqa: B008
         """Of whole rows [B, T], or of one token for each row at positions [B]."""
         fields = vars(Context.create(tokens, positions=None if positions is None else positions[:, None], dtype=dtype))
-        return CachedContext(**fields | {"_depth": fields["positions"]}, _stripe=stripe)
+        return cls(**fields | {"_depth": fields["positions"]}, _stripe=stripe)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         return self._attend_storing((k, v), q, k, v, mask, **scores)
@@ -87,15 +90,15 @@ class CachedContext(Context):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        node, ring, stripe = self._storing(stored, mask)
+        node, ring, stripe = self._storing(stored, mask, scores.get("alibi"))
         if ring is None:
             return super().attend(q, k, v, mask, **scores)
         return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, Options(**scores))
 
-    def _storing(self, stored: _Stored, mask: Mask | None) -> tuple[Any, Tensor | None, Stripe]:
+    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
         """Note what a layer adds, each [B, T, KV, d]. Returns its whole mask, its ring, and our share of that."""
         tape, node = CACHE_TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
-        past, most = tape.next(), decoding.slots_needed(node)
+        past, most = tape.next(), slots_needed(node, alibi)
         tape.new.append(Keys(decoding.ring_of(*stored, math.inf), most))
         return node, past and past.ring, self._stripe.of_ring(most)
 
@@ -121,6 +124,19 @@ class CachedContext(Context):
 
 
 @dataclass(frozen=True, eq=False)
+class ShuffledContext(CachedContext):
+    """For a trial pass, where prompts will not each keep the row of their number."""
+
+    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
+        if mask is not None and reads_rows(node_of(mask)):
+            raise InputError(
+                "This model has a mask that reads the row's index, which these prompts would not keep. Pass one at a "
+                'time, or prompts of one length without samples=, cache_bytes= or a "data" axis.'
+            )
+        return super()._storing(stored, mask, alibi)
+
+
+@dataclass(frozen=True, eq=False)
 class ChunkContext(CachedContext):
     """Of some tokens of several prompts. Shorter ones are padded in front, so that every row ends in its own state."""
 
@@ -143,9 +159,10 @@ class ChunkContext(CachedContext):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        (node, ring, stripe), expand = self._storing(stored, mask), scores.pop("expand", None)
-        stripe.check(node, options := Options(**scores))
-        _, ranks, rank = stripe
+        (node, ring, stripe), expand = self._storing(stored, mask, scores.get("alibi")), scores.pop("expand", None)
+        options, (_, ranks, rank) = Options(**scores), stripe
+        if self._stripe.ranks > 1 and slots_needed(node, options.alibi) == WHOLE:
+            warnings.warn("Every rank keeps the whole cache of a layer with ALiBi or your own mask.", stacklevel=1)
 
         def earlier(ring: Tensor) -> Iterator[prefill.Span]:
             for slot, part in prefill.in_order(ring, stripe.before(self._start), _EXPANDED if expand else self._start):
