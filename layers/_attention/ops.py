@@ -1,14 +1,16 @@
-"""Attention's two opaque operators, and the choice of back end."""
+"""Attention's opaque operators for the output and its gradients, and the choice of back end."""
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layers._attention import tiles
 from layers._attention.block import Block
+from layers._attention.scores import Point
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import autocast_as
 from layers._core.kernels import register_kernel
@@ -20,6 +22,11 @@ def _back_end(x: Tensor) -> Any:
     if x.device.type not in _BACK_ENDS:
         raise NotImplementedError(f"Attention has kernels for CPU and CUDA tensors, not for {x.device}.")
     return _module(_BACK_ENDS[x.device.type])
+
+
+def triton_for(x: Tensor) -> Any:
+    """The kernels in Triton, which alone go beyond `forward` and `backward`. None on a CPU."""
+    return None if _back_end(x) is _module("cpu") else _module("triton_kernels")
 
 
 @functools.cache
@@ -48,13 +55,37 @@ def _backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
     slopes: Tensor | None, options: str, constants: Sequence[Tensor],
 ) -> Any:  # fmt: skip
-    first, *rest = Block(options, constants).parts(slopes, k.shape[1])
+    parts = Block(options, constants).parts(slopes, k.shape[1])
     with autocast_as(()):
-        totals = _back_end(q).backward(q, k, v, out, lse, dout, dlse, first)
-        for scores in rest:
-            more = _back_end(q).backward(q, k, v, out, lse, dout, dlse, scores)
-            totals = [a.to(lse.dtype) + b for a, b in zip(totals, more, strict=True)]
-    return tuple(x.to(q.dtype).contiguous() for x in totals)
+        return sum_of_parts((_back_end(q).backward(q, k, v, out, lse, dout, dlse, x) for x in parts), (q, k, v))
+
+
+def _backward_learned(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
+    slopes: Tensor, options: str, constants: Sequence[Tensor],
+) -> Any:  # fmt: skip
+    block, like = Block(options, constants), (q, k, v, slopes)
+    with autocast_as(()):
+        if kernels := triton_for(q):
+            parts = [kernels.backward(q, k, v, out, lse, dout, dlse, x, True) for x in block.parts(slopes, k.shape[1])]
+        else:
+            at = Point(*like, lse, dout, dtotal_of(out, dout, dlse))
+            parts = [tiles.derivative(block, at, [], (True,) * 4 + (False,) * 3, within_operator=True)[:4]]
+        return sum_of_parts(parts, like)
+
+
+def dtotal_of(out: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
+    """See `Point`."""
+    minus_delta = -(dout.to(at_least_float32(out.dtype)) * out).sum(-1).mT
+    return minus_delta if dlse is None else minus_delta + dlse
+
+
+def sum_of_parts(parts: Iterable[Sequence[Tensor]], like: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The results for a block's intervals, added in at least float32. They get the dtypes of `like`."""
+    totals = functools.reduce(
+        lambda totals, more: [a.to(at_least_float32(a.dtype)) + b for a, b in zip(totals, more, strict=True)], parts
+    )
+    return tuple(x.to(y.dtype).contiguous() for x, y in zip(totals, like, strict=True))
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -63,17 +94,27 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
     return out, q.new_empty(rows, heads, length, dtype=at_least_float32(q.dtype))
 
 
+def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any], scratch: int = 0) -> None:
+    """An operator whose first argument is q. On a GPU its scratch memory is at most `scratch` times q's."""
+    torch.library.define(f"funczoo::{name}", schema)
+    torch.library.impl(f"funczoo::{name}", "default", run)
+    torch.library.register_fake(f"funczoo::{name}", shapes)
+    register_kernel(getattr(torch.ops.funczoo, name).default, lambda gpu, q, *_: scratch * q.nbytes * gpu)
+
+
+def empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in tensors)
+
+
 _REST = "Tensor? slopes, str options, Tensor[] constants"
-torch.library.define("funczoo::attention", f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)")
-torch.library.impl("funczoo::attention", "default", _forward)
-torch.library.register_fake("funczoo::attention", _forward_shapes)
-torch.library.define(
-    "funczoo::attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST}) "
-    "-> (Tensor, Tensor, Tensor)",
+_BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST})"
+define("attention", f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)", _forward, _forward_shapes)
+# The scratch is a float32 dq, and dk and dv for every query head.
+define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]), 4)
+define(
+    "attention_backward_learned",
+    f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward_learned,
+    lambda *x: empty_like(*x[:3], x[7]),
+    4,
 )
-torch.library.impl("funczoo::attention_backward", "default", _backward)
-torch.library.register_fake("funczoo::attention_backward", lambda *args: tuple(x.new_empty(x.shape) for x in args[:3]))
-register_kernel(torch.ops.funczoo.attention.default)
-# On a GPU, at most: a float32 dq, and dk and dv for every query head.
-register_kernel(torch.ops.funczoo.attention_backward.default, lambda gpu, q, *_: 4 * q.nbytes * gpu)

@@ -2,7 +2,7 @@
 
 With p = exp(score - lse) and lse held fixed, let U = (p @ v, sum of p). The backward pass is the vjp of U at the
 cotangent (dout, -delta), and the tangents of out and lse follow from the jvp of U. U is a sum over tiles and over
-blocks of keys, so a ring adds up what these functions return for each block.
+blocks of keys, so a ring adds up what these functions return for each block. `second_order.py` goes on from there.
 """
 
 from typing import Any
@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layers._attention import ops, tiles  # noqa: F401 (they register what is called below)
 from layers._attention.block import Block
+from layers._attention.ops import dtotal_of
+from layers._attention.saving import restore, save
+from layers._attention.scores import Point
+from layers._attention.second_order import SUMS, hessian_product
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
-from layers._core.tiled import tiled, zeros_for_none
+from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, transforms_active
 
 Maybe = Tensor | None
@@ -36,55 +39,22 @@ def backward(
     dout = torch.zeros_like(out) if dout is None else dout
     if dlse is not None:  # what was computed from an lse of -inf may send back NaN
         dlse = torch.where(lse == -torch.inf, 0, dlse)
-    if slopes_too:  # the kernels do not give that gradient
-        dq, dk, dv, dslopes = _backward_by_tiles(block, q, k, v, slopes, out, lse, dout, dlse)
-        return dq, dk, dv, dslopes
-    dq, dk, dv = _Backward.apply(block.options, q, k, v, slopes, out, lse, dout, dlse, *block.constants)
-    return dq, dk, dv, None
+    inputs = q, k, v, slopes, out, lse, dout, dlse, *block.constants
+    dq, dk, dv, *dslopes = _Backward.apply(block.options, slopes_too, *inputs)
+    return dq, dk, dv, dslopes[0] if slopes_too else None
 
 
 def tangent_sums(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
     """This block's share of the jvp of U, for the tangents of (q, k, v, slopes)."""
-    inputs = _inputs_of_u(q, k, v, slopes, lse)
-    return tiled(
-        "attention", block.options, "j", [*inputs, *zeros_for_none([*tangents, None], inputs)], block.constants
-    )
+    along = Point(*tangents)
+    along = along._replace(q=torch.zeros_like(q)) if all(x is None for x in along) else along
+    *_, weighted, total = hessian_product(block, Point(q, k, v, slopes, lse), along, SUMS)
+    return weighted, total.mT
 
 
 def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
     """The tangents of out and lse."""
     return (weighted - total[..., None] * out).to(out.dtype), total.mT
-
-
-def _inputs_of_u(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor) -> list[Tensor]:
-    slopes = lse.new_zeros(lse.shape[0], 0) if slopes is None else slopes
-    return [*(x.to(lse.dtype) for x in (q, k, v)), slopes, torch.where(lse == -torch.inf, 0, lse).mT]
-
-
-def _minus_delta(out: Tensor, lse: Tensor, dout: Tensor, dlse: Maybe) -> Tensor:
-    minus_delta = -(dout.to(lse.dtype) * out).sum(-1)
-    return minus_delta if dlse is None else minus_delta + dlse.mT
-
-
-def _backward_by_tiles(
-    block: Block, q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, out: Tensor, lse: Tensor, dout: Tensor, dlse: Maybe
-) -> Tensors:
-    inputs = [*_inputs_of_u(q, k, v, slopes, lse), dout.to(lse.dtype), _minus_delta(out, lse, dout, dlse)]
-    *gradients, dslopes, _ = tiled("attention", block.options, "v", inputs, block.constants)
-    return *(x.to(q.dtype) for x in gradients), dslopes
-
-
-def save(ctx: Any, *tensors: Maybe) -> None:
-    """Save for both modes. `restore` gives the tensors back with the Nones among them."""
-    ctx.present = [x is not None for x in tensors]
-    ctx.save_for_backward(*(x for x in tensors if x is not None))
-    ctx.save_for_forward(*(x for x in tensors if x is not None))
-    ctx.set_materialize_grads(False)
-
-
-def restore(ctx: Any, saved: Tensors) -> list[Any]:
-    rest = iter(saved)
-    return [next(rest) if present else None for present in ctx.present]
 
 
 class _Forward(torch.autograd.Function):
@@ -117,38 +87,41 @@ class _Forward(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
-    """The fused backward kernel. Its derivatives are those of `_backward_by_tiles`."""
+    """The fused backward kernel. out and dlse enter it only through `dtotal_of`."""
 
     vmap = staticmethod(fold_into_batch(lambda *args: _Backward.apply(*args)))
 
     @staticmethod
-    def forward(options: str, *tensors: Any) -> Any:
+    def forward(options: str, slopes_too: bool, *tensors: Any) -> Any:
         q, k, v, slopes, out, lse, dout, dlse, *constants = tensors
-        return torch.ops.funczoo.attention_backward(q, k, v, out, lse, dout, dlse, slopes, options, constants)
+        op = torch.ops.funczoo.attention_backward_learned if slopes_too else torch.ops.funczoo.attention_backward
+        return op(q, k, v, out, lse, dout, dlse, slopes, options, constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.options = inputs[0]
-        save(ctx, *inputs[1:])
+        ctx.options, ctx.slopes_too = inputs[:2]
+        save(ctx, *inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Maybe) -> Any:
         q, k, v, slopes, out, lse, dout, dlse, *constants = restore(ctx, ctx.saved_tensors)
-        inputs = _inputs_of_u(q, k, v, slopes, lse)
-        given = zeros_for_none([*cotangents, None, None], inputs)
-        inputs += [dout.to(lse.dtype), _minus_delta(out, lse, dout, dlse)]
-        gq, gk, gv, gslopes, glse, gdout, gdelta = tiled("attention", ctx.options, "vv", [*inputs, *given], constants)
-        gout, gdout = -gdelta[..., None] * dout, gdout - gdelta[..., None] * out
-        gq, gk, gv, gout, gdout = (x.to(q.dtype) for x in (gq, gk, gv, gout, gdout))
-        gbias, gdlse = None if slopes is None else gslopes, None if dlse is None else gdelta.mT
-        return None, gq, gk, gv, gbias, gout, glse.mT, gdout, gdlse, *[None] * len(constants)
+        *of_inputs, of_out, of_lse, of_dout, of_dlse = ctx.needs_input_grad[2:10]
+        wanted = *of_inputs, of_lse, of_dout, of_out or of_dout or of_dlse
+        at = Point(q, k, v, slopes, lse, dout, dtotal_of(out, dout, dlse))
+        g = hessian_product(Block(ctx.options, constants), at, Point(*cotangents), wanted)
+        gout = gdout = None
+        if g.dtotal is not None:
+            gdelta = -g.dtotal.mT[..., None]
+            gout = (gdelta * dout).to(out.dtype) if of_out else None
+            gdout = (g.dout + gdelta * out).to(dout.dtype) if of_dout else None
+        return None, None, *g[:4], gout, g.lse, gdout, g.dtotal if of_dlse else None, *[None] * len(constants)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Any:
+    def jvp(ctx: Any, _: None, __: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
             q, k, v, slopes, out, lse, dout, dlse, *constants = restore(ctx, saved)
-            inputs = [*_inputs_of_u(q, k, v, slopes, lse), dout.to(lse.dtype), _minus_delta(out, lse, dout, dlse)]
             tout, tlse, tdout = zeros_for_none(tangents[4:7], (out, lse, dout))
-            tdelta = _minus_delta(tout, lse, dout, tangents[7]) + _minus_delta(out, lse, tdout, None)
-            given = zeros_for_none([*tangents[:4], tlse.mT, tdout, tdelta], inputs)
-            return tuple(x.to(q.dtype) for x in tiled("attention", ctx.options, "vj", [*inputs, *given], constants)[:3])
+            at = Point(q, k, v, slopes, lse, dout, dtotal_of(out, dout, dlse))
+            along = Point(*tangents[:4], tlse, tdout, dtotal_of(tout, dout, tangents[7]) + dtotal_of(out, tdout, None))
+            wanted = True, True, True, ctx.slopes_too, False, False, False
+            return hessian_product(Block(ctx.options, constants), at, along, wanted)[: 3 + ctx.slopes_too]

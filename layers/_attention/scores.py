@@ -9,10 +9,15 @@ q is [B, T, H, D] and k is [B, S, KV, D]. v, out and dout have a width of their 
 strides. lse and dlse are [B, H, T] in float32 (float64 for float64 inputs); dlse may be None. Results are new
 contiguous tensors. A query that sees no key has out 0 and lse -inf. `backward` takes the out and lse of the *whole*
 softmax, of which this block may be one part, and returns this block's share of the gradients.
+
+The kernels in Triton also give what `second_order.py` describes. `learned_too` adds a result for `Point.learned`.
+
+    tangent(at, along, scores) -> weighted, total
+    hessian_product(at, along, scores, learned_too) -> for q, k, v
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +36,18 @@ class Dense(NamedTuple):
     first_query: int
     keys: int
     causal: bool
+
+
+class Point(NamedTuple):
+    """What the backward pass depends on; or a direction in which that moves, with None for zeros."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    learned: Any = None  # ALiBi's slopes [B, H]
+    lse: Any = None  # [B, H, T]
+    dout: Any = None
+    dtotal: Any = None  # [B, H, T]: dlse - dout.out, the cotangent of the sum of a query's weights
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """Attention in plain torch, one tile at a time: for what the fused kernels lack, and for higher derivatives."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layers._attention.block import Block
-from layers._attention.scores import Scores
-from layers._core.flat import Tensors
+from layers._attention.scores import Point, Scores
+from layers._core.flat import Choice, Tensors
 from layers._core.softcap import capped
-from layers._core.tiled import SUMS, Tile, TiledSum
+from layers._core.tiled import SUMS, Tile, TiledSum, tiled, zeros_for_none
 from layers._masks.dense import inside
 from layers._masks.predicate import evaluate
 
@@ -85,3 +86,41 @@ def _outputs_like(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, lse: Tensor) 
 
 # (q, k, v, slopes [B, H] or [B, 0], lse [B, T, H]) -> (p @ v, sum of p)
 SUMS["attention"] = TiledSum("qkkrq", "qq", _outputs_like, _tiles)
+
+
+def derivative(
+    block: Block, at: Point, directions: Sequence[Point], wanted: Choice, within_operator: bool = False
+) -> Point:
+    """The gradient of Φ (see `second_order.py`), differentiated along each direction. What is not wanted is None."""
+
+    def inputs_from(x: Point) -> list[Any]:
+        return [None if y is None else y.to(at.lse.dtype) for y in _transposed(x)]
+
+    no_slopes = at.lse.new_zeros(at.lse.shape[0], 0)
+    finite = at._replace(
+        learned=no_slopes if at.learned is None else at.learned, lse=torch.where(at.lse == -torch.inf, 0, at.lse)
+    )
+    point = inputs_from(finite)
+    point[5:] = zeros_for_none(point[5:], _outputs_like(*point[:5]))
+    run = torch.ops.funczoo.tiled if within_operator else tiled
+
+    def along_all(first: str, count: int) -> Tensors:
+        """Each "j" takes a tangent for all the inputs so far, of which only the point moves."""
+        inputs = point[:count]
+        for direction in directions:
+            inputs += zeros_for_none(inputs_from(direction)[:count] + [None] * (len(inputs) - count), inputs)
+        return run("attention", block.options, first + "j" * len(directions), inputs, block.constants)
+
+    if len(directions) == 1 and any(wanted[:5]) and directions[0].dout is None and directions[0].dtotal is None:
+        given = zeros_for_none(inputs_from(directions[0])[:5], point[:5])
+        found = run("attention", block.options, "vv", [*point, *given], block.constants)  # one pass less than "vj"
+    else:
+        found = [*(along_all("v", 7) if any(wanted[:5]) else [None] * 5)]
+        found += along_all("", 5) if any(wanted[5:]) else [None] * 2
+    found = _transposed(Point(*(x if chosen else None for x, chosen in zip(found, wanted, strict=True))))
+    return Point(*(None if x is None else x.to(at.q.dtype) for x in found[:3]), *found[3:])
+
+
+def _transposed(x: Point) -> Point:
+    """Between the kernels' [B, H, T] and a tile's [B, T, H]."""
+    return x._replace(lse=None if x.lse is None else x.lse.mT, dtotal=None if x.dtotal is None else x.dtotal.mT)

@@ -2,7 +2,7 @@
 
 The vjp and the jvp of a sum over tiles are sums over the same tiles. So one opaque operator serves every order: it
 differentiates one small tile at a time, with eager autograd in a Python loop, which is slow. So attention and the loss
-head have kernels for the first order, and use this only beyond it.
+head have kernels for the lowest orders, and use this only beyond them.
 """
 
 import functools

@@ -1,18 +1,20 @@
 """Attention in Triton, for any `Scores`. Runs on GPUs from Ampere on, and on a CPU under TRITON_INTERPRET=1.
 
-    launch      `forward` and `backward`: allocate, and start the kernels
-    kernels     the three kernels: output, query gradient, key and value gradients
-    tiles       reading and writing one tile of q, k or v
-    words       numbers for each token, passed from one kernel to another
-    scoring     masks and score changes, for one tile
-    schedule    which tiles a program visits when the mask is an interval per query
-    tile_table  the same when there is a predicate
-    codegen     a predicate as Triton source, which calls `arithmetic`
-    tuning      tile sizes
+    launch        allocate, and start the kernels
+    kernels       the output, the query gradient, and the key and value gradients
+    second_order  the tangents of those three
+    programs      what a program owns, and how it walks over the rest
+    tiles         reading and writing one tile of q, k or v
+    words         numbers for each token, passed from one kernel to another
+    scoring       masks and score changes, for one tile
+    schedule      which tiles a program visits when the mask is an interval per query
+    tile_table    the same when there is a predicate
+    codegen       a predicate as Triton source, which calls `arithmetic`
+    tuning        tile sizes
 
 No kernel adds with atomics, so results are the same from run to run. Names of pointers are capitalised.
 """
 
-from layers._attention.triton_kernels.launch import backward, forward
+from layers._attention.triton_kernels.launch import backward, forward, hessian_product, tangent
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "hessian_product", "tangent"]

@@ -1,86 +1,33 @@
-"""The attention kernels. A program owns one tile of queries (or keys) and walks over the other side.
-
-Each walks first over the tiles that need no mask and then over those that do. They end with the same arguments:
-
-    Plan        with a predicate, `tile_table.lists`; without, `schedule.query_walks` for keys and None for queries
-    Own, Other  with a predicate, its words for the program's side and for the side that it walks over
-    share       how many rows of the batch read each row of the mask
-
-Grids have one dimension, the only one that may pass 65,535.
-"""
-
-from typing import NamedTuple
+"""The kernels for the output and its gradients. `programs.py` describes their walks and their last arguments."""
 
 import triton
 import triton.language as tl
 
-from layers._attention.triton_kernels.schedule import count_walks, key_walk, load_walk, step_of
-from layers._attention.triton_kernels.scoring import LOG2_E, load_intervals, load_positions, row_of, score, within
-from layers._attention.triton_kernels.tile_table import listed_step, listed_walk
+from layers._attention.triton_kernels.programs import (
+    INF,
+    SIZES,
+    other_words,
+    own_queries,
+    own_words,
+    step,
+    walk_over_keys,
+)
+from layers._attention.triton_kernels.schedule import count_walks, load_walk
+from layers._attention.triton_kernels.scoring import (
+    LOG2_E,
+    distance,
+    load_intervals,
+    load_positions,
+    row_of,
+    score,
+    within,
+)
+from layers._attention.triton_kernels.tile_table import listed_walk
 from layers._attention.triton_kernels.tiles import load_rows, store_rows, stream, width
-from layers._attention.triton_kernels.words import load_words, store_words, stream_word, stream_words
+from layers._attention.triton_kernels.words import store_words, stream_word
 
-_SIZES = ["T", "S", "H", "share"]  # new values of these compile nothing
-_INF = tl.constexpr(float("inf"))
 # The words that `query_gradient` notes about each query of each head, for `key_gradients`.
 _LSE, _DELTA, _LO, _COUNT, NOTES = map(tl.constexpr, range(5))
-
-
-class Constants(NamedTuple):
-    """What a kernel is compiled for."""
-
-    queries: int  # in a tile
-    keys: int
-    size: int  # of a head of q and k
-    value_size: int
-    group: int  # query heads for each key head
-    pack: int  # how many of those share a tile of queries
-    precision: str  # of float32 products
-    tma: bool  # whether tiles are streamed by the copy engine
-    words_tma: bool  # and the predicate's words
-    plain: bool  # whether the scores are just a positive multiple of q.k
-    by_head: bool  # whether the predicate reads `h`
-    own_words: int
-    other_words: int
-
-
-@triton.jit
-def _own_queries(T, H, C: tl.constexpr):
-    """(b, first head, first query, each row's head, each row's query) of this program's tile.
-
-    A tile holds the same queries of `pack` heads that share their keys: for its height it then wastes less along the
-    mask's edges. Heads vary fastest, to share keys in the cache. Late queries go first, as they tend to take longest.
-    """
-    TOKENS: tl.constexpr = C.queries // C.pack
-    program, packs, tiles = tl.program_id(0), H // C.pack, tl.cdiv(T, TOKENS)
-    h, i = program % packs * C.pack, (tiles - 1 - program // packs % tiles) * TOKENS
-    rows = tl.arange(0, C.queries)
-    return program // packs // tiles, h, i, h + rows // TOKENS, i + rows % TOKENS
-
-
-@triton.jit
-def _walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C: tl.constexpr):
-    if Plan is None:
-        walk = key_walk(lo, hi, C.keys)
-    else:
-        walk = listed_walk(Plan, m * H + h if C.by_head else m, i, T, S, C.keys)
-    return walk
-
-
-@triton.jit
-def _step(walk, n, MASKED: tl.constexpr, STEP: tl.constexpr, PREDICATE: tl.constexpr):
-    return step_of(walk, n, MASKED, STEP) if PREDICATE is None else listed_step(walk, n, MASKED, STEP)
-
-
-@triton.jit
-def _own_words(Own, m, h, H, tokens, length, C: tl.constexpr):
-    return load_words(Own, m, h * C.by_head, H if C.by_head else 1, tokens[:, None], length, C.own_words)
-
-
-@triton.jit
-def _other_words(Other, m, h, H, start, length, TOKENS: tl.constexpr, C: tl.constexpr):
-    heads = H if C.by_head else 1
-    return stream_words(Other, m, h * C.by_head, heads, start, length, C.other_words, TOKENS, C.words_tma)
 
 
 @triton.jit
@@ -88,23 +35,23 @@ def _note(Notes, NOTE: tl.constexpr, b, h, H, i, T, C: tl.constexpr):
     return stream_word(Notes, b, h, H, NOTE, i, T, NOTES, C.queries, C.tma)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr):
-    b, h, i, heads, queries = _own_queries(T, H, C)
+    b, h, i, heads, queries = own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
     q = load_rows(Q, b, queries, heads, lo < hi, C.size)  # so that a block which the mask empties reads nothing
     q_pos = load_positions(rule.QueryPositions, m, queries, T)[:, None]
-    walk, count = _walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C), tl.maximum(hi - lo, 0)
+    walk, count = walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C), tl.maximum(hi - lo, 0)
     if PREDICATE is not None:
-        row, of_queries = row_of(rule, m), _own_words(Own, m, h, H, queries, T, C)
+        row, of_queries = row_of(rule, m), own_words(Own, m, h, H, queries, T, C)
 
     out = tl.full([C.queries, width(C.value_size)], 0, tl.float32)
     total = tl.full([C.queries], 0, tl.float32)
     top = tl.full([C.queries], -3e38, tl.float32)  # finite, or a row with no key so far would give inf - inf
     for MASKED in tl.static_range(2):
         for n in range(walk[2 + MASKED]):
-            j = _step(walk, n, MASKED, C.keys, PREDICATE)
+            j = step(walk, n, MASKED, C.keys, PREDICATE)
             keys = j + tl.arange(0, C.keys)[None, :]
             k_pos = load_positions(rule.KeyPositions, m, keys, S)
             k = stream(K, b, j, g, S, C.keys, C.size, C.tma)
@@ -112,9 +59,9 @@ def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE:
             if MASKED:
                 seen = within(keys, lo[:, None], count[:, None])
                 if PREDICATE is not None:
-                    of_keys = _other_words(Other, m, h, H, j, S, C.keys, C)
+                    of_keys = other_words(Other, m, h, H, j, S, C.keys, C)
                     seen &= PREDICATE(row, h, of_queries, of_keys, m, rule.tables)
-                x = tl.where(seen, x, -_INF)
+                x = tl.where(seen, x, -INF)
             new = tl.maximum(top, tl.max(x, 1) * unit)
             p, decay = tl.exp2(x * unit - new[:, None]), tl.exp2(top - new)
             total, top = total * decay + tl.sum(p, 1), new
@@ -124,41 +71,42 @@ def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE:
     blind = (count == 0) | (total == 0)
     total = tl.where(blind, 1.0, total)
     store_rows(Out, tl.where(blind[:, None], 0.0, out * (1 / total)[:, None]), b, queries, heads, T, H, C.value_size)
-    lse = tl.where(blind, -_INF, (top + tl.log2(total)) * (1 / LOG2_E))
+    lse = tl.where(blind, -INF, (top + tl.log2(total)) * (1 / LOG2_E))
     tl.store(Lse + flat_heads * T + queries, lse, queries < T)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def query_gradient(
-    Q, K, V, Out, DOut, Lse, DLse, DQ, Notes,
+    Q, K, V, Out, DOut, Lse, DLse, DQ, DLearned, Notes,
     rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    b, h, i, heads, queries = _own_queries(T, H, C)
+    """DLearned, if given, takes each query's share [B, H, T] of the slopes' gradient."""
+    b, h, i, heads, queries = own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
     wanted = lo < hi
-    lse = tl.load(Lse + flat_heads * T + queries, wanted, -_INF)
+    lse = tl.load(Lse + flat_heads * T + queries, wanted, -INF)
     q = load_rows(Q, b, queries, heads, wanted, C.size)
     dout = load_rows(DOut, b, queries, heads, wanted, C.value_size)
     out = load_rows(Out, b, queries, heads, wanted, C.value_size)
     q_pos = load_positions(rule.QueryPositions, m, queries, T)[:, None]
-    walk, count = _walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C), tl.maximum(hi - lo, 0)
+    walk, count = walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C), tl.maximum(hi - lo, 0)
     if PREDICATE is not None:
-        row, of_queries = row_of(rule, m), _own_words(Own, m, h, H, queries, T, C)
+        row, of_queries = row_of(rule, m), own_words(Own, m, h, H, queries, T, C)
 
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(DLse + flat_heads * T + queries, wanted, 0.0)
     # An lse of +inf makes every weight of a row zero, whether or not its tile is masked.
-    blind = (count == 0) | (lse == -_INF)
-    lse, delta = tl.where(blind, _INF, lse * LOG2_E), tl.where(blind, 0.0, delta)
+    blind = (count == 0) | (lse == -INF)
+    lse, delta = tl.where(blind, INF, lse * LOG2_E), tl.where(blind, 0.0, delta)
     notes = lse.to(tl.int32, bitcast=True), delta.to(tl.int32, bitcast=True), lo, count
     store_words(Notes, notes, b, heads, H, queries, T)
 
-    dq = tl.full([C.queries, width(C.size)], 0, tl.float32)
+    dq, dslope = tl.full([C.queries, width(C.size)], 0, tl.float32), tl.full([C.queries], 0, tl.float32)
     for MASKED in tl.static_range(2):
         for n in range(walk[2 + MASKED]):
-            j = _step(walk, n, MASKED, C.keys, PREDICATE)
+            j = step(walk, n, MASKED, C.keys, PREDICATE)
             keys = j + tl.arange(0, C.keys)[None, :]
             k_pos = load_positions(rule.KeyPositions, m, keys, S)
             k = stream(K, b, j, g, S, C.keys, C.size, C.tma)
@@ -169,15 +117,19 @@ def query_gradient(
             if MASKED:
                 seen = within(keys, lo[:, None], count[:, None])
                 if PREDICATE is not None:
-                    of_keys = _other_words(Other, m, h, H, j, S, C.keys, C)
+                    of_keys = other_words(Other, m, h, H, j, S, C.keys, C)
                     seen &= PREDICATE(row, h, of_queries, of_keys, m, rule.tables)
                 p = tl.where(seen, p, 0.0)
-            dp = tl.dot(dout, v.T, input_precision=C.precision)
-            dq = tl.dot((p * (dp - delta[:, None]) * slope).to(k.dtype), k, dq, input_precision=C.precision)
+            ds = p * (tl.dot(dout, v.T, input_precision=C.precision) - delta[:, None])
+            if DLearned is not None:
+                dslope -= tl.sum(ds * distance(q_pos, k_pos), 1)
+            dq = tl.dot((ds * slope).to(k.dtype), k, dq, input_precision=C.precision)
     store_rows(DQ, dq * rule.scale, b, queries, heads, T, H, C.size)
+    if DLearned is not None:
+        tl.store(DLearned + flat_heads * T + queries, dslope, queries < T)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def key_gradients(
     Q, K, V, DOut, Notes, DK, DV, rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr
 ):
@@ -198,10 +150,10 @@ def key_gradients(
             walk = load_walk(Plan, m * tiles + tile, w)
         else:
             walk = listed_walk(Plan, m * H + first_head if C.by_head else m, j, S, T, C.queries)
-            row, of_keys = row_of(rule, m), _own_words(Own, m, first_head, H, keys, S, C)
+            row, of_keys = row_of(rule, m), own_words(Own, m, first_head, H, keys, S, C)
         for MASKED in tl.static_range(2):
             for n in range(walk[2 + MASKED] * TOGETHER):
-                i, h = _step(walk, n // TOGETHER, MASKED, C.queries, PREDICATE), first_head + n % TOGETHER
+                i, h = step(walk, n // TOGETHER, MASKED, C.queries, PREDICATE), first_head + n % TOGETHER
                 queries = i + tl.arange(0, C.queries)[None, :]
                 q_pos = load_positions(rule.QueryPositions, m, queries, T)
                 q = stream(Q, b, i, h, T, C.queries, C.size, C.tma)
@@ -213,7 +165,7 @@ def key_gradients(
                     lo, count = _note(Notes, _LO, b, h, H, i, T, C), _note(Notes, _COUNT, b, h, H, i, T, C)
                     seen = within(keys[:, None], lo, count)
                     if PREDICATE is not None:
-                        of_queries = _other_words(Other, m, h, H, i, T, C.queries, C)
+                        of_queries = other_words(Other, m, h, H, i, T, C.queries, C)
                         seen &= PREDICATE(row, h, of_queries, of_keys, m, rule.tables)
                     p = tl.where(seen, p, 0.0)
                 elif rule.Slopes is not None:  # queries past the end add p * 0, and only a bias can make p infinite

@@ -1,4 +1,4 @@
-"""`forward` and `backward` as `scores.py` describes them: allocate the results and start the kernels."""
+"""The functions that `scores.py` describes: allocate the results and start the kernels."""
 
 import math
 from typing import Any
@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from layers._attention.scores import Scores, widest_on_gpu
-from layers._attention.triton_kernels import codegen, kernels, schedule, tile_table, tuning, words
+from layers._attention.scores import Point, Scores, widest_on_gpu
+from layers._attention.triton_kernels import (
+    codegen,
+    kernels,
+    programs,
+    schedule,
+    second_order,
+    tile_table,
+    tuning,
+    words,
+)
 from layers._attention.triton_kernels.scoring import make_rule
 from layers._attention.triton_kernels.tiles import aligned, described, strided, width
 from layers._kernels.triton import INTERPRETED, ceil_div, launching_on
@@ -24,10 +33,10 @@ class _Block:
     def __init__(self, q: Tensor, v: Tensor, scores: Scores) -> None:
         self.batch, self.T, self.heads, self.size = q.shape
         self.S, self.key_heads, self.value_size = v.shape[1:]
-        widest = width(max(self.size, self.value_size))
+        self.widest = width(max(self.size, self.value_size))
         self.rule = make_rule(scores, self.batch)
         self.plain = scores.plain
-        self.tuning = tuning.choose(q.device, q.dtype, widest, self.plain and scores.predicate is None)
+        self.tuning = tuning.choose(q.device, q.dtype, self.widest, self.plain and scores.predicate is None)
         # Three TF32 products on the tensor cores carry float32's precision.
         self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
         self.predicate, self.by_head, self.table, self.words_tma = None, False, None, False
@@ -43,23 +52,23 @@ class _Block:
 
     def over_queries(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
         pack = 1 if self.by_head else math.gcd(self.heads // self.key_heads, _MOST_PACKED)
-        programs = self.heads // pack * ceil_div(self.T, tiling.queries // pack)
+        count = self.heads // pack * ceil_div(self.T, tiling.queries // pack)
         if self.table is None:
-            self._launch(kernel, programs, tiling, pack, arguments)
+            self._launch(kernel, count, tiling, pack, arguments)
         else:
             kinds, of_queries, of_keys = self.table
             other = words.streamed(of_keys, self.S, tiling.keys, self.words_tma)
-            self._launch(kernel, programs, tiling, pack, arguments, tile_table.lists(kinds), of_queries, other)
+            self._launch(kernel, count, tiling, pack, arguments, tile_table.lists(kinds), of_queries, other)
 
     def over_keys(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
-        programs = self.key_heads * ceil_div(self.S, tiling.keys)
+        count = self.key_heads * ceil_div(self.S, tiling.keys)
         if self.table is None:
             walks = schedule.query_walks(self.rule, self.S, tiling.queries, tiling.keys)
-            self._launch(kernel, programs, tiling, 1, arguments, walks)
+            self._launch(kernel, count, tiling, 1, arguments, walks)
         else:
             kinds, of_queries, of_keys = self.table
             other = words.streamed(of_queries, self.T, tiling.queries, self.words_tma)
-            self._launch(kernel, programs, tiling, 1, arguments, tile_table.lists(kinds.mT), of_keys, other)
+            self._launch(kernel, count, tiling, 1, arguments, tile_table.lists(kinds.mT), of_keys, other)
 
     def _launch(
         self,
@@ -72,7 +81,7 @@ class _Block:
         own_words: Tensor | None = None,
         other_words: Any = None,
     ) -> None:
-        constants = kernels.Constants(
+        constants = programs.Constants(
             queries=tiling.queries,
             keys=tiling.keys,
             size=self.size,
@@ -138,8 +147,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores,
+    learned_too: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
     _check(q, v)
     if q.numel() == 0 or k.numel() == 0:
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
@@ -149,14 +159,57 @@ def backward(
     lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     notes = words.empty(q.shape[0], q.shape[2], kernels.NOTES.value, q.shape[1], q.device)
+    dlearned = torch.empty_like(lse) if learned_too else None
     with launching_on(q.device):
         block = _Block(q, v, scores)
         tiling = block.tuning.query_gradient
         inputs = strided(q), block.streamed(k, tiling.keys), block.streamed(v, tiling.keys), strided(out), strided(dout)
-        block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, notes)
+        block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, dlearned, notes)
 
         tiling = block.tuning.key_gradients
         queries, douts = block.streamed(q, tiling.queries), block.streamed(dout, tiling.queries)
         noted = words.streamed(notes, block.T, tiling.queries, block.tuning.tma)
         block.over_keys(kernels.key_gradients, tiling, queries, strided(k), strided(v), douts, noted, dk, dv)
-    return _restored(dq, given_q), _restored(dk, given_q), _restored(dv, given_v)
+    gradients = _restored(dq, given_q), _restored(dk, given_q), _restored(dv, given_v)
+    return gradients if dlearned is None else (*gradients, dlearned.sum(2))
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+def tangent(at: Point, along: Point, scores: Scores) -> tuple[Tensor, Tensor]:
+    _check(at.q, at.v)
+    q, k, v, tq, tk, tv = map(_prepared, (*at[:3], *along[:3]))
+    lse, tslopes = _contiguous(at.lse, along.learned)
+    weighted, total = lse.new_empty(*q.shape[:3], v.shape[3]), torch.empty_like(lse)
+    with launching_on(q.device):
+        block = _Block(q, v, scores)
+        tiling = tuning.choose_second(q.device, q.dtype, block.widest).tangent
+        inputs = strided(q), strided(tq), *(block.streamed(x, tiling.keys) for x in (k, tk, v, tv))
+        block.over_queries(second_order.tangent, tiling, *inputs, tslopes, lse, weighted, total)
+    return weighted[..., : at.v.shape[3]].contiguous(), total
+
+
+def hessian_product(at: Point, along: Point, scores: Scores, learned_too: bool) -> tuple[Tensor, ...]:
+    _check(at.q, at.v)
+    q, k, v, dout, tq, tk, tv = map(_prepared, (*at[:3], at.dout, *along[:3]))
+    tdout = None if along.dout is None else _prepared(along.dout)
+    tslopes, *statistics = _contiguous(along.learned, at.lse, along.lse, at.dtotal, along.dtotal)
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    dslopes = at.lse.new_empty(at.lse.shape) if learned_too else None
+    notes = words.empty(q.shape[0], q.shape[2], second_order.NOTES.value, q.shape[1], q.device)
+    with launching_on(q.device):
+        block = _Block(q, v, scores)
+        tilings = tuning.choose_second(q.device, q.dtype, block.widest)
+        tiling = tilings.queries
+        own = (None if x is None else strided(x) for x in (q, tq, dout, tdout))
+        other = (block.streamed(x, tiling.keys) for x in (k, tk, v, tv))
+        block.over_queries(second_order.for_queries, tiling, *own, *other, tslopes, *statistics, dq, dslopes, notes)
+
+        tiling = tilings.keys
+        queries = (None if x is None else block.streamed(x, tiling.queries) for x in (q, tq, dout, tdout))
+        noted = words.streamed(notes, block.T, tiling.queries, block.tuning.tma)
+        block.over_keys(second_order.for_keys, tiling, *queries, *map(strided, (k, tk, v, tv)), tslopes, noted, dk, dv)
+    products = _restored(dq, at.q), _restored(dk, at.q), _restored(dv, at.v)
+    return products if dslopes is None else (*products, dslopes.sum(2))

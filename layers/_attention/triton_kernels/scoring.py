@@ -81,6 +81,12 @@ def load_positions(Positions, m, tokens, length):
 
 
 @triton.jit
+def distance(q_pos, k_pos):
+    """What ALiBi's slopes multiply."""
+    return tl.abs(q_pos - k_pos).to(tl.float32)
+
+
+@triton.jit
 def score(products, rule, head, q_pos, k_pos, C: tl.constexpr):
     """(x, unit, slope): the scores are x * unit, and slope is the cap's derivative. `head` is b * H + h.
 
@@ -94,7 +100,7 @@ def score(products, rule, head, q_pos, k_pos, C: tl.constexpr):
         else:
             x = products * unit
         if rule.Slopes is not None:
-            x -= tl.load(rule.Slopes + head) * LOG2_E * tl.abs(q_pos - k_pos).to(tl.float32)
+            x -= tl.load(rule.Slopes + head) * LOG2_E * distance(q_pos, k_pos)
         unit = 1.0
     return x, unit, slope
 

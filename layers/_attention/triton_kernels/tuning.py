@@ -50,6 +50,30 @@ _FLOAT32 = {
 }
 
 
+class SecondOrder(NamedTuple):
+    tangent: Tiling
+    queries: Tiling
+    keys: Tiling
+
+
+# These kernels hold twice as many tiles, and so take heads half as wide. The sizes were not timed: they are the largest
+# for which ptxas spills few registers or none.
+_SECOND_HOPPER = {
+    64: SecondOrder(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3)),
+    128: SecondOrder(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2)),
+    256: SecondOrder(Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
+}
+_SECOND_PORTABLE = {
+    64: SecondOrder(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(16, 64, 4, 2)),
+    128: SecondOrder(Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
+    256: SecondOrder(Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+}
+_SECOND_FLOAT32 = {
+    64: SecondOrder(Tiling(32, 32, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+    128: SecondOrder(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+}
+
+
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
@@ -63,3 +87,9 @@ def choose(device: torch.device, dtype: torch.dtype, width: int, simple: bool) -
     if not is_hopper(device):
         return _PORTABLE[max(width, 64)]
     return (_HOPPER if simple else _HOPPER_ROOMY)[max(width, 64)]
+
+
+def choose_second(device: torch.device, dtype: torch.dtype, width: int) -> SecondOrder:
+    if dtype == torch.float32 and device.type == "cuda":
+        return _SECOND_FLOAT32[max(width, 64)]
+    return (_SECOND_HOPPER if is_hopper(device) else _SECOND_PORTABLE)[max(width, 64)]

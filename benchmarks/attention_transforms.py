@@ -1,0 +1,87 @@
+"""Time attention's tangent and second order on a GPU, beside dense attention in plain torch.
+
+    python benchmarks/attention_transforms.py [--tokens 8192] [--heads 9] [--size 64]
+
+All are causal, in bfloat16, and differentiate for q, k and v. Ours are timed eagerly and under `parallel.jit`.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import grad, jvp
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import layers
+import parallel
+from benchmarks.attention import error, milliseconds
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Tensors = tuple[Tensor, ...]
+
+
+def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return layers.attention(q, k, v, layers.causal())
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = torch.einsum("thd,shd->hts", q * q.shape[-1] ** -0.5, k)
+    later = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).triu(1)
+    return torch.einsum("hts,shd->thd", scores.masked_fill(later, -torch.inf).softmax(-1), v)
+
+
+def gradient(attend: Attend) -> Callable[..., Tensors]:
+    return grad(lambda *qkv: attend(*qkv).float().square().sum(), (0, 1, 2))
+
+
+def tangent(attend: Attend, qkv: Tensors, along: Tensors) -> Tensors:
+    return (jvp(attend, qkv, along)[1],)
+
+
+def jvp_of_grad(attend: Attend, qkv: Tensors, along: Tensors) -> Tensors:
+    return jvp(gradient(attend), qkv, along)[1]
+
+
+def grad_of_grad(attend: Attend, qkv: Tensors, along: Tensors) -> Tensors:
+    def slope(*qkv: Tensor) -> Any:
+        return sum((g * t).sum() for g, t in zip(gradient(attend)(*qkv), along, strict=True))
+
+    return grad(slope, (0, 1, 2))(*qkv)
+
+
+def orders_table(tokens: int, heads: int, size: int) -> None:
+    qkv, along = (tuple(torch.randn(tokens, heads, size, device="cuda").bfloat16() for _ in "qkv") for _ in range(2))
+    forward = milliseconds({"forward": functools.partial(parallel.jit(ours), *qkv)}, 30)["forward"]
+    print(f"\n{tokens:,} tokens, {heads} heads of {size}. Our forward pass takes {forward:.2f} ms.\n")
+    print("| | eager | jit | dense | jit ÷ forward | dense ÷ jit | our error | dense's |\n|" + "---|" * 8)
+    for f in tangent, jvp_of_grad, grad_of_grad:
+        eager = functools.partial(f, ours)
+        systems = {"eager": eager, "jit": parallel.jit(eager), "dense": functools.partial(f, dense)}
+        steps = {name: functools.partial(system, qkv, along) for name, system in systems.items()}
+        exact = f(dense, *(tuple(x[:, :1].double() for x in xs) for xs in (qkv, along)))  # of the first head
+        errors = [max(map(error, (x[:, :1] for x in steps[name]()), exact)) for name in ("jit", "dense")]
+        ms = milliseconds(steps, 12)
+        cells = [f"{x:.2f}" for x in (*ms.values(), ms["jit"] / forward, ms["dense"] / ms["jit"])]
+        print(f"| {f.__name__} | {' | '.join(cells)} | {errors[0]:.1e} | {errors[1]:.1e} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--heads", type=int, default=9)
+    parser.add_argument("--size", type=int, default=64)
+    flags = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("There is no GPU to time.")
+    print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}. Times are in ms.")
+    orders_table(flags.tokens, flags.heads, flags.size)
+
+
+if __name__ == "__main__":
+    main()
