@@ -10,7 +10,9 @@ import math
 import torch
 
 
-def attention(q, k, v, seen=None, *, scale=None, softcap=None, sinks=None, alibi=None, return_lse=False):
+def attention(
+    q, k, v, seen=None, *, scale=None, softcap=None, sinks=None, alibi=None, return_lse=False, score_mod=None
+):
     """`layers.attention` with a dense mask, in float64 and differentiable to any order."""
     T, heads, size = q.shape[-3:]
     k, v = (x.double().repeat_interleave(heads // x.shape[-2], -2) for x in (k, v))
@@ -21,6 +23,8 @@ def attention(q, k, v, seen=None, *, scale=None, softcap=None, sinks=None, alibi
         slopes = torch.tensor(alibi_slopes(heads), dtype=torch.float64) if alibi is True else alibi.double()
         i, j = _positions(T, k.shape[-3])
         scores = scores - slopes.to(q.device)[:, None, None] * (i - j).abs().to(q.device)
+    if score_mod is not None:
+        scores = _modified(score_mod, scores, seen)
     if seen is not None:
         scores = torch.where(seen.to(q.device), scores, -math.inf)
     if sinks is not None:
@@ -31,6 +35,13 @@ def attention(q, k, v, seen=None, *, scale=None, softcap=None, sinks=None, alibi
     total = torch.where(blind, 1, weights.sum(-1, keepdim=True))
     out = torch.einsum("...hts,...shd->...thd", (weights / total)[..., : k.shape[-3]], v)
     return (out, (top + total.log())[..., 0].mT) if return_lse else out
+
+
+def _modified(score_mod, scores, seen):
+    """For [B, H, T, S]. A hidden pair is taken to be the first pair, so that it sends back no NaN."""
+    indices = torch.meshgrid(*(torch.arange(n) for n in scores.shape), indexing="ij")
+    indices = [x if seen is None else x * seen for x in indices]
+    return torch.vmap(score_mod)(scores.flatten(), *(x.flatten() for x in indices)).double().view(scores.shape)
 
 
 def alibi_slopes(heads):

@@ -16,6 +16,7 @@ from layers._core.softcap import check_softcap
 from layers._core.torch.dynamo import in_graph
 from layers._kernels.hopper import fits_gluon, runs_gluon
 from layers._masks.mask import Mask, Node, node_of
+from layers._masks.record import record_score
 from layers._masks.resolve import Grid
 
 # (q [B, T, H, D], k, v, slopes [B, H] or None, scale, softcap) -> (out [B, T, H, D], lse [B, H, T])
@@ -28,6 +29,14 @@ class Options(NamedTuple):
     sinks: Tensor | None = None
     alibi: Tensor | bool | None = None
     return_lse: bool = False
+    score_mod: Any = None  # a function, or what `recorded` made of it
+
+    def recorded(self, q: Tensor) -> "Options":
+        """With the score_mod as a program and its tensors, which can enter Dynamo's graph and `shard_map`."""
+        if self.score_mod is None or isinstance(self.score_mod, tuple) or not hasattr(q, "dtype"):
+            return self
+        scale, softcap, sinks, alibi, return_lse, f = self
+        return Options(scale, softcap, sinks, alibi, return_lse, record_score(f, at_least_float32(q.dtype)))
 
 
 def attention(
@@ -41,6 +50,7 @@ def attention(
     sinks: Tensor | None = None,
     alibi: Tensor | bool | None = None,
     return_lse: bool = False,
+    score_mod: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
 ) -> Any:
     """Softmax attention in linear memory: q [..., T, heads, d], k and v [..., S, kv_heads, d] -> [..., T, heads, d].
 
@@ -53,13 +63,16 @@ def attention(
         sinks: [heads], the score of one more key, whose value is zero.
         alibi: slopes [heads], or True for those of the ALiBi paper.
         return_lse: also return the scores' log-sum-exp [..., T, heads], in at least float32; -inf for no key.
+        score_mod: FlexAttention's `f(score, b, h, q_idx, kv_idx)`, applied to that score. Tensors that it closes over
+            get gradients.
 
     >>> import layers
     >>> q, kv = torch.randn(2, 10, 8, 16), torch.randn(2, 10, 2, 16)
     >>> attention(q, kv, kv, layers.causal()).shape
     torch.Size([2, 10, 8, 16])
     """
-    return _attention(q, k, v, node_of(mask), (scale, softcap, sinks, alibi, return_lse))
+    options = Options(scale, softcap, sinks, alibi, return_lse, score_mod).recorded(q)
+    return _attention(q, k, v, node_of(mask), tuple(options))
 
 
 @in_graph
@@ -69,12 +82,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
         queries = Queries.resolve(node, grid, scale, softcap, slopes is not None)
+        queries, learned = queries.modified(Options(*options).score_mod, grid, slopes)
         dense = None
         if queries.form == "full" or (queries.form == "causal" and grid.queries in (1, grid.keys)):
             dense = Dense(0, grid.keys, queries.form == "causal" and grid.queries > 1)
         dense = dense if worth_asking(queries, q) else None
         block = queries.against(queries.lo, queries.hi, torch.arange(grid.keys, device=q.device), dense)
-        return rules.forward(q, k, v, slopes, block)
+        return rules.forward(q, k, v, learned, block)
 
     return with_options(core, q, k, v, Options(*options))
 
@@ -90,8 +104,8 @@ def gains_from_hints(q: Tensor) -> bool:
 
 
 def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """Run `core` on flattened rows, and apply what is the same however the keys are reached."""
-    scale, softcap, sinks, alibi, return_lse = options
+    """Run `core` on flattened rows, and apply what is the same however the keys are reached. `core` modifies scores."""
+    scale, softcap, sinks, alibi, return_lse, _ = options
     *batch, length, heads, size = q.shape
     rows, dtype = math.prod(batch), at_least_float32(q.dtype)
     if isinstance(scale, Tensor):

@@ -8,32 +8,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layers._attention.score_mod import lower
 from layers._attention.scores import NARROW, Dense, Scores
 from layers._masks.mask import Node
+from layers._masks.record import Recorded
 from layers._masks.resolve import Grid, intervals, predicate
 from layers._masks.structure import dense_form, reach
 
 
 class Block(NamedTuple):
-    """`Scores` without its slopes, as a string and tensors. lo and hi are [B, K, T]: K disjoint intervals a query."""
+    """`Scores` but for `learned`, as a string and tensors. lo and hi are [B, K, T]: K disjoint intervals each."""
 
     options: str
     constants: Sequence[Tensor]
 
-    def parts(self, slopes: Tensor | None, keys: int) -> Iterator[Scores]:
+    @property
+    def modifies(self) -> bool:
+        """Whether it has a score_mod."""
+        return _parse(self.options, 0)[0]["score_mod"] is not None
+
+    def parts(self, learned: Tensor | None, keys: int) -> Iterator[Scores]:
         """One `Scores` for each of the K intervals."""
         options, names = _parse(self.options, keys)
         lo, hi, *rest = self.constants
         named: dict[str, Any] = dict(zip(names, rest, strict=False))
+        named["learned" if options["score_mod"] else "slopes"] = learned
         for i in range(lo.shape[1]):
-            yield Scores(lo[:, i], hi[:, i], slopes=slopes, tables=tuple(rest[len(names) :]), **options, **named)
+            yield Scores(lo[:, i], hi[:, i], tables=tuple(rest[len(names) :]), **options, **named)
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str, keys: int) -> tuple[dict[str, Any], list[str]]:
-    scale, softcap, program, narrow, dense, names = json.loads(text)
+    scale, softcap, program, narrow, dense, names, *score_mod = json.loads(text)
     dense = dense and Dense(dense[0], keys - dense[1], dense[2])
-    return {"scale": scale, "softcap": softcap, "predicate": program, "narrow": narrow, "dense": dense}, names
+    options = {"scale": scale, "softcap": softcap, "predicate": program, "narrow": narrow, "dense": dense}
+    return options | {"score_mod": score_mod[0] if score_mod else None}, names
 
 
 class Queries(NamedTuple):
@@ -51,6 +60,7 @@ class Queries(NamedTuple):
     scale: float
     softcap: float | None
     alibi: bool
+    score_mod: str | None = None
 
     @classmethod
     def resolve(cls, node: Node, grid: Grid, scale: float, softcap: float | None, alibi: bool) -> "Queries":
@@ -59,13 +69,22 @@ class Queries(NamedTuple):
         (lo, hi), narrow = intervals(node, grid), bool(sum(reach(node)) < NARROW)
         return cls(lo, hi, grid.rows, grid.positions, tables, flags, program, form, narrow, scale, softcap, alibi)
 
+    def modified(
+        self, score_mod: Recorded | None, grid: Grid, slopes: Tensor | None
+    ) -> tuple["Queries", Tensor | None]:
+        """These queries with the score_mod, if any, and `Point.learned`."""
+        if score_mod is None:
+            return self, slopes
+        program, tables, learned = lower(score_mod, grid, self.softcap, slopes, list(self.tables))
+        return self._replace(score_mod=program, tables=tables, softcap=None, alibi=False, form=None), learned
+
     def against(self, lo: Tensor, hi: Tensor, key_positions: Tensor, dense: Dense | None) -> Block:
         """The block for keys at `key_positions` [S], given the intervals as indices into those keys."""
         named: dict[str, Tensor] = {}
-        if self.program or self.alibi:
+        if self.program or self.score_mod or self.alibi:
             rows = self.rows.shape[0]
             named |= {"q_pos": self.positions.int().expand(rows, -1), "k_pos": key_positions.int().expand(rows, -1)}
-        if self.program:
+        if self.program or self.score_mod:
             named["rows"] = self.rows.int()
         if dense and self.flags:
             named["dense_if"] = (
@@ -75,5 +94,6 @@ class Queries(NamedTuple):
             )
         # The text counts the keys left out, since torch.compile may keep their total symbolic.
         shape = dense and [int(dense.first_query), int(key_positions.shape[0] - dense.keys), bool(dense.causal)]
-        options = json.dumps([self.scale, self.softcap, self.program, self.narrow, shape, list(named)])
+        fields = [self.scale, self.softcap, self.program, self.narrow, shape, list(named)]
+        options = json.dumps([*fields, self.score_mod] if self.score_mod else fields)
         return Block(options, [lo.int(), hi.int(), *named.values(), *(table[None] for table in self.tables)])

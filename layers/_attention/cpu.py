@@ -11,7 +11,7 @@ from torch import Tensor
 from layers._attention.cpu_plan import Rectangle, bias, rectangles
 from layers._attention.ops import merge
 from layers._attention.scores import Scores
-from layers._attention.tiles import distance, products, weigh
+from layers._attention.tiles import distance, modified, products, weigh
 from layers._core.dtypes import at_least_float32
 from layers._core.torch import cpu_flash
 
@@ -25,7 +25,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
     for r in rectangles(scores, heads):
         block = q[r.rows, r.queries], k[r.rows, r.keys], v[r.rows, r.keys]
         added = _bias(scores, r, q.dtype)
-        if scores.softcap is None:
+        if scores.score_mod is not None:
+            part, part_lse = _modified_forward(*block, r, scores)
+        elif scores.softcap is None:
             part, part_lse = cpu_flash.forward(*block, added, r.causal, scores.scale)
             if r.seen is not None:
                 part_lse = torch.where(r.seen.any(-1), part_lse, -torch.inf)
@@ -84,7 +86,19 @@ def _capped_forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, score
     """One row's rectangle with a softcap, which the fused kernel lacks."""
     assert scores.softcap is not None
     s = _tanh_of_products(q, k, scores).mul_(scores.softcap)
-    s = s if added is None else s.add_(added[0])
+    return _softmax_times_(s if added is None else s.add_(added[0]), v)
+
+
+def _modified_forward(q: Tensor, k: Tensor, v: Tensor, r: Rectangle, scores: Scores) -> tuple[Tensor, Tensor]:
+    """The same with a score_mod. Its backward pass is that of `tiles.py`."""
+    row, s = r.rows.start, products(q[0] * scores.scale, k[0])
+    seen = s.new_ones((), dtype=torch.bool) if r.seen is None else r.seen
+    learned = None if scores.learned is None else scores.learned[row // (len(scores.lo) // len(scores.learned))]
+    return _softmax_times_(torch.where(seen, modified(scores, row, r.queries, r.keys, s, learned), -torch.inf), v)
+
+
+def _softmax_times_(s: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """out and lse, from scores [H, t, s]."""
     top = s.amax(-1, keepdim=True).clamp_(min=torch.finfo(s.dtype).min)
     total = _exp_(s.sub_(top)).sum(-1)  # at least 1, unless the query sees no key
     return (weigh(s, v[0]) / total.clamp(min=1).T[..., None])[None], (top[..., 0] + total.log())[None]

@@ -25,7 +25,7 @@ class Rectangle(NamedTuple):
 def rectangles(scores: Scores, heads: int) -> Iterator[Rectangle]:
     """Disjoint rectangles. They are small unless the fused kernel needs no tensor of their size."""
     # The kernel's own triangle is -inf before scaling, so it needs a positive scale.
-    plain = scores.predicate is None and scores.slopes is None and scores.softcap is None and scores.scale > 0
+    plain = scores.predicate is None and scores.plain
     lo, hi = scores.lo.numpy(), scores.hi.numpy()
     alike = plain and bool((lo == lo[0]).all() and (hi == hi[0]).all())
     for row in range(1 if alike else len(lo)):

@@ -34,7 +34,7 @@ def _pad_tokens(x: Tensor, before: int, after: int) -> Tensor:
 def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
     from layers._attention import hopper, triton_kernels
 
-    if hopper.supports(q, v, scores):
+    if scores.score_mod is None and hopper.supports(q, v, scores):
         return hopper.forward(q, k, v, scores)
     dense = _block_for_cudnn(q, k, v, scores)
     if dense is None:
@@ -54,7 +54,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from layers._attention import hopper, triton_kernels
 
-    if hopper.supports_backward(q, v, scores):
+    if scores.score_mod is None and hopper.supports_backward(q, v, scores):
         return hopper.backward(q, k, v, out, lse, dout, dlse, scores)
     dense = _block_for_cudnn(q, k, v, scores) if dlse is None else None
     if dense is None:

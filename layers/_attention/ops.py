@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layers._attention import tiles
 from layers._attention.block import Block
-from layers._attention.scores import Point
+from layers._attention.scores import GRADIENTS, Point
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import autocast_as
 from layers._core.kernels import register_kernel
@@ -42,8 +42,8 @@ def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tup
     return out * share + other_out * other_share, total
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, options: str, constants: Sequence[Tensor]) -> Any:
-    first, *rest = Block(options, constants).parts(slopes, k.shape[1])
+def _forward(q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None, options: str, constants: Sequence[Tensor]) -> Any:
+    first, *rest = Block(options, constants).parts(learned, k.shape[1])
     with autocast_as(()):
         out, lse = _back_end(q).forward(q, k, v, first)
         for scores in rest:
@@ -53,25 +53,17 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, options: st
 
 def _backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
-    slopes: Tensor | None, options: str, constants: Sequence[Tensor],
+    learned: Any, options: str, constants: Sequence[Tensor], learned_too: bool = False,
 ) -> Any:  # fmt: skip
-    parts = Block(options, constants).parts(slopes, k.shape[1])
+    block, like = Block(options, constants), (q, k, v, learned)[: 3 + learned_too]
+    parts, inputs = block.parts(learned, k.shape[1]), (q, k, v, out, lse, dout, dlse)
     with autocast_as(()):
-        return sum_of_parts((_back_end(q).backward(q, k, v, out, lse, dout, dlse, x) for x in parts), (q, k, v))
-
-
-def _backward_learned(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
-    slopes: Tensor, options: str, constants: Sequence[Tensor],
-) -> Any:  # fmt: skip
-    block, like = Block(options, constants), (q, k, v, slopes)
-    with autocast_as(()):
+        if not (learned_too or block.modifies):
+            return sum_of_parts((_back_end(q).backward(*inputs, scores) for scores in parts), like)
         if kernels := triton_for(q):
-            parts = [kernels.backward(q, k, v, out, lse, dout, dlse, x, True) for x in block.parts(slopes, k.shape[1])]
-        else:
-            at = Point(*like, lse, dout, dtotal_of(out, dout, dlse))
-            parts = [tiles.derivative(block, at, [], (True,) * 4 + (False,) * 3, within_operator=True)[:4]]
-        return sum_of_parts(parts, like)
+            return sum_of_parts((kernels.backward(*inputs, scores, learned_too) for scores in parts), like)
+        at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
+        return sum_of_parts([tiles.derivative(block, at, [], GRADIENTS, within_operator=True)[: len(like)]], like)
 
 
 def dtotal_of(out: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
@@ -106,7 +98,7 @@ def empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in tensors)
 
 
-_REST = "Tensor? slopes, str options, Tensor[] constants"
+_REST = "Tensor? learned, str options, Tensor[] constants"
 _BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST})"
 define("attention", f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)", _forward, _forward_shapes)
 # The scratch is a float32 dq, and dk and dv for every query head.
@@ -114,7 +106,7 @@ define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backwa
 define(
     "attention_backward_learned",
     f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward_learned,
+    functools.partial(_backward, learned_too=True),
     lambda *x: empty_like(*x[:3], x[7]),
     4,
 )

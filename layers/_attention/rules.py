@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers._attention import tiles
 from layers._attention.block import Block
 from layers._attention.ops import dtotal_of
 from layers._attention.saving import restore, save
-from layers._attention.scores import Point
+from layers._attention.scores import GRADIENTS, Point
 from layers._attention.second_order import SUMS, hessian_product
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
@@ -23,32 +24,35 @@ from layers._core.torch.functorch import forward_mode_active, inside_jvp_rule, n
 Maybe = Tensor | None
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, block: Block) -> tuple[Tensor, Tensor]:
-    """q [B, T, H, D], k and v [B, S, KV, D], slopes [B, H] -> out [B, T, H, D], lse [B, H, T]."""
-    inputs = (q, k, v) if slopes is None else (q, k, v, slopes)
+def forward(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, block: Block) -> tuple[Tensor, Tensor]:
+    """q [B, T, H, D], k and v [B, S, KV, D], learned as in `Point` -> out [B, T, H, D], lse [B, H, T]."""
+    inputs = (q, k, v) if learned is None else (q, k, v, learned)
     # Inference skips the cost of a Function.
     ruled = transforms_active() or forward_mode_active() or needs_gradient(*inputs)
-    return (_Forward.apply if ruled else _Forward.forward)(block.options, q, k, v, slopes, *block.constants)
+    return (_Forward.apply if ruled else _Forward.forward)(block.options, q, k, v, learned, *block.constants)
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, out: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
-    block: Block, slopes_too: bool,
+    q: Tensor, k: Tensor, v: Tensor, learned: Maybe, out: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
+    block: Block, learned_too: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Maybe]:  # fmt: skip
-    """This block's share of dq, dk, dv and dslopes, given out and lse over all blocks."""
+    """This block's share of dq, dk, dv and dlearned, given out and lse over all blocks."""
     dout = torch.zeros_like(out) if dout is None else dout
     if dlse is not None:  # what was computed from an lse of -inf may send back NaN
         dlse = torch.where(lse == -torch.inf, 0, dlse)
-    inputs = q, k, v, slopes, out, lse, dout, dlse, *block.constants
-    dq, dk, dv, *dslopes = _Backward.apply(block.options, slopes_too, *inputs)
-    return dq, dk, dv, dslopes[0] if slopes_too else None
+    if learned_too and block.modifies and q.is_cuda and torch.are_deterministic_algorithms_enabled():  # no atomics
+        at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
+        return tiles.derivative(block, at, [], GRADIENTS)[:4]
+    inputs = q, k, v, learned, out, lse, dout, dlse, *block.constants
+    dq, dk, dv, *dlearned = _Backward.apply(block.options, learned_too, *inputs)
+    return dq, dk, dv, dlearned[0] if learned_too else None
 
 
-def tangent_sums(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
-    """This block's share of the jvp of U, for the tangents of (q, k, v, slopes)."""
+def tangent_sums(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
+    """This block's share of the jvp of U, for the tangents of (q, k, v, learned)."""
     along = Point(*tangents)
     along = along._replace(q=torch.zeros_like(q)) if all(x is None for x in along) else along
-    *_, weighted, total = hessian_product(block, Point(q, k, v, slopes, lse), along, SUMS)
+    *_, weighted, total = hessian_product(block, Point(q, k, v, learned, lse), along, SUMS)
     return weighted, total.mT
 
 
@@ -61,8 +65,8 @@ class _Forward(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Forward.apply(*args)))
 
     @staticmethod
-    def forward(options: str, q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, *constants: Tensor) -> Any:
-        return torch.ops.funczoo.attention(q, k, v, slopes, options, constants)
+    def forward(options: str, q: Tensor, k: Tensor, v: Tensor, learned: Maybe, *constants: Tensor) -> Any:
+        return torch.ops.funczoo.attention(q, k, v, learned, options, constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -71,18 +75,18 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Maybe, dlse: Maybe) -> Any:
-        q, k, v, slopes, out, lse, *constants = restore(ctx, ctx.saved_tensors)
+        q, k, v, learned, out, lse, *constants = restore(ctx, ctx.saved_tensors)
         gradients = backward(
-            q, k, v, slopes, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4]
+            q, k, v, learned, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4]
         )
         return None, *gradients, *[None] * len(constants)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
-            q, k, v, slopes, out, lse, *constants = restore(ctx, saved)
+            q, k, v, learned, out, lse, *constants = restore(ctx, saved)
             return tangents_from_sums(
-                out, *tangent_sums(q, k, v, slopes, lse, tangents[:4], Block(ctx.options, constants))
+                out, *tangent_sums(q, k, v, learned, lse, tangents[:4], Block(ctx.options, constants))
             )
 
 
@@ -92,22 +96,22 @@ class _Backward(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Backward.apply(*args)))
 
     @staticmethod
-    def forward(options: str, slopes_too: bool, *tensors: Any) -> Any:
-        q, k, v, slopes, out, lse, dout, dlse, *constants = tensors
-        op = torch.ops.funczoo.attention_backward_learned if slopes_too else torch.ops.funczoo.attention_backward
-        return op(q, k, v, out, lse, dout, dlse, slopes, options, constants)
+    def forward(options: str, learned_too: bool, *tensors: Any) -> Any:
+        q, k, v, learned, out, lse, dout, dlse, *constants = tensors
+        op = torch.ops.funczoo.attention_backward_learned if learned_too else torch.ops.funczoo.attention_backward
+        return op(q, k, v, out, lse, dout, dlse, learned, options, constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.options, ctx.slopes_too = inputs[:2]
+        ctx.options, ctx.learned_too = inputs[:2]
         save(ctx, *inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Maybe) -> Any:
-        q, k, v, slopes, out, lse, dout, dlse, *constants = restore(ctx, ctx.saved_tensors)
+        q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, ctx.saved_tensors)
         *of_inputs, of_out, of_lse, of_dout, of_dlse = ctx.needs_input_grad[2:10]
         wanted = *of_inputs, of_lse, of_dout, of_out or of_dout or of_dlse
-        at = Point(q, k, v, slopes, lse, dout, dtotal_of(out, dout, dlse))
+        at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
         g = hessian_product(Block(ctx.options, constants), at, Point(*cotangents), wanted)
         gout = gdout = None
         if g.dtotal is not None:
@@ -119,9 +123,9 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
-            q, k, v, slopes, out, lse, dout, dlse, *constants = restore(ctx, saved)
+            q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, saved)
             tout, tlse, tdout = zeros_for_none(tangents[4:7], (out, lse, dout))
-            at = Point(q, k, v, slopes, lse, dout, dtotal_of(out, dout, dlse))
+            at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
             along = Point(*tangents[:4], tlse, tdout, dtotal_of(tout, dout, tangents[7]) + dtotal_of(out, tdout, None))
-            wanted = True, True, True, ctx.slopes_too, False, False, False
-            return hessian_product(Block(ctx.options, constants), at, along, wanted)[: 3 + ctx.slopes_too]
+            wanted = True, True, True, ctx.learned_too, False, False, False
+            return hessian_product(Block(ctx.options, constants), at, along, wanted)[: 3 + ctx.learned_too]

@@ -44,10 +44,13 @@ class Point(NamedTuple):
     q: Any = None
     k: Any = None
     v: Any = None
-    learned: Any = None  # ALiBi's slopes [B, H]
+    learned: Any = None  # ALiBi's slopes [B, H], or with a score_mod `Scores.learned`
     lse: Any = None  # [B, H, T]
     dout: Any = None
     dtotal: Any = None  # [B, H, T]: dlse - dout.out, the cotangent of the sum of a query's weights
+
+
+GRADIENTS = (True,) * 4 + (False,) * 3  # the parts of a `Point` for which the backward pass gives one
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Scores:
     scale: float
     softcap: float | None = None
     slopes: Tensor | None = None  # [B, H], in the dtype of lse
-    q_pos: Tensor | None = None  # int32 [B, T], global positions; present with slopes or a predicate
+    q_pos: Tensor | None = None  # int32 [B, T], global positions; present with slopes or a program
     k_pos: Tensor | None = None  # int32 [B, S]
     predicate: str | None = None  # see layers._masks.predicate
     rows: Tensor | None = None  # int32 [B], the predicate's `b`
@@ -70,8 +73,10 @@ class Scores:
     narrow: bool = False  # no query sees more than NARROW keys; only the choice of kernel depends on it
     dense: Dense | None = None  # what lo and hi amount to, known without reading the device
     dense_if: Tensor | None = None  # bool, on the host: `dense` holds only if all of it is true
+    score_mod: str | None = None  # see layers._attention.score_mod; it stands in for softcap and slopes
+    learned: Tensor | None = None  # [G, N], in the dtype of lse
 
     @property
     def plain(self) -> bool:
         """Whether the scores are just a positive multiple of q.k."""
-        return self.scale > 0 and self.softcap is None and self.slopes is None
+        return self.scale > 0 and self.softcap is None and self.slopes is None and self.score_mod is None

@@ -1,7 +1,7 @@
 """Attention's tangent and second order, as two opaque operators behind one Function.
 
 With p = exp(score - lse) and lse held fixed, let Φ be the sum of p * (dout.v + dtotal) over all queries and keys. It is
-a function of a `Point`. The backward pass is its gradient for q, k, v and the slopes. Its gradient for dout and dtotal
+a function of a `Point`. The backward pass is its gradient for q, k, v and `learned`. Its gradient for dout and dtotal
 is (p @ v, sum of p), from whose tangents follow those of out and lse. So `jvp`, `jvp` of `grad`, `grad` of `grad` and
 `grad` of `jvp` all need some part of Φ's Hessian times a direction. The Hessian is symmetric, so that product is its
 own transpose. Only a derivative for the point itself is of the third order, and goes to `tiles.py`.
@@ -16,7 +16,7 @@ from torch import Tensor
 from layers._attention import ops, tiles
 from layers._attention.block import Block
 from layers._attention.saving import restore, save
-from layers._attention.scores import Point, widest_on_gpu
+from layers._attention.scores import GRADIENTS, Point, widest_on_gpu
 from layers._core.flat import Choice, autocast_as, cut, replace, select
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
@@ -28,11 +28,12 @@ SUMS: Choice = (False,) * 5 + (True,) * 2  # p @ v and the sum of p
 def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Point:
     """This block's share of the wanted parts. The others, and some that are zero, are None.
 
-    Either `along` or `wanted` keeps to q, k, v and the slopes.
+    Either `along` or `wanted` keeps to q, k, v and `learned`.
     """
     if not any(wanted) or all(x is None for x in along):
         return Point()
-    if max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2:  # the kernels' tiles would not fit
+    too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
+    if too_wide or block.modifies:
         return tiles.derivative(block, at, [along], wanted)
     return Point(*replace(Point(), wanted, _Product.apply(block.options, wanted, *at, *along, *block.constants)))
 
@@ -123,7 +124,7 @@ def _hessian(*args: Any) -> Any:
     if kernels := ops.triton_for(at.q):
         parts = [kernels.hessian_product(at, along, x, learned_too) for x in block.parts(at.learned, at.k.shape[1])]
     else:
-        parts = [tiles.derivative(block, at, [along], (True,) * 4 + (False,) * 3, within_operator=True)[:count]]
+        parts = [tiles.derivative(block, at, [along], GRADIENTS, within_operator=True)[:count]]
     return ops.sum_of_parts(parts, at[:count])
 
 

@@ -22,11 +22,28 @@ def visible(scores: Scores, row: int, queries: slice, keys: slice, heads: int) -
     seen = inside(scores.lo[row, queries], scores.hi[row, queries], torch.arange(keys.start, keys.stop, device=device))
     if scores.predicate is None:
         return seen[None]
+    return seen[None] & _run(scores.predicate, scores, row, queries, keys, heads)
+
+
+def _run(program: str, scores: Scores, row: int, queries: slice, keys: slice, heads: int, *more: Any) -> Tensor:
     assert scores.rows is not None and scores.q_pos is not None and scores.k_pos is not None
     tables = [table[row // (len(scores.lo) // len(table))] for table in scores.tables]
-    h = torch.arange(heads, device=device)[:, None, None]
+    h = torch.arange(heads, device=scores.lo.device)[:, None, None]
     q, k = scores.q_pos[row, queries, None], scores.k_pos[row, keys]
-    return seen[None] & evaluate(scores.predicate, tables, scores.rows[row], h, q, k)
+    return evaluate(program, tables, scores.rows[row], h, q, k, *more)
+
+
+def modified(
+    scores: Scores, row: int, queries: slice, keys: slice, s: Tensor, learned: Any, seen: Tensor | None = None
+) -> Tensor:
+    """The score_mod of s [H, t, s], with this row's learned [N]. Only pairs that are `seen` pass derivatives on."""
+
+    def guarded(x: Tensor) -> Tensor:  # a masked pair's derivative may be infinite, and zero times that is NaN
+        return x if seen is None else torch.where(seen, x, x.detach())
+
+    assert scores.score_mod is not None
+    inputs = guarded(s), lambda at: guarded(learned.index_select(0, at.flatten()).view(at.shape))
+    return _run(scores.score_mod, scores, row, queries, keys, len(s), *inputs).expand(s.shape)
 
 
 def distance(scores: Scores, row: int, queries: slice, keys: slice) -> Tensor | None:
@@ -48,21 +65,24 @@ def weigh(p: Tensor, v: Tensor) -> Tensor:
 
 
 def _tile(
-    scores: Scores, seen: Tensor, gap: Tensor | None, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, lse: Tensor
-) -> Tensors:
+    scores: Scores, seen: Tensor, where: tuple[int, slice, slice],
+    q: Tensor, k: Tensor, v: Tensor, learned: Tensor, lse: Tensor,
+) -> Tensors:  # fmt: skip
     """With p = exp(score - lse) and lse held fixed: this tile's share of p @ v and of the sum of p."""
-    s = capped(products(q[0] * scores.scale, k[0]), scores.softcap) - lse[0].T[..., None]
-    if gap is not None:
-        s = s - slopes[0, :, None, None] * gap
-    p = torch.where(seen, s, -torch.inf).exp()
+    s = capped(products(q[0] * scores.scale, k[0]), scores.softcap)
+    if scores.score_mod is not None:
+        s = modified(scores, *where, s, learned[0], seen)
+    elif (gap := distance(scores, *where)) is not None:
+        s = s - learned[0, :, None, None] * gap
+    p = torch.where(seen, s - lse[0].T[..., None], -torch.inf).exp()
     return weigh(p, v[0])[None], p.sum(-1).T[None]
 
 
 def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
-    q, k, _, slopes, _ = inputs[:5]
+    q, k, _, learned, _ = inputs[:5]
     rows, length, heads, _ = q.shape
     size = 1024 if q.is_cuda else 256
-    for scores in Block(options, constants).parts(slopes if slopes.shape[1] else None, k.shape[1]):
+    for scores in Block(options, constants).parts(learned if learned.shape[1] else None, k.shape[1]):
         lo, hi = scores.lo.cpu(), scores.hi.cpu()
         for row in range(rows):
             for start in range(0, length, size):
@@ -73,18 +93,18 @@ def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
                 first, end = int(lo[row, queries][live].min()), int(hi[row, queries][live].max())
                 for keys in (slice(j, min(j + size, end)) for j in range(first, end, size)):
                     with torch.inference_mode(False):
-                        seen, gap = visible(scores, row, queries, keys, heads), distance(scores, row, queries, keys)
+                        seen = visible(scores, row, queries, keys, heads)
                     if seen.any():
-                        one = slice(row, row + 1)
-                        parts = {"q": (one, queries), "k": (one, keys), "r": (one,)}
-                        yield parts, functools.partial(_tile, scores, seen, gap)
+                        one, shared = slice(row, row + 1), row // (rows // len(learned))
+                        parts = {"q": (one, queries), "k": (one, keys), "r": (slice(shared, shared + 1),)}
+                        yield parts, functools.partial(_tile, scores, seen, (row, queries, keys))
 
 
-def _outputs_like(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, lse: Tensor) -> Tensors:
+def _outputs_like(q: Tensor, k: Tensor, v: Tensor, learned: Tensor, lse: Tensor) -> Tensors:
     return q[..., :1].expand(*q.shape[:3], v.shape[3]), lse
 
 
-# (q, k, v, slopes [B, H] or [B, 0], lse [B, T, H]) -> (p @ v, sum of p)
+# (q, k, v, learned or [B, 0], lse [B, T, H]) -> (p @ v, sum of p)
 SUMS["attention"] = TiledSum("qkkrq", "qq", _outputs_like, _tiles)
 
 
@@ -96,9 +116,9 @@ def derivative(
     def inputs_from(x: Point) -> list[Any]:
         return [None if y is None else y.to(at.lse.dtype) for y in _transposed(x)]
 
-    no_slopes = at.lse.new_zeros(at.lse.shape[0], 0)
+    nothing = at.lse.new_zeros(at.lse.shape[0], 0)
     finite = at._replace(
-        learned=no_slopes if at.learned is None else at.learned, lse=torch.where(at.lse == -torch.inf, 0, at.lse)
+        learned=nothing if at.learned is None else at.learned, lse=torch.where(at.lse == -torch.inf, 0, at.lse)
     )
     point = inputs_from(finite)
     point[5:] = zeros_for_none(point[5:], _outputs_like(*point[:5]))

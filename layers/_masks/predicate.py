@@ -8,6 +8,12 @@ The program is a JSON string, so it can be an operator's argument and part of a 
     ["load", dtype, table, *indices]     one element; a negative index counts from the end, and the rest are clamped
     ["cast", dtype, x]
     [a name in OPS, dtype, *operands]    the operands already share one dtype (but for the condition of "where")
+
+A `score_mod` is such a program too, with three more instructions:
+
+    ["score", dtype]
+    ["learned", dtype, index]            one element of the tensor that holds all that is differentiated
+    ["detach", dtype, x]
 """
 
 import functools
@@ -25,6 +31,7 @@ OPS: dict[str, Callable[..., Tensor]] = {
         ("minimum", "maximum", "where", "eq", "ne", "lt", "le", "gt", "ge"),
         ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift"),
         ("floor", "ceil", "trunc", "round", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid"),
+        ("erf",),
     )
     for name in group
 }
@@ -35,12 +42,17 @@ def instructions(program: str) -> list[list[Any]]:
     return json.loads(program)
 
 
+def operands_of(line: list[Any]) -> list[int]:
+    """The earlier instructions that this one reads."""
+    return [] if line[0] == "const" else line[3:] if line[0] == "load" else line[2:]
+
+
 def needed(lines: list[list[Any]]) -> list[int]:
     """The numbers of the instructions that the result depends on, in order."""
     live = {len(lines) - 1}
-    for number, (op, _, *operands) in reversed(list(enumerate(lines))):
-        if number in live and op != "const":
-            live.update(operands[op == "load" :])
+    for number, line in reversed(list(enumerate(lines))):
+        if number in live:
+            live.update(operands_of(line))
     return sorted(live)
 
 
@@ -49,8 +61,14 @@ def reads(program: str, index: str) -> bool:
     return any(op == index for op, *_ in instructions(program))
 
 
-def evaluate(program: str, tables: Sequence[Tensor], b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """Run the program on index tensors that broadcast against each other. The result broadcasts against them too."""
+def evaluate(
+    program: str, tables: Sequence[Tensor], b: Tensor, h: Tensor, q: Tensor, k: Tensor,
+    score: Any = None, learned: Any = None,
+) -> Tensor:  # fmt: skip
+    """Run the program on index tensors that broadcast against each other. The result broadcasts against them too.
+
+    A score's program also takes the scores, and a function from indices to the elements of `learned`.
+    """
     indices = {"b": b, "h": h, "q": q, "k": k}
     values: list[Tensor] = []
     for op, dtype_name, *operands in instructions(program):
@@ -63,6 +81,12 @@ def evaluate(program: str, tables: Sequence[Tensor], b: Tensor, h: Tensor, q: Te
             table = tables[operands[0]]
             at = [values[i].long().clamp(-n, n - 1) for i, n in zip(operands[1:], table.shape, strict=True)]
             value = table[tuple(at)]
+        elif op == "score":
+            value = score
+        elif op == "learned":
+            value = learned(values[operands[0]])
+        elif op == "detach":
+            value = values[operands[0]].detach()
         elif op == "cast":
             value = values[operands[0]].to(dtype)
         else:

@@ -1,4 +1,4 @@
-"""Turn a `mask_mod` into a predicate program, by tracing it once on stand-in indices.
+"""Turn a `mask_mod` or a `score_mod` into a program, by tracing it once on stand-in indices.
 
 Dynamo traces this file when a mask is made under `torch.compile`, so it keeps to plain Python.
 """
@@ -34,7 +34,7 @@ _FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_
 _DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "square": lambda f, x: f("mul", x, x),
     "positive": lambda f, x: f("mul", x, 1),
-    "relu": lambda f, x: f("maximum", x, 0),
+    "relu": lambda f, x: f("where", f("le", x, 0), 0, x),
     "reciprocal": lambda f, x: f("true_divide", 1, x),
     "rsqrt": lambda f, x: f("true_divide", 1, f("sqrt", x)),
     "isnan": lambda f, x: f("ne", x, x),
@@ -45,19 +45,26 @@ _DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
 _METADATA = ("__get__", "size", "dim", "numel", "is_floating_point")
 
 
-def record(mask_mod: Callable[..., Any]) -> tuple[str, tuple[Tensor, ...]]:
-    """The program, and the tensors that it loads from."""
-    if torch.compiler.is_dynamo_compiling():
-        show_unary_operators_to_modes()
-    recorder = _Recorder()
-    indices = [recorder.emit(name, torch.int64) for name in "bhqk"]
-    with recorder:
-        result = mask_mod(*indices)
-    result = recorder.value(result)
+Recorded = tuple[str, tuple[Tensor, ...]]  # the program, and the tensors that it loads from
+
+
+def record(mask_mod: Callable[..., Any]) -> Recorded:
+    recorder = _Recorder("mask_mod")
+    result = recorder.run(mask_mod, [])
     if result.dtype != torch.bool:
         raise TypeError(f"A mask_mod must return a boolean, got {result.dtype}.")
-    recorder.emit("cast", torch.bool, recorder.number(result))
-    return "[" + ",".join(recorder.lines) + "]", tuple(recorder.tables)
+    return recorder.finish(result, torch.bool)
+
+
+def record_score(score_mod: Callable[..., Any], dtype: torch.dtype) -> Recorded:
+    """For scores of this dtype. The tensors keep their gradients."""
+    if not callable(score_mod):
+        raise TypeError(f"score_mod is a function f(score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}.")
+    recorder = _Recorder("score_mod")
+    result = recorder.run(score_mod, [recorder.emit("score", dtype)])
+    if result.dtype == torch.bool:
+        raise TypeError("A score_mod must return a score, got a boolean. For a mask, use layers.mask_from_fn.")
+    return recorder.finish(result, dtype)
 
 
 @at_trace_time
@@ -66,14 +73,27 @@ def _name(func: Any) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
         super().__init__()
+        self.kind = kind
         # Dynamo may bypass a TorchFunctionMode. A result made that way keeps this odd shape, which `untouched` refuses.
         self.shape = (1,) * 7 if torch.compiler.is_dynamo_compiling() else ()
         self.lines: list[str] = []
         self.values: list[Tensor] = []  # a stand-in for each line's result
         self.tables: list[Tensor] = []
         self.partial: list[tuple[Tensor, Tensor, list[Any]]] = []  # table[b], waiting for its other indices
+
+    def run(self, f: Callable[..., Any], first: list[Tensor]) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            show_unary_operators_to_modes()
+        indices = [self.emit(name, torch.int64) for name in "bhqk"]
+        with self:
+            result = f(*first, *indices)
+        return self.value(result)
+
+    def finish(self, result: Tensor, dtype: torch.dtype) -> Recorded:
+        self.emit("cast", dtype, self.number(result))
+        return "[" + ",".join(self.lines) + "]", tuple(self.tables)
 
     def emit(self, op: str, dtype: torch.dtype, *operands: Any) -> Tensor:
         fields = [f'"{op}"', '"' + str(dtype)[len("torch.") :] + '"'] + [str(x) for x in operands]
@@ -115,11 +135,13 @@ class _Recorder(TorchFunctionMode):
             return self.load(self.untouched(x).reshape(1), [0])
         got = f"a tensor of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         # Not a TypeError: torch would turn that into NotImplemented, and Python would then take `x == y` as False.
-        raise ValueError(f"A mask_mod works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
+        raise ValueError(f"A {self.kind} works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
 
     def untouched(self, x: Tensor) -> Tensor:
         if self.shape and tuple(x.shape[: len(self.shape)]) == self.shape:
-            raise NotImplementedError("torch.compile hid an operation of this mask_mod. Make the mask outside it.")
+            raise NotImplementedError(
+                f"torch.compile hid an operation of this {self.kind}. Record it outside, or use parallel.jit."
+            )
         return x
 
     def cast(self, x: Any, dtype: torch.dtype) -> int:
@@ -132,10 +154,10 @@ class _Recorder(TorchFunctionMode):
             self.partial.append((stand_in, table, indices))
             return stand_in
         if len(indices) > table.dim():
-            raise IndexError(f"A mask_mod gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
+            raise IndexError(f"A {self.kind} gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
         if any([i is None or i is Ellipsis or isinstance(i, slice) for i in indices]):
-            raise TypeError("A mask_mod indexes a tensor with single numbers, as in x[b, q_idx], not with slices.")
-        self.tables.append(self.untouched(table).detach())
+            raise TypeError(f"A {self.kind} indexes a tensor with single numbers, as in x[b, q_idx], not with slices.")
+        self.tables.append(self.untouched(table) if self.kind == "score_mod" else self.untouched(table).detach())
         return self.emit("load", table.dtype, len(self.tables) - 1, *[self.cast(i, torch.int64) for i in indices])
 
     def apply(self, op: str, *operands: Any) -> Tensor:
@@ -161,8 +183,8 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if full_name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):
             raise TypeError(
-                "A mask_mod cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where in "
-                "place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
+                f"A {self.kind} cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where "
+                "in place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
             )
         args = [x.item() if isinstance(x, np.generic) else x for x in args]
         name, in_place = full_name.strip("_"), full_name.endswith("_") and not full_name.endswith("__")
@@ -180,13 +202,19 @@ class _Recorder(TorchFunctionMode):
     def search(self, table: Tensor, x: Tensor, right: bool) -> Tensor:
         """searchsorted, as an unrolled binary search."""
         if self.depends_on_indices(table) or table.dim() != 1:
-            raise TypeError("In a mask_mod, searchsorted and bucketize take boundaries of one dimension.")
+            raise TypeError(f"In a {self.kind}, searchsorted and bucketize take boundaries of one dimension.")
         count, size = self.constant(0, torch.int64), len(table)
         for bit in reversed(range(size.bit_length())):
             more = self.apply("add", count, 1 << bit)
             passed = self.apply("le" if right else "lt", self.load(table, [self.apply("sub", more, 1)]), x)
             count = self.apply("where", self.apply("bitwise_and", passed, self.apply("le", more, size)), more, count)
         return count
+
+    def bounded(self, op: str, x: Tensor, bound: Any) -> Tensor:
+        """One side of a clamp. At a tie its gradient all goes to x, where that of "maximum" is shared."""
+        if self.kind == "mask_mod" or not x.is_floating_point():
+            return self.apply(op, x, bound)
+        return self.apply("where", self.apply("lt" if op == "maximum" else "gt", x, bound), bound, x)
 
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         if name == "getitem" and self.number(args[0]) < 0:
@@ -205,11 +233,12 @@ class _Recorder(TorchFunctionMode):
         if name in _CASTS or name in ("to", "type", "type_as", "clone", "detach", "contiguous"):
             named = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in [*args, *kwargs.values()]]
             dtype = _CASTS.get(name, [x for x in named if x is not None][-1])
-            return self.emit("cast", dtype, self.number(self.value(args[0])))
+            op = "detach" if name == "detach" and self.kind == "score_mod" else "cast"
+            return self.emit(op, dtype, self.number(self.value(args[0])))
         if name in ("clamp", "clamp_min", "clamp_max"):
             x, bounds = args[0], [None] * (name == "clamp_max") + args[1:] + [None, None]
             for op, bound in (("maximum", kwargs.get("min", bounds[0])), ("minimum", kwargs.get("max", bounds[1]))):
-                x = x if bound is None else self.apply(op, x, bound)
+                x = x if bound is None else self.bounded(op, x, bound)
             return x
         if name == "div":
             mode = kwargs.get("rounding_mode")
@@ -222,7 +251,7 @@ class _Recorder(TorchFunctionMode):
             args = [args[1], args[0], args[2]]
         if name not in OPS or kwargs:
             raise NotImplementedError(
-                f"mask_from_fn cannot record {name}({', '.join(kwargs)}). A mask_mod may use arithmetic, comparisons, "
+                f"Attention cannot record {name}({', '.join(kwargs)}). A {self.kind} may use arithmetic, comparisons, "
                 "logic, torch.where, clamp, casts, searchsorted, and indexing of tensors. Compute anything else "
                 "outside, as a table."
             )

@@ -107,17 +107,17 @@ def predicate(node: Node, grid: Grid) -> tuple[str | None, list[Tensor]]:
     """The program and tables that decide inside the intervals, or None if every key there is seen."""
     if is_intervals(node):
         return None, []
-    whole = Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)
-    program = _Program(grid._replace(rows=whole.rows, positions=whole.positions))
+    program = Program(grid)
     program.within_intervals(node)
     return json.dumps(program.lines), program.tables
 
 
-class _Program:
+class Program:
     """Lowers a mask to a predicate. `within_intervals` may assume that the key is in them; `anywhere` may not."""
 
     def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+        whole = Grid.whole(grid.batch, grid.queries, grid.keys, grid.rows.device)
+        self.grid = grid._replace(rows=whole.rows, positions=whole.positions)
         self.lines: list[list[Any]] = []
         self.tables: list[Tensor] = []
 
@@ -173,12 +173,16 @@ class _Program:
             op, dtype, *operands = lines[number]
             if op == "load":
                 self.check_covers(tables[operands[0]], [lines[i][0] for i in operands[1:]])
-                self.tables.append(tables[operands[0]].to(self.grid.rows.device))
-                operands = [len(self.tables) - 1, *(done[i] for i in operands[1:])]
-            elif op != "const":
-                operands = [done[i] for i in operands]
-            done[number] = self.emit(op, dtype, *operands) if operands else self.index(op)
+                done[number] = self.element(tables[operands[0]], dtype, [done[i] for i in operands[1:]])
+            elif operands:
+                done[number] = self.emit(op, dtype, *(operands if op == "const" else [done[i] for i in operands]))
+            else:
+                done[number] = self.index(op)
         return done[len(lines) - 1]
+
+    def element(self, table: Tensor, dtype: str, indices: list[int]) -> int:
+        self.tables.append(table.to(self.grid.rows.device))
+        return self.emit("load", dtype, len(self.tables) - 1, *indices)
 
     def check_covers(self, table: Tensor, indices: list[str]) -> None:
         """Kernels clamp an index, which would hide a table that is too short."""
@@ -188,6 +192,6 @@ class _Program:
             if table.shape[dim] < counts.get(index, 0):
                 name = {"b": "rows", "h": "heads", "q": "queries", "k": "keys"}[index]
                 raise IndexError(
-                    f"A mask_mod reads dimension {dim} of a tensor of shape {tuple(table.shape)} at each of "
-                    f"{counts[index]} {name}, which is more than it holds."
+                    f"A mask_mod or score_mod reads dimension {dim} of a tensor of shape {tuple(table.shape)} at "
+                    f"each of {counts[index]} {name}, which is more than it holds."
                 )

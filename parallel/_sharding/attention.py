@@ -71,7 +71,7 @@ def sharded_attention(
     >>> sharded_attention(x, x, x, layers.causal(), mesh=Mesh.simulated(seq=4), layout="zigzag").shape
     torch.Size([1, 10, 2, 16])
     """
-    mesh, options = as_mesh(mesh), tuple(Options(**scores))
+    mesh, options = as_mesh(mesh), tuple(Options(**scores).recorded(q))
     handle = mesh._groups.handle if mesh._groups is not None else None
     return _sharded_attention(q, k, v, node_of(mask), mesh._axes, handle, layout, strategy, options)
 

@@ -47,7 +47,8 @@ class Placement(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, node: Node, options: Options) -> Any:
         parts = tuple(self.layout), tuple(self.seq), None if self.heads is None else tuple(self.heads)
-        return _attend(q, k, v, node, tuple(options), (self.batch, self.length, self.rows, *parts, self.strategy))
+        fields = self.batch, self.length, self.rows, *parts, self.strategy
+        return _attend(q, k, v, node, tuple(options.recorded(q)), fields)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, node: Node, options: Options) -> Any:
         check_inputs(q, k, v)
@@ -59,7 +60,7 @@ class Placement(NamedTuple):
             )
 
         def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
-            axes, first_head, strategy = [], None, self.strategy
+            axes, first_head, strategy, heads = [], None, self.strategy, q.shape[2]
             if self.heads:
                 q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, self.heads)
                 axes, first_head = [self.heads], self.heads.number * q.shape[2]
@@ -69,7 +70,8 @@ class Placement(NamedTuple):
                 q, k, v, slopes = _trade_heads_for_tokens(q, k, v, slopes, self.seq)
                 axes, first_head = [*axes, self.seq], self.seq.number * q.shape[2] + (first_head if axes else 0)
             keep("none", q, k, v)
-            out, lse = self._replace(strategy=strategy)._over_seq(q, k, v, slopes, node, first_head, scale, softcap)
+            scoring = scale, softcap, options.score_mod
+            out, lse = self._replace(strategy=strategy)._over_seq(q, k, v, slopes, node, first_head, heads, *scoring)
             keep("keep_attention", out, lse)
             for axis in axes[::-1]:
                 out, lse = _swap(out, axis, 1, 2), _swap(lse, axis, 2, 1)
@@ -79,16 +81,17 @@ class Placement(NamedTuple):
 
     def _over_seq(
         self, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None,
-        node: Node, first_head: Tensor | None, scale: float, softcap: float | None,
+        node: Node, first_head: Tensor | None, heads: int, scale: float, softcap: float | None, score_mod: Any,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         table, everything = self.layout.table, self.strategy == "all_to_all"
         keys = torch.arange(table.numel(), device=q.device)
         positions = keys if everything else row_of(table, self.seq.number)
-        grid = Grid(self.batch, self.length, self.length, self.rows, positions, first_head)
+        grid = Grid(self.batch, self.length, self.length, self.rows, positions, first_head, heads)
         queries, padded = Queries.resolve(node, grid, scale, softcap, slopes is not None), len(keys) != self.length
+        queries, learned = queries.modified(score_mod, grid, slopes)
         if self.strategy == "ring" or self.seq.size == 1:
             ring = Ring(self.seq, self.layout, queries, reach(node), padded, blocks_a_call(queries, q, k, v))
-            return ring_attend(q, k, v, slopes, ring)
+            return ring_attend(q, k, v, learned, ring)
         if not everything:
             k, v = (join(exchange(x, self.seq, "gather"), 1) for x in (k, v))
         shuffled = self.layout.name != "contiguous"
@@ -98,7 +101,7 @@ class Placement(NamedTuple):
             q = permuted(q, inverse, order) if everything else q
         dense = Dense(0, len(keys), queries.form == "causal") if everything and queries.form and not padded else None
         dense = dense if worth_asking(queries, q) else None
-        out, lse = rules.forward(q, k, v, slopes, queries.against(queries.lo, queries.hi, keys, dense))
+        out, lse = rules.forward(q, k, v, learned, queries.against(queries.lo, queries.hi, keys, dense))
         if everything and shuffled:
             return permuted(out, order, inverse), permuted(lse.mT, order, inverse).mT
         return out, lse

@@ -19,12 +19,12 @@ def row_of(table: Tensor, number: Tensor) -> Tensor:
     return table[number[None]][0]
 
 
-def ring_attend(q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, ring: Ring) -> tuple[Tensor, Tensor]:
+def ring_attend(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, ring: Ring) -> tuple[Tensor, Tensor]:
     """Shapes as in `rules.forward`."""
     if ring.hops == 1:
-        return rules.forward(q, k, v, slopes, next(ring.travel(k, v)).block)
+        return rules.forward(q, k, v, learned, next(ring.travel(k, v)).block)
     tensors, _, build = lift(ring)
-    return _Ring.apply(build, q, k, v, slopes, *tensors)
+    return _Ring.apply(build, q, k, v, learned, *tensors)
 
 
 class _Ring(torch.autograd.Function):
@@ -33,11 +33,11 @@ class _Ring(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(build: Any, q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, *rest: Tensor) -> Any:
+    def forward(build: Any, q: Tensor, k: Tensor, v: Tensor, learned: Maybe, *rest: Tensor) -> Any:
         ring, parts = build(rest), []
         for number, call in enumerate(ring.travel(k, v)):
             keys, values = call.arrived
-            parts.append(rules.forward(call.cut(q), keys, values, slopes, call.block))
+            parts.append(rules.forward(call.cut(q), keys, values, learned, call.block))
             if _time_to_add(number, call, ring, q):
                 parts = [_merged(parts)]
         return parts[0][0].to(q.dtype).contiguous(), parts[0][1]
@@ -49,54 +49,54 @@ class _Ring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Maybe, dlse: Maybe) -> Any:
-        q, k, v, slopes, out, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
+        q, k, v, learned, out, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
         if under_torch_compile(k):  # unless they seem to need the cotangent, it saves the keys of every hop instead
             k = k + (dlse if dout is None else dout).detach().flatten()[:0].sum().to(k.dtype)  # type: ignore[union-attr]
-        tensors, _, build = lift((q, k, v, slopes, out, lse, dout, dlse, ctx.build(rest), ctx.needs_input_grad[4]))
+        tensors, _, build = lift((q, k, v, learned, out, lse, dout, dlse, ctx.build(rest), ctx.needs_input_grad[4]))
         flat = Flat(None, lambda *tensors: _backward(*build(tensors)))
         # Eagerly, torch.func.grad would record this pass and keep every hop's keys.
-        dq, dk, dv, *dslopes = flat.fn(*tensors) if COMPILER.get() else recomputed(flat, tensors)
-        return None, dq, dk, dv, dslopes[0] if dslopes else None, *[None] * len(rest)
+        dq, dk, dv, *dlearned = flat.fn(*tensors) if COMPILER.get() else recomputed(flat, tensors)
+        return None, dq, dk, dv, dlearned[0] if dlearned else None, *[None] * len(rest)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
-            q, k, v, slopes, out, lse, *rest = rules.restore(ctx, saved)
-            tq, tk, tv, tslopes = tangents[:4]
+            q, k, v, learned, out, lse, *rest = rules.restore(ctx, saved)
+            tq, tk, tv, tlearned = tangents[:4]
             tk, tv = (torch.zeros_like(x) if t is None else t for x, t in ((k, tk), (v, tv)))
             weighted = total = lse.new_zeros(())
             for call in ctx.build(rest).travel(k, v, tk, tv):
                 keys, values, *moved = call.arrived
-                given = call.cut(tq), *moved, tslopes
-                a, b = rules.tangent_sums(call.cut(q), keys, values, slopes, call.cut(lse, 2), given, call.block)
+                given = call.cut(tq), *moved, tlearned
+                a, b = rules.tangent_sums(call.cut(q), keys, values, learned, call.cut(lse, 2), given, call.block)
                 weighted, total = weighted + _to_length(a, q.shape[1]), total + _to_length(b, q.shape[1])
             return rules.tangents_from_sums(out, weighted, total)
 
 
 def _backward(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Maybe, out: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
-    ring: Ring, slopes_too: bool,
+    q: Tensor, k: Tensor, v: Tensor, learned: Maybe, out: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
+    ring: Ring, learned_too: bool,
 ) -> Tensors:  # fmt: skip
     """The gradients of a call's keys go home during the next call. All sums are in lse's dtype."""
     dqs: list[Tensor] = []
     dkvs: list[Tensors] = []  # for this rank's own keys
-    dslopes: list[Tensor] = []
+    dlearned: list[Tensor] = []
     arrivals: list[Arrival] = []
     for number, call in enumerate(ring.travel(k, v)):
         keys, values = call.arrived
         merged = call.cut(out), call.cut(lse, 2), call.cut(dout), call.cut(dlse, 2)
-        dq, dk, dv, more = rules.backward(call.cut(q), keys, values, slopes, *merged, call.block, slopes_too)
+        dq, dk, dv, more = rules.backward(call.cut(q), keys, values, learned, *merged, call.block, learned_too)
         dkvs += [unstacked(wait(), (k, v)) for wait in arrivals] if number else [(dk, dv)]
         if len(dkvs) > (PARTS_A_PASS if k.itemsize == 2 else 1):
             dkvs = [[_total(parts, lse.dtype) for parts in zip(*dkvs, strict=True)]]
         arrivals = ring.send_home(call, (dk, dv)) if number else []
         dqs.append(dq)
-        dslopes = [] if more is None else [sum(dslopes, more)]
+        dlearned = [] if more is None else [sum(dlearned, more)]
         if _time_to_add(number, call, ring, q):
             dqs = [_total(dqs, lse.dtype)]
     dq = dqs[0].to(q.dtype)
     dkvs += [unstacked(wait(), (k, v)) for wait in arrivals]
-    return dq, *(_total(parts, lse.dtype).to(k.dtype) for parts in zip(*dkvs, strict=True)), *dslopes
+    return dq, *(_total(parts, lse.dtype).to(k.dtype) for parts in zip(*dkvs, strict=True)), *dlearned
 
 
 def _time_to_add(number: int, call: Call, ring: Ring, q: Tensor) -> bool:

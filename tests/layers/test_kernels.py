@@ -309,7 +309,7 @@ def operation_cases():
     """Expressions that cover every operation on integers and floats, with negative and wide values."""
     a, b = ("sub", "int64", "q", 11), ("sub", "int64", ("mul", "int64", "k", 2), 15)  # b is odd, so never 0
     wide = ("mul", "int64", a, 2**31 + 5)
-    on_floats = {"true_divide", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid"}
+    on_floats = {"true_divide", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "erf"}
     unary = {"neg", "abs", "sign", "bitwise_not", "floor", "ceil", "trunc", "round"} | on_floats - {"true_divide"}
     groups = {"int64": [], "int8": [], "float32": [], "float64": []}
     for dtype, cases in groups.items():

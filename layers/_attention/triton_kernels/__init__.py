@@ -10,9 +10,10 @@
     schedule      which tiles a program visits when the mask is an interval per query
     tile_table    the same when there is a predicate
     codegen       a predicate as Triton source, which calls `arithmetic`
+    score_mod     the same for a score's program, with its derivatives
     tuning        tile sizes
 
-No kernel adds with atomics, so results are the same from run to run. Names of pointers are capitalised.
+Results are the same from run to run, but for the gradient of what a `score_mod` reads. Pointers have capitals.
 """
 
 from layers._attention.triton_kernels.launch import backward, forward, hessian_product, tangent

@@ -1,7 +1,9 @@
-"""torch's elementwise operations where Triton's differ or are missing. Generated predicates call these."""
+"""torch's elementwise operations where Triton's differ or are missing. Generated functions call these."""
 
 import triton
 import triton.language as tl
+
+from layers._kernels.triton import tanh as tanh32  # noqa: F401
 
 
 @triton.jit
@@ -47,6 +49,7 @@ def integer_power(base, exponent, BITS: tl.constexpr):
 
 @triton.jit
 def float_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)  # the interpreter cannot broadcast a scalar comparison
     size = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
     signed = tl.where(tl.floor(exponent * 0.5) * 2 != exponent, -size, size)
     return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, float("nan")), size)
@@ -68,3 +71,30 @@ def shift_left(a, b):
 def shift_right(a, b):
     inside = (b >= 0) & (b < a.dtype.primitive_bitwidth)
     return a >> tl.where(inside, b, a.dtype.primitive_bitwidth - 1)
+
+
+@triton.jit
+def share_of_larger(a, b):
+    """The derivative of maximum(a, b) for a."""
+    return tl.where(a == b, 0.5, (a > b).to(tl.float32))
+
+
+@triton.jit
+def times(ds, derivative):
+    """Zero for a masked pair, where a score's derivative may be infinite."""
+    return tl.where(ds == 0, 0.0, ds * derivative)
+
+
+@triton.jit
+def add_at(Total, at, tile, BY_QUERY: tl.constexpr, BY_KEY: tl.constexpr):
+    """Total[at] += tile [queries, keys]. Atomics on one address take turns, so such terms are summed first."""
+    if BY_QUERY and BY_KEY:
+        first = tl.min(at)
+        if first == tl.max(at):  # as in most tiles, for a bias whose distances are clamped or put into buckets
+            tl.atomic_add(Total + first, tl.sum(tile), sem="relaxed")
+        else:
+            tl.atomic_add(Total + at, tile, tile != 0, sem="relaxed")
+    elif BY_QUERY or BY_KEY:
+        tl.atomic_add(Total + at, tl.sum(tile, 1 if BY_QUERY else 0, keep_dims=True), sem="relaxed")
+    else:
+        tl.atomic_add(Total + at, tl.sum(tile), sem="relaxed")

@@ -12,6 +12,7 @@ import hashlib
 import itertools
 import linecache
 import operator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ _INTEGER = {
 }
 _FLOAT = {
     **_COMMON,
-    **{name: f"tl.{name}({{0}})" for name in ("floor", "ceil", "log", "log2", "sin", "cos")},
+    **{name: f"tl.{name}({{0}})" for name in ("floor", "ceil", "log", "log2", "sin", "cos", "erf")},
     "trunc": "tl.where({0} < 0, tl.ceil({0}), tl.floor({0}))",
     "round": "round_to_even({0})",
     "true_divide": "tl.div_rn({0}, {1})",
@@ -68,6 +69,8 @@ _FLOAT64 = {
     "tanh": "tanh({0})",
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
 }
+# For what a score flows through, where no last bit decides anything.
+_QUICK = {**{name: _FLOAT64[name] for name in ("exp", "exp2", "true_divide", "sigmoid")}, "tanh": "tanh32({0})"}
 
 Bounds = tuple[int, int]
 
@@ -192,7 +195,7 @@ class _Writer:
     def operation(self, op: str, operands: list[_Value], dtype: torch.dtype) -> _Value:
         if op == "where":
             return self.where(*operands)
-        if op == "cast":
+        if op in ("cast", "detach"):
             (x,) = operands
             return self.result(x.name, dtype, None if x.dtype.is_floating_point else x.bounds)
         if dtype.is_floating_point:
@@ -212,14 +215,20 @@ class Predicate(NamedTuple):
     gathers: bool  # whether `of_pair` reads a table at indices that come from the words
 
 
-def _translate(program: str) -> tuple[list[_Value], list[list[str]]]:
+def translate(program: str, quick: Container[int] = ()) -> tuple[list[_Value], list[list[str]]]:
     """Each instruction's value, and the lines that compute it."""
     values: list[_Value] = []
     writer, code = _Writer(), []
-    for op, dtype_name, *operands in instructions(program):
+    for number, (op, dtype_name, *operands) in enumerate(instructions(program)):
         dtype, start = getattr(torch, dtype_name), len(writer.lines)
         if op in ("b", "h", "q", "k"):
             values.append(writer.result(op, dtype, _INDEX_BOUNDS))
+        elif op == "score":
+            values.append(writer.result(op, dtype))
+        elif op == "learned":
+            values.append(writer.result(f"tl.load(Learned + {values[operands[0]].name})", dtype))
+        elif op in _QUICK and number in quick and dtype != torch.float64:
+            values.append(writer.result(_QUICK[op].format(*(values[i].name for i in operands)), dtype))
         elif op == "const":
             values.append(writer.constant(operands[0], dtype))
         elif op == "load":
@@ -254,7 +263,7 @@ def _as_words(x: _Value, tuple_name: str, first: int) -> tuple[list[str], str]:
     return [f"{bits}.to(tl.int32)", f"({bits} >> 32).to(tl.int32)"], f"{joined}.to(tl.{x.held}, bitcast=True)"
 
 
-def _define(parameters: str, body: list[str]) -> Any:
+def define(parameters: str, body: list[str]) -> Any:
     text = f"({parameters}):\n" + "".join(f"    {line}\n" for line in body)
     name = f"predicate_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     text, path = f"def {name}{text}", f"<funczoo {name}>"
@@ -267,7 +276,7 @@ def _define(parameters: str, body: list[str]) -> Any:
 
 @functools.cache
 def generate(program: str) -> Predicate:
-    (values, code), (sides, read) = _translate(program), _sides(program)
+    (values, code), (sides, read) = translate(program), _sides(program)
 
     def lines(*wanted: set[str]) -> list[str]:
         return [line for each, side in zip(code, sides, strict=True) if side in wanted for line in each]
@@ -280,10 +289,10 @@ def generate(program: str) -> Predicate:
             words += more
             unpacking.append(f"{x.name} = {joined}")
         words = words or [side]
-        functions.append(_define(f"b, h, {side}, m, tables", [*lines(set(), {side}), f"return ({', '.join(words)},)"]))
+        functions.append(define(f"b, h, {side}, m, tables", [*lines(set(), {side}), f"return ({', '.join(words)},)"]))
         counts.append(len(words))
     body = [*unpacking, *lines(set(), {"q", "k"}), f"return {values[-1].name} != 0"]
-    of_pair = _define("b, h, q_words, k_words, m, tables", body)
+    of_pair = define("b, h, q_words, k_words, m, tables", body)
     gathers = any(op == "load" and len(side) == 2 for (op, *_), side in zip(instructions(program), sides, strict=True))
     return Predicate(functions[0], functions[1], of_pair, counts[0], counts[1], gathers)
 
@@ -294,6 +303,8 @@ def table_argument(table: Tensor, share: int) -> tuple[Any, ...]:
     Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16, so each n travels as 2n + 3.
     """
     if table.numel() == 0:
-        raise ValueError(f"The mask reads a tensor of shape {list(table.shape[1:])}, which has no elements.")
+        raise ValueError(
+            f"A mask_mod or score_mod reads a tensor of shape {list(table.shape[1:])}, which has no elements."
+        )
     layout = itertools.chain.from_iterable(zip((share, *table.shape[1:]), table.stride(), strict=True))
     return table, *(2 * n + 3 for n in layout)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from layers._attention.triton_kernels.arithmetic import times
 from layers._attention.triton_kernels.programs import (
     INF,
     SIZES,
@@ -18,6 +19,7 @@ from layers._attention.triton_kernels.scoring import (
     distance,
     load_intervals,
     load_positions,
+    modified,
     row_of,
     score,
     within,
@@ -36,7 +38,10 @@ def _note(Notes, NOTE: tl.constexpr, b, h, H, i, T, C: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=SIZES)
-def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr):
+def attend(
+    Q, K, V, Out, Lse, Learned, MODIFY: tl.constexpr,
+    rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
     b, h, i, heads, queries = own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
@@ -55,7 +60,11 @@ def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE:
             keys = j + tl.arange(0, C.keys)[None, :]
             k_pos = load_positions(rule.KeyPositions, m, keys, S)
             k = stream(K, b, j, g, S, C.keys, C.size, C.tma)
-            x, unit, _ = score(tl.dot(q, k.T, input_precision=C.precision), rule, flat_heads[:, None], q_pos, k_pos, C)
+            products = tl.dot(q, k.T, input_precision=C.precision)
+            if MODIFY is None:
+                x, unit, _ = score(products, rule, flat_heads[:, None], q_pos, k_pos, C)
+            else:
+                x, unit, _ = modified(products, rule, Learned, None, None, b, m, h, q_pos, k_pos, MODIFY)
             if MASKED:
                 seen = within(keys, lo[:, None], count[:, None])
                 if PREDICATE is not None:
@@ -77,10 +86,10 @@ def attend(Q, K, V, Out, Lse, rule, Plan, Own, Other, T, S, H, share, PREDICATE:
 
 @triton.jit(do_not_specialize=SIZES)
 def query_gradient(
-    Q, K, V, Out, DOut, Lse, DLse, DQ, DLearned, Notes,
+    Q, K, V, Out, DOut, Lse, DLse, DQ, DLearned, Notes, Learned, MODIFY: tl.constexpr,
     rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    """DLearned, if given, takes each query's share [B, H, T] of the slopes' gradient."""
+    """DLearned, if given, takes Learned's gradient, or each query's share [B, H, T] of that of the slopes."""
     b, h, i, heads, queries = own_queries(T, H, C)
     m, g, flat_heads = b // share, h // C.group, b.to(tl.int64) * H + heads
     lo, hi = load_intervals(rule, m, queries, T)
@@ -112,7 +121,11 @@ def query_gradient(
             k = stream(K, b, j, g, S, C.keys, C.size, C.tma)
             v = stream(V, b, j, g, S, C.keys, C.value_size, C.tma)
             products = tl.dot(q, k.T, input_precision=C.precision)
-            x, unit, slope = score(products, rule, flat_heads[:, None], q_pos, k_pos, C)
+            if MODIFY is None:
+                x, unit, slope = score(products, rule, flat_heads[:, None], q_pos, k_pos, C)
+            else:
+                x, unit, slope = modified(products, rule, Learned, None, None, b, m, h, q_pos, k_pos, MODIFY)
+                x = tl.where(blind[:, None], 0.0, x)  # it may be NaN where nothing is seen
             p = tl.exp2(x * unit - lse[:, None])
             if MASKED:
                 seen = within(keys, lo[:, None], count[:, None])
@@ -122,17 +135,23 @@ def query_gradient(
                 p = tl.where(seen, p, 0.0)
             ds = p * (tl.dot(dout, v.T, input_precision=C.precision) - delta[:, None])
             if DLearned is not None:
-                dslope -= tl.sum(ds * distance(q_pos, k_pos), 1)
-            dq = tl.dot((ds * slope).to(k.dtype), k, dq, input_precision=C.precision)
+                if MODIFY is None:
+                    dslope -= tl.sum(ds * distance(q_pos, k_pos), 1)
+                else:
+                    modified(products, rule, Learned, DLearned, ds, b, m, h, q_pos, k_pos, MODIFY)
+            dq = tl.dot(
+                (ds * slope if MODIFY is None else times(ds, slope)).to(k.dtype), k, dq, input_precision=C.precision
+            )
     store_rows(DQ, dq * rule.scale, b, queries, heads, T, H, C.size)
-    if DLearned is not None:
+    if DLearned is not None and MODIFY is None:
         tl.store(DLearned + flat_heads * T + queries, dslope, queries < T)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def key_gradients(
-    Q, K, V, DOut, Notes, DK, DV, rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr
-):
+    Q, K, V, DOut, Notes, DK, DV, Learned, MODIFY: tl.constexpr,
+    rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
     """Tiles here have keys along their rows, so that no product needs a transpose in registers."""
     program, key_heads, tiles = tl.program_id(0), H // C.group, tl.cdiv(S, C.keys)
     b, g, tile = program // key_heads // tiles, program % key_heads, program // key_heads % tiles
@@ -159,8 +178,15 @@ def key_gradients(
                 q = stream(Q, b, i, h, T, C.queries, C.size, C.tma)
                 dout = stream(DOut, b, i, h, T, C.queries, C.value_size, C.tma)
                 products = tl.dot(k, q.T, input_precision=C.precision)
-                x, unit, slope = score(products, rule, b.to(tl.int64) * H + h, q_pos, k_pos, C)
-                p = tl.exp2(x * unit - _note(Notes, _LSE, b, h, H, i, T, C).to(tl.float32, bitcast=True))
+                if MODIFY is None:
+                    x, unit, slope = score(products, rule, b.to(tl.int64) * H + h, q_pos, k_pos, C)
+                else:
+                    x, unit, slope = modified(products, rule, Learned, None, None, b, m, h, q_pos, k_pos, MODIFY)
+                x *= unit
+                lse = _note(Notes, _LSE, b, h, H, i, T, C).to(tl.float32, bitcast=True)
+                p = tl.exp2(x - lse)
+                if MODIFY is not None:  # x may be anything for a query that sees nothing, or is past the end
+                    p = tl.where((lse != INF) & (queries < T), p, 0.0)
                 if MASKED:
                     lo, count = _note(Notes, _LO, b, h, H, i, T, C), _note(Notes, _COUNT, b, h, H, i, T, C)
                     seen = within(keys[:, None], lo, count)
@@ -173,6 +199,9 @@ def key_gradients(
                 dv = tl.dot(p.to(q.dtype), dout, dv, input_precision=C.precision)
                 dp = tl.dot(v, dout.T, input_precision=C.precision)
                 delta = _note(Notes, _DELTA, b, h, H, i, T, C).to(tl.float32, bitcast=True)
-                dk = tl.dot((p * (dp - delta) * slope).to(q.dtype), q, dk, input_precision=C.precision)
+                ds = p * (dp - delta)
+                dk = tl.dot(
+                    (ds * slope if MODIFY is None else times(ds, slope)).to(q.dtype), q, dk, input_precision=C.precision
+                )
     store_rows(DK, dk * rule.scale, b, keys, g, S, key_heads, C.size)
     store_rows(DV, dv, b, keys, g, S, key_heads, C.value_size)

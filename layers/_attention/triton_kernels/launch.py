@@ -13,6 +13,7 @@ from layers._attention.triton_kernels import (
     kernels,
     programs,
     schedule,
+    score_mod,
     second_order,
     tile_table,
     tuning,
@@ -40,6 +41,11 @@ class _Block:
         # Three TF32 products on the tensor cores carry float32's precision.
         self.precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
         self.predicate, self.by_head, self.table, self.words_tma = None, False, None, False
+        self.learned = self.modify = None
+        if scores.score_mod is not None:
+            self.modify = score_mod.generate(scores.score_mod)
+        if scores.learned is not None:
+            self.learned = codegen.table_argument(scores.learned.contiguous(), self.batch // len(scores.learned))
         if scores.predicate is not None:
             predicate, self.by_head = codegen.generate(scores.predicate), reads(scores.predicate, "h")
             self.predicate = predicate.of_pair
@@ -51,7 +57,7 @@ class _Block:
         return described(x, rows) if self.tuning.tma else strided(x)
 
     def over_queries(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
-        pack = 1 if self.by_head else math.gcd(self.heads // self.key_heads, _MOST_PACKED)
+        pack = 1 if self.by_head or self.modify else math.gcd(self.heads // self.key_heads, _MOST_PACKED)
         count = self.heads // pack * ceil_div(self.T, tiling.queries // pack)
         if self.table is None:
             self._launch(kernel, count, tiling, pack, arguments)
@@ -142,7 +148,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
         block = _Block(q, v, scores)
         tiling = block.tuning.attend
         inputs = strided(q), block.streamed(k, tiling.keys), block.streamed(v, tiling.keys)
-        block.over_queries(kernels.attend, tiling, *inputs, out, lse)
+        block.over_queries(kernels.attend, tiling, *inputs, out, lse, block.learned, block.modify)
     return _restored(out, given), lse
 
 
@@ -159,19 +165,24 @@ def backward(
     lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     notes = words.empty(q.shape[0], q.shape[2], kernels.NOTES.value, q.shape[1], q.device)
-    dlearned = torch.empty_like(lse) if learned_too else None
+    dlearned = None
+    if learned_too:
+        dlearned = torch.empty_like(lse) if scores.learned is None else lse.new_zeros(scores.learned.shape)
     with launching_on(q.device):
         block = _Block(q, v, scores)
         tiling = block.tuning.query_gradient
         inputs = strided(q), block.streamed(k, tiling.keys), block.streamed(v, tiling.keys), strided(out), strided(dout)
-        block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, dlearned, notes)
+        modifying = block.learned, block.modify
+        block.over_queries(kernels.query_gradient, tiling, *inputs, lse, dlse, dq, dlearned, notes, *modifying)
 
         tiling = block.tuning.key_gradients
         queries, douts = block.streamed(q, tiling.queries), block.streamed(dout, tiling.queries)
         noted = words.streamed(notes, block.T, tiling.queries, block.tuning.tma)
-        block.over_keys(kernels.key_gradients, tiling, queries, strided(k), strided(v), douts, noted, dk, dv)
+        block.over_keys(
+            kernels.key_gradients, tiling, queries, strided(k), strided(v), douts, noted, dk, dv, *modifying
+        )
     gradients = _restored(dq, given_q), _restored(dk, given_q), _restored(dv, given_v)
-    return gradients if dlearned is None else (*gradients, dlearned.sum(2))
+    return gradients if dlearned is None else (*gradients, dlearned.sum(2) if scores.learned is None else dlearned)
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Any]:

@@ -26,7 +26,7 @@ class Rule(NamedTuple):
     Hi: Tensor
     QueryPositions: Tensor | None  # [M, T]
     KeyPositions: Tensor | None  # [M, S]
-    Rows: Tensor | None  # [M], if the predicate reads `b`
+    Rows: Tensor | None  # [M], if a program reads `b`
     tables: tuple[Any, ...] | None
     Slopes: Tensor | None  # [B, H]
     scale: float
@@ -45,9 +45,9 @@ def _with_rows(x: Tensor, rows: int) -> Tensor:
 
 
 def make_rule(scores: Scores, batch: int) -> Rule:
-    program, slopes = scores.predicate, scores.slopes
-    positions = (None, None) if program is None and slopes is None else (scores.q_pos, scores.k_pos)
-    parts = (*positions, scores.rows if program is not None and reads(program, "b") else None)
+    programs, slopes = [x for x in (scores.predicate, scores.score_mod) if x is not None], scores.slopes
+    positions = (None, None) if not programs and slopes is None else (scores.q_pos, scores.k_pos)
+    parts = (*positions, scores.rows if any(reads(program, "b") for program in programs) else None)
     rows = math.lcm(*(_distinct_rows(x) for x in (scores.lo, scores.hi, *parts, *scores.tables) if x is not None))
     q_pos, k_pos, row_ids = (None if x is None else _with_rows(x, rows) for x in parts)
     tables = tuple(codegen.table_argument(x, rows // _distinct_rows(x)) for x in scores.tables)
@@ -118,3 +118,16 @@ def row_of(rule, m):
     if rule.Rows is not None:
         b = tl.load(rule.Rows + m)
     return b
+
+
+@triton.jit
+def modified(products, rule, Learned, DLearned, ds, b, m, h, q_pos, k_pos, MODIFY: tl.constexpr):
+    """As `score`, by a function from `score_mod.generate`. Learned is a `codegen.table_argument`."""
+    Row, DRow = Learned, DLearned
+    if Learned is not None:
+        start = (b // ((Learned[1] - 3) // 2)).to(tl.int64) * ((Learned[2] - 3) // 2)
+        Row = Learned[0] + start
+        if DLearned is not None:
+            DRow = DLearned + start
+    x, slope = MODIFY(products * rule.scale, row_of(rule, m), h, q_pos, k_pos, m, rule.tables, Row, DRow, ds)
+    return x * LOG2_E, 1.0, slope
