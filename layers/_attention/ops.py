@@ -68,7 +68,7 @@ def _backward(
 
 def dtotal_of(out: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
     """See `Point`."""
-    minus_delta = -(dout.to(at_least_float32(out.dtype)) * out).sum(-1).mT
+    minus_delta = -(dout.to(at_least_float32(out.dtype)) * out).sum(-1).transpose(1, 2)
     return minus_delta if dlse is None else minus_delta + dlse
 
 

@@ -20,6 +20,7 @@ from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, transforms_active
+from layers._core.torch.old_transforms import apply_batched, pure
 
 Maybe = Tensor | None
 
@@ -44,7 +45,7 @@ def backward(
         at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
         return tiles.derivative(block, at, [], GRADIENTS)[:4]
     inputs = q, k, v, learned, out, lse, dout, dlse, *block.constants
-    dq, dk, dv, *dlearned = _Backward.apply(block.options, learned_too, *inputs)
+    dq, dk, dv, *dlearned = apply_batched(_Backward, block.options, learned_too, *inputs)
     return dq, dk, dv, dlearned[0] if learned_too else None
 
 
@@ -61,6 +62,7 @@ def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor) -> tuple[Te
     return (weighted - total[..., None] * out).to(out.dtype), total.mT
 
 
+@pure
 class _Forward(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Forward.apply(*args)))
 
@@ -90,6 +92,7 @@ class _Forward(torch.autograd.Function):
             )
 
 
+@pure
 class _Backward(torch.autograd.Function):
     """The fused backward kernel. out and dlse enter it only through `dtotal_of`."""
 

@@ -21,6 +21,7 @@ from layers._core.flat import Choice, autocast_as, cut, replace, select
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import inside_jvp_rule
+from layers._core.torch.old_transforms import apply_batched, pure
 
 SUMS: Choice = (False,) * 5 + (True,) * 2  # p @ v and the sum of p
 
@@ -35,7 +36,9 @@ def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Po
     too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
     if too_wide or block.modifies:
         return tiles.derivative(block, at, [along], wanted)
-    return Point(*replace(Point(), wanted, _Product.apply(block.options, wanted, *at, *along, *block.constants)))
+    return Point(
+        *replace(Point(), wanted, apply_batched(_Product, block.options, wanted, *at, *along, *block.constants))
+    )
 
 
 def _third_order(block: Block, at: Point, first: Point, second: Point, wanted: Choice) -> Point:
@@ -52,6 +55,7 @@ def _like(at: Point) -> Point:
     return at._replace(dout=lse.mT[..., None].expand(*q.shape[:3], v.shape[3]), dtotal=lse)
 
 
+@pure
 class _Product(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Product.apply(*args)))
 

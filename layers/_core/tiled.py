@@ -15,6 +15,7 @@ from torch import Tensor
 from layers._core.flat import Tensors, autocast_as
 from layers._core.fold import fold_into_batch
 from layers._core.torch.functorch import inside_jvp_rule
+from layers._core.torch.old_transforms import apply_batched, pure
 
 TileFunction = Callable[..., Tensors]
 Tile = tuple[Mapping[str, tuple[slice, ...]], TileFunction]
@@ -38,7 +39,7 @@ def tiled(name: str, options: str, derivatives: str, inputs: Tensors, constants:
     "v" appends a cotangent for each output to the inputs, and gives a gradient for each input.
     "j" appends a tangent for each input, and gives a tangent for each output.
     """
-    return _Tiled.apply(name, options, derivatives, len(inputs), *inputs, *constants)
+    return apply_batched(_Tiled, name, options, derivatives, len(inputs), *inputs, *constants)
 
 
 def zeros_for_none(values: Any, like: Tensors) -> list[Tensor]:
@@ -99,6 +100,7 @@ torch.library.impl("funczoo::tiled", "default", _sum_tiles)
 torch.library.register_fake("funczoo::tiled", _zeros)
 
 
+@pure
 class _Tiled(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Tiled.apply(*args)))
 

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layers._core.torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
+from layers._masks.arrays import Arrays
 from layers._masks.predicate import OPS
 
 _SYNONYMS = {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
     "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
     "truediv": "true_divide", "floordiv": "floor_divide", "mod": "remainder", "divide": "div",
-    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "min": "minimum", "max": "maximum",
+    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs",
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne", "clip": "clamp",
-    "pos": "positive",
+    "pos": "positive", "concat": "cat", "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
 }  # fmt: skip
 _BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -40,9 +41,30 @@ _DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "isnan": lambda f, x: f("ne", x, x),
     "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
     "isfinite": lambda f, x: f("lt", f("abs", x), math.inf),
+    "min": lambda f, x, y: f("minimum", x, y),
+    "max": lambda f, x, y: f("maximum", x, y),
+    "frac": lambda f, x: f("sub", x, f("trunc", x)),
+    "log1p": lambda f, x: f("log", f("add", x, 1)),
+    "log10": lambda f, x: f("true_divide", f("log", x), math.log(10)),
+    "expm1": lambda f, x: f("sub", f("exp", x), 1),
+    "tan": lambda f, x: f("true_divide", f("sin", x), f("cos", x)),
+    "sinh": lambda f, x: f("mul", f("sub", f("exp", x), f("exp", f("neg", x))), 0.5),
+    "cosh": lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5),
+    "silu": lambda f, x: f("mul", x, f("sigmoid", x)),
+    "gelu": lambda f, x: f("mul", f("mul", x, 0.5), f("add", f("erf", f("mul", x, 0.5**0.5)), 1)),
+    "leaky_relu": lambda f, x, negative_slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, negative_slope)),
+    "logaddexp": lambda f, x, y: _logaddexp(f, x, y),
+    "softplus": lambda f, x: _logaddexp(f, x, 0),
+    "log_sigmoid": lambda f, x: f("neg", _logaddexp(f, f("neg", x), 0)),
+    "lerp": lambda f, x, y, weight: f("add", x, f("mul", f("sub", y, x), weight)),
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
 }
 _METADATA = ("__get__", "size", "dim", "numel", "is_floating_point")
+
+
+def _logaddexp(f: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+    top = f("maximum", x, y)
+    return f("add", top, f("log", f("add", f("exp", f("sub", x, top)), f("exp", f("sub", y, top)))))
 
 
 Recorded = tuple[str, tuple[Tensor, ...]]  # the program, and the tensors that it loads from
@@ -75,7 +97,7 @@ def _name(func: Any) -> str:
 class _Recorder(TorchFunctionMode):
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.kind = kind
+        self.kind, self.arrays = kind, Arrays(self)
         # Dynamo may bypass a TorchFunctionMode. A result made that way keeps this odd shape, which `untouched` refuses.
         self.shape = (1,) * 7 if torch.compiler.is_dynamo_compiling() else ()
         self.lines: list[str] = []
@@ -116,7 +138,7 @@ class _Recorder(TorchFunctionMode):
     def depends_on_indices(self, x: Any) -> bool:
         if isinstance(x, (tuple, list)):
             return any([self.depends_on_indices(item) for item in x])
-        return self.number(x) >= 0 or len(self.pending(x)[1]) > 0
+        return self.number(x) >= 0 or len(self.pending(x)[1]) > 0 or self.arrays.find(x) is not None
 
     def constant(self, x: bool | int | float, dtype: torch.dtype) -> Tensor:
         if is_symbolic(x):
@@ -129,6 +151,8 @@ class _Recorder(TorchFunctionMode):
         """x as the result of a line."""
         if self.number(x) >= 0:
             return x
+        if self.depends_on_indices(x) and isinstance(x, Tensor) and x.numel() == 1:
+            return self.arrays.elements(x)[0]
         if isinstance(x, (bool, int, float)):
             return self.constant(x, torch.full((), x).dtype)
         if isinstance(x, Tensor) and not self.depends_on_indices(x) and x.numel() == 1:
@@ -155,8 +179,6 @@ class _Recorder(TorchFunctionMode):
             return stand_in
         if len(indices) > table.dim():
             raise IndexError(f"A {self.kind} gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
-        if any([i is None or i is Ellipsis or isinstance(i, slice) for i in indices]):
-            raise TypeError(f"A {self.kind} indexes a tensor with single numbers, as in x[b, q_idx], not with slices.")
         self.tables.append(self.untouched(table) if self.kind == "score_mod" else self.untouched(table).detach())
         return self.emit("load", table.dtype, len(self.tables) - 1, *[self.cast(i, torch.int64) for i in indices])
 
@@ -190,7 +212,11 @@ class _Recorder(TorchFunctionMode):
         name, in_place = full_name.strip("_"), full_name.endswith("_") and not full_name.endswith("__")
         if name[1:] in _BINARY and name[0] in "ri":  # __rsub__, __iand__
             name, args, in_place = name[1:], (args[::-1] if name[0] == "r" else args), name[0] == "i"
+        elif name == "rmatmul":
+            name, args = "matmul", args[::-1]
         result = self.call(_SYNONYMS.get(name, name), func, list(args), kwargs)
+        if in_place and self.arrays.shape(result):
+            raise NotImplementedError(f"A {self.kind} cannot change an array in place. Write x = x + y for x += y.")
         return self.assign(args[0], result) if in_place and self.number(args[0]) >= 0 else result
 
     def assign(self, x: Tensor, result: Tensor) -> Tensor:
@@ -217,10 +243,29 @@ class _Recorder(TorchFunctionMode):
         return self.apply("where", self.apply("lt" if op == "maximum" else "gt", x, bound), bound, x)
 
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        if name == "getitem" and self.number(args[0]) < 0:
-            table, earlier = self.pending(args[0])
-            return self.load(table, earlier + (list(args[1]) if isinstance(args[1], tuple) else [args[1]]))
-        if name in _DECOMPOSITIONS and not kwargs:
+        result = self.arrays.call(name, args, kwargs)
+        if result is not None:
+            return result
+        if name in ("searchsorted", "bucketize", "new_tensor", "to", "type_as") or name.startswith("new_"):
+            mapped = [name != "searchsorted" and not name.startswith("new_"), name == "searchsorted"]
+        else:
+            mapped = [name != "getitem"] * len(args)
+        mapped += [False] * len(args)
+        if not any([chosen and len(self.arrays.shape(x)) > 0 for chosen, x in zip(mapped, args, strict=False)]):
+            return self.on_numbers(name, func, args, kwargs)
+
+        def one(numbers: list[Any]) -> Tensor:
+            return self.on_numbers(name, func, [x if mapped[i] else args[i] for i, x in enumerate(numbers)], kwargs)
+
+        return self.arrays.each(one, [x if mapped[i] else 0 for i, x in enumerate(args)])
+
+    def on_numbers(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        kwargs = {key: x for key, x in kwargs.items() if not (key == "inplace" and x is False)}
+        if name in ("add", "sub") and "alpha" in kwargs:
+            args = [args[0], self.apply("mul", args[1], kwargs.pop("alpha"))]
+        if name == "leaky_relu" and "negative_slope" in kwargs:
+            args = [args[0], kwargs.pop("negative_slope")]
+        if name in _DECOMPOSITIONS and not kwargs and (name not in ("max", "min") or isinstance(args[1], Tensor)):
             return _DECOMPOSITIONS[name](self.apply, *args)
         if name in ("searchsorted", "bucketize") and "sorter" not in kwargs:
             table, x = args if name == "searchsorted" else args[::-1]
@@ -228,8 +273,11 @@ class _Recorder(TorchFunctionMode):
         if name == "new_tensor":
             return func(*args, **kwargs)
         if name in _FILLS:
-            fill = kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name)
-            return self.constant(fill, func(*args, **kwargs).dtype)
+            fill, sample = (
+                kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name),
+                func(*args, **kwargs),
+            )
+            return sample if "new" in name and sample.dim() else self.constant(fill, sample.dtype)
         if name in _CASTS or name in ("to", "type", "type_as", "clone", "detach", "contiguous"):
             named = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in [*args, *kwargs.values()]]
             dtype = _CASTS.get(name, [x for x in named if x is not None][-1])
@@ -252,7 +300,7 @@ class _Recorder(TorchFunctionMode):
         if name not in OPS or kwargs:
             raise NotImplementedError(
                 f"Attention cannot record {name}({', '.join(kwargs)}). A {self.kind} may use arithmetic, comparisons, "
-                "logic, torch.where, clamp, casts, searchsorted, and indexing of tensors. Compute anything else "
-                "outside, as a table."
+                "logic, torch.where, clamp, casts, searchsorted, indexing, and reductions of small arrays. Compute "
+                "anything else outside, as a table."
             )
         return self.apply(name, *args)
