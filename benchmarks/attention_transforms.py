@@ -1,6 +1,6 @@
-"""Time attention's tangent and second order on a GPU, beside dense attention in plain torch.
+"""Time attention's tangent and second order beside dense attention, and a learned bias beside FlexAttention.
 
-    python benchmarks/attention_transforms.py [--tokens 8192] [--heads 9] [--size 64]
+    python benchmarks/attention_transforms.py [--tokens 8192] [--heads 9] [--size 64] [--bias-tokens 32768]
 
 All are causal, in bfloat16, and differentiate for q, k and v. Ours are timed eagerly and under `parallel.jit`.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import grad, jvp
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -71,16 +72,46 @@ def orders_table(tokens: int, heads: int, size: int) -> None:
         print(f"| {f.__name__} | {' | '.join(cells)} | {errors[0]:.1e} | {errors[1]:.1e} |", flush=True)
 
 
+def bias_table(tokens: int, heads: int, size: int) -> None:
+    """The output and all gradients, with a bias for each head and distance. Those beyond the table share its last."""
+    q, k, v, dout = (torch.randn(1, tokens, heads, size, device="cuda").bfloat16() for _ in range(4))
+    blocks = torch.compile(create_block_mask)(lambda b, h, i, j: i >= j, None, None, tokens, tokens)
+    flex = torch.compile(flex_attention, dynamic=False)
+    print(f"\nA learned relative bias, {tokens:,} tokens, forward and backward.\n")
+    print("| distances | ours | FlexAttention | speed | difference of the bias's gradients |\n|" + "---|" * 5)
+
+    def relative(bias: Tensor) -> Callable[..., Tensor]:
+        last = bias.shape[1] - 1
+        return lambda score, b, h, i, j: score + bias[h, (i - j).clamp(0, last)]
+
+    def our_step(*leaves: Tensor) -> Tensors:
+        out = layers.attention(*leaves[:3], layers.causal(), score_mod=relative(leaves[3]))
+        return torch.autograd.grad(out, leaves, dout)
+
+    def flex_step(*leaves: Tensor) -> Tensors:
+        out = flex(*(x.transpose(1, 2) for x in leaves[:3]), relative(leaves[3]), blocks)
+        return torch.autograd.grad(out, leaves, dout.transpose(1, 2))
+
+    for distances in 128, tokens:
+        leaves = [x.requires_grad_() for x in (q, k, v, torch.randn(heads, distances, device="cuda"))]
+        steps = {"ours": functools.partial(our_step, *leaves), "flex": functools.partial(flex_step, *leaves)}
+        difference, ms = error(steps["ours"]()[3], steps["flex"]()[3]), milliseconds(steps, 2)
+        cells = f"{ms['ours']:.1f} | {ms['flex']:.1f} | {ms['flex'] / ms['ours']:.2f}× | {difference:.1e}"
+        print(f"| {distances:,} | {cells} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--heads", type=int, default=9)
     parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--bias-tokens", type=int, default=32768)
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("There is no GPU to time.")
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}. Times are in ms.")
     orders_table(flags.tokens, flags.heads, flags.size)
+    bias_table(flags.bias_tokens, flags.heads, flags.size)
 
 
 if __name__ == "__main__":

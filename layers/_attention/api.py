@@ -90,7 +90,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
         block = queries.against(queries.lo, queries.hi, torch.arange(grid.keys, device=q.device), dense)
         return rules.forward(q, k, v, learned, block)
 
-    return with_options(core, q, k, v, Options(*options))
+    return with_options(core, q, k, v, Options(*options), modifies=True)
 
 
 def worth_asking(queries: Queries, q: Tensor) -> bool:
@@ -103,9 +103,14 @@ def gains_from_hints(q: Tensor) -> bool:
     return not runs_gluon(q) or (q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3]))
 
 
-def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """Run `core` on flattened rows, and apply what is the same however the keys are reached. `core` modifies scores."""
-    scale, softcap, sinks, alibi, return_lse, _ = options
+def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options, modifies: bool = False) -> Any:
+    """Run `core` on flattened rows, and apply what is the same however the keys are reached.
+
+    `modifies` says that `core` applies the score_mod.
+    """
+    scale, softcap, sinks, alibi, return_lse, score_mod = options
+    if score_mod is not None and not modifies:
+        raise NotImplementedError("Attention to a cache takes no score_mod. Call the model on the whole row instead.")
     *batch, length, heads, size = q.shape
     rows, dtype = math.prod(batch), at_least_float32(q.dtype)
     if isinstance(scale, Tensor):

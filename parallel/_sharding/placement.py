@@ -77,7 +77,7 @@ class Placement(NamedTuple):
                 out, lse = _swap(out, axis, 1, 2), _swap(lse, axis, 2, 1)
             return out, lse
 
-        return with_options(core, q, k, v, options)
+        return with_options(core, q, k, v, options, modifies=True)
 
     def _over_seq(
         self, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None,

@@ -27,7 +27,7 @@ def t5(w):
 def smooth(w):
     def score_mod(score, b, h, q, k):
         x = (score * w[h, 0]).tanh() + (score + w[b, q]).sigmoid() / (2 + w[0, k].cos()) - score.sin().abs()
-        x = x + (1 + score**2).log().sqrt() * w[1, 1].exp() + torch.maximum(score, w[h, -1]).erf()
+        x = x + (2 + score**2).log().sqrt() * w[1, 1].exp() + torch.maximum(score, w[h, -1]).erf()
         return (
             x
             + score.relu()
