@@ -141,8 +141,8 @@ def for_queries(
     tlse, dtotal = tl.load(TLse + at, sees, 0.0), tl.load(DTotal + at, sees, 0.0)
     tdtotal = tl.load(TDTotal + at, sees, 0.0)
     notes = lse.to(tl.int32, bitcast=True), tlse.to(tl.int32, bitcast=True)
-    notes += dtotal.to(tl.int32, bitcast=True), tdtotal.to(tl.int32, bitcast=True), lo, count
-    store_words(Notes, notes, b, heads, H, queries, T)
+    more = dtotal.to(tl.int32, bitcast=True), tdtotal.to(tl.int32, bitcast=True), lo, count
+    store_words(Notes, notes + more, b, heads, H, queries, T)
 
     tdq, tdslope = tl.full([C.queries, width(C.size)], 0, tl.float32), tl.full([C.queries], 0, tl.float32)
     for MASKED in tl.static_range(2):
