@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from layers import Context, Experts, Mask
@@ -16,7 +17,15 @@ from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
 
 Patch = Callable[[Tensor, Context], Tensor]
-_INPUT = ":input"
+_INPUT, _WEIGHTS = ":input", ":weights"
+_QUERIES_AT_ONCE = 64  # the narrowest values for which the kernels' tiles are made
+
+
+class _Chosen(NamedTuple):
+    """Whose attention weights to read."""
+
+    heads: tuple[int, ...] | None
+    queries: tuple[int, ...]
 
 
 def activations(
@@ -29,10 +38,14 @@ def activations(
     names: Patterns,
     mask: Mask | None = None,
     positions: Tensor | None = None,
+    heads: Sequence[int] | None = None,
+    queries: Sequence[int] | None = None,
 ) -> dict[str, Tensor]:
     """The result [..., T, *features] of each module whose name fits `names`, such as "blocks.*.mlp".
 
     "blocks.3" is the residual stream after that block. A name that ends in ":input" is the module's first argument.
+    One that ends in ":weights" is its attention weights [..., heads, queries, T], for these `heads` (by default all)
+    and `queries`. A query is a token's index in its document, so a packed row holds each document's weights in turn.
 
     >>> model = Model(preset("tiny"))
     >>> found = activations(model, model.init(), torch.arange(5), names=["embed", "blocks.0.mlp.down:input"])
@@ -41,8 +54,27 @@ def activations(
     """
     names = [names] if isinstance(names, str) else list(names)
     model = as_model(model)
-    tapped = model._with_module(_tapped(model, [(names, None)]))
-    return tapped._run(lambda found: found, params, tokens, segments, mesh, mask, positions)
+    chosen = _choose(names, heads, queries, tokens.shape[-1])
+    tapped = model._with_module(_tapped(model, [(names, None)], chosen))
+    found = tapped._run(lambda found: found, params, tokens, segments, mesh, mask, positions)
+    return {name: x.movedim(-3, -1) if name.endswith(_WEIGHTS) else x for name, x in found.items()}
+
+
+def _choose(names: list[str], heads: Any, queries: Any, length: int) -> _Chosen | None:
+    if not any(name.endswith(_WEIGHTS) for name in names):
+        if heads is not None or queries is not None:
+            raise InputError('`heads` and `queries` choose attention weights, but no name ends in ":weights".')
+        return None
+    if queries is None:
+        raise InputError("Attention weights need `queries`, such as [0, 7]. For all T × T of them, pass range(T).")
+    return _Chosen(None if heads is None else _indices(heads, "heads"), _indices(queries, "queries", length))
+
+
+def _indices(given: Any, name: str, count: float = torch.inf) -> tuple[int, ...]:
+    if not (isinstance(given, Sequence) and given and all(type(i) is int and 0 <= i < count for i in given)):
+        below = "" if count == torch.inf else f" to {count - 1}"
+        raise InputError(f"`{name}` is a list of whole numbers from 0{below}, got {given!r}.")
+    return tuple(given)
 
 
 def patch(model: Model | nn.Module, patches: Mapping[str, Patch]) -> Model:
@@ -73,22 +105,28 @@ class Patched(Model):
         return model._with_module(model._module, Patched)
 
 
-def _tapped(model: Model, wishes: list[tuple[list[str], Patch | None]]) -> nn.Module:
+def _tapped(model: Model, wishes: list[tuple[list[str], Patch | None]], chosen: _Chosen | None = None) -> nn.Module:
     """Each wish is patterns and their patch, or None to read."""
     root = model._current()
     modules = dict(_by_token(root))
     needed, taps = list(getattr(root, "_needed", ())), []
     for patterns, f in wishes:
-        for suffix in ("", _INPUT):
-            own = [pattern for pattern in patterns if pattern.endswith(_INPUT) == bool(suffix)]
+        suffixes = (_INPUT, _WEIGHTS) if chosen else (_INPUT,)
+        for suffix in ("", *suffixes):
+            own = [p for p in patterns if (p.endswith(suffix) if suffix else not p.endswith(suffixes))]
             names = [name + suffix for name in modules]
-            taps += [(name.removesuffix(_INPUT), name, f) for name in matching(own, names, "module")]
+            taps += [(name.removesuffix(suffix), name, f) for name in matching(own, names, "module")]
             needed += [(p, tuple(matching(p, names, "module"))) for p in own if p[:1] != "!"]
     classes = {id(modules[path]): _mixed(_Tap, modules[path]) for path, _, _ in taps}
     new: Any = replace_in(root, classes | {id(root): _mixed(_Root, root)})
     for path, name, f in taps:
         module = new.get_submodule(path)
-        module._taps = (*module._taps, (name, f))
+        if name.endswith(_WEIGHTS):
+            if any(other.endswith(_WEIGHTS) and other.startswith(f"{path}.") for _, other, _ in taps):
+                raise InputError(f'{name} holds another module that is named too. Name only "*.attention:weights".')
+            module._weighing = _weighing(name, chosen)
+        else:
+            module._taps = (*module._taps, (name, f))
     for block in (module for module in new.modules() if isinstance(module, Block)):
         block.tile = None  # or its MLP would run several times, on some of the tokens
     new._needed, new._reads = tuple(needed), wishes[-1][1] is None
@@ -172,10 +210,44 @@ class _Collecting:
         return result
 
 
+@functools.cache
+def _weighing(name: str, chosen: _Chosen) -> type:
+    """A mixin for a context, whose `attend` also notes the chosen weights."""
+
+    class Weighing:
+        def attend(self: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **scores: Any) -> Any:
+            attend, options = super().attend, scores | {"return_lse": False}  # type: ignore[misc]
+            _note(name, _weights(lambda k, v: attend(q, k, v, *mask, **options), q, k, self._depth, chosen))
+            return attend(q, k, v, *mask, **scores)
+
+    return Weighing
+
+
+def _weights(attend: Callable[..., Tensor], q: Tensor, k: Tensor, depth: Tensor, chosen: _Chosen) -> Tensor:
+    """[..., T, heads, queries]. A query's weights are its output's gradient for the values, one column for each query.
+
+    So attention's own backward pass finds them, under any mask and on any mesh, in memory linear in T.
+    """
+    count = q.shape[-2]
+    heads = _indices(chosen.heads or range(count), "heads", count)
+    k, parts = k.repeat_interleave(count // k.shape[-2], -2), []  # or a group's heads would be added up
+    for start in range(0, len(chosen.queries), _QUERIES_AT_ONCE):
+        asked = torch.stack([depth == i for i in chosen.queries[start : start + _QUERIES_AT_ONCE]], -1)
+        asked = asked[..., None, :].to(q.dtype).expand(*q.shape[:-1], -1)
+        (weights,) = torch.func.vjp(functools.partial(attend, k), torch.zeros_like(asked))[1](asked)
+        parts.append(torch.stack([weights[..., h, :] for h in heads], -2))
+    return torch.cat(parts, -1)
+
+
 class _Tap:
     _taps: tuple[tuple[str, Patch | None], ...] = ()
+    _weighing: type | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        def weighing(x: Any) -> Any:
+            return _mixed(self._weighing, x)(**vars(x)) if self._weighing and isinstance(x, Context) else x
+
+        args, kwargs = tuple(map(weighing, args)), {name: weighing(x) for name, x in kwargs.items()}
         for name, f in self._taps:
             if name.endswith(_INPUT):
                 args = _through(name, f, args)

@@ -98,3 +98,42 @@ def test_what_cannot_be_done_is_named():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_attention_weights_equal_those_of_transformers(tmp_path):
+    oracle, (model, params), queries = write(tmp_path), zoo.load(tmp_path), [23, 0, 5] * 22
+    oracle.set_attn_implementation("eager")
+    expected = oracle(TOKENS, output_attentions=True).attentions
+    with torch.inference_mode():
+        found = zoo.activations(model, params, TOKENS, names="*.attention:weights", heads=[3, 0], queries=queries)
+    for number, weights in enumerate(expected):
+        assert_close(found[f"blocks.{number}.attention:weights"], weights[:, [3, 0]][:, :, queries], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_gather", "all_to_all"])
+@pytest.mark.quick("ring")
+def test_attention_weights_of_packed_documents_on_a_mesh(strategy):
+    (model, params), name = small_model(), "blocks.1.attention:weights"
+
+    def read(model, params, tokens, segments=None, mesh=None):
+        return zoo.activations(model, params, tokens, segments, mesh, names=name, queries=[2, 6])[name]
+
+    sharded = model.with_options(strategy=strategy, remat="full")
+    found = parallel.jit(lambda p: read(sharded, p, BATCH.tokens, BATCH.segments, SEQ), compile="trace")(params)
+    assert_close(found[1], torch.cat([read(model, params, x) for x in BATCH.tokens[1].split([7, 8])], -1))
+    assert_close(found[0].sum(-1), torch.tensor([2.0, 1.0]).double().expand(found.shape[1], 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"names": "blocks.0.attention:weights"}, "need `queries`"),
+        ({"names": "blocks.0", "queries": [1]}, "no name ends"),
+        ({"names": "blocks.0.attention:weights", "queries": [-1]}, "from 0 to 14"),
+        ({"names": "blocks.0.attention:weights", "queries": [1], "heads": [99]}, "`heads` is a list"),
+        ({"names": "blocks.0.mlp:weights", "queries": [1]}, "No module named like"),
+    ],
+)
+def test_attention_weights_that_cannot_be_read(options, message):
+    with pytest.raises(InputError, match=message):
+        zoo.activations(*small_model(), BATCH.tokens, **options)
