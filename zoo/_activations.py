@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +56,11 @@ def activations(
     model = as_model(model)
     chosen = _choose(names, heads, queries, tokens.shape[-1])
     tapped = model._with_module(_tapped(model, [(names, None)], chosen))
-    found = tapped._run(lambda found: found, params, tokens, segments, mesh, mask, positions)
+    with ExitStack() as stack:
+        if chosen and torch.is_inference_mode_enabled():  # in which torch 2.11's vjp gives zeros
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        found = tapped._run(lambda found: found, params, tokens, segments, mesh, mask, positions)
     return {name: x.movedim(-3, -1) if name.endswith(_WEIGHTS) else x for name, x in found.items()}
 
 

@@ -129,6 +129,7 @@ class _Backward(torch.autograd.Function):
             q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, saved)
             tout, tlse, tdout = zeros_for_none(tangents[4:7], (out, lse, dout))
             at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
-            along = Point(*tangents[:4], tlse, tdout, dtotal_of(tout, dout, tangents[7]) + dtotal_of(out, tdout, None))
+            tdtotal = dtotal_of(tout, dout, tangents[7]) + dtotal_of(out, tdout, None)
+            along = Point(*tangents[:4])._replace(lse=tlse, dout=tdout, dtotal=tdtotal)
             wanted = True, True, True, ctx.learned_too, False, False, False
             return hessian_product(Block(ctx.options, constants), at, along, wanted)[: 3 + ctx.learned_too]
