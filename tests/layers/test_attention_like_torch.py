@@ -36,7 +36,7 @@ def test_mask_mods_with_small_arrays(name):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit", "compile"])
-@pytest.mark.quick("kernels-eager")
+@pytest.mark.quick("cpu-eager")
 def test_attention_under_picked_blocks(place, mode):
     picks = PICKS.to(place["device"])
 

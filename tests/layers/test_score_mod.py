@@ -67,7 +67,7 @@ def compare(place, name, transform, mode="eager", attention=layers.attention, qu
 
 
 @pytest.mark.parametrize("name", MODS)
-@pytest.mark.quick("cpu-*", "kernels-smooth")
+@pytest.mark.quick("cpu-*", "kernels-t5")
 def test_gradients(place, name):
     compare(place, name, "grad")
 
