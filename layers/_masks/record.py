@@ -1,4 +1,4 @@
-"""Turn a `mask_mod` into a predicate program, by tracing it once on stand-in indices.
+"""Turn a `mask_mod` or a `score_mod` into a program, by tracing it once on stand-in indices.
 
 Dynamo traces this file when a mask is made under `torch.compile`, so it keeps to plain Python.
 """
@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layers._core.torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
+from layers._masks.arrays import Arrays
 from layers._masks.predicate import OPS
 
 _SYNONYMS = {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
     "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
     "truediv": "true_divide", "floordiv": "floor_divide", "mod": "remainder", "divide": "div",
-    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "min": "minimum", "max": "maximum",
+    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs",
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne", "clip": "clamp",
-    "pos": "positive",
+    "pos": "positive", "concat": "cat", "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
 }  # fmt: skip
 _BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -34,30 +35,58 @@ _FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_
 _DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "square": lambda f, x: f("mul", x, x),
     "positive": lambda f, x: f("mul", x, 1),
-    "relu": lambda f, x: f("maximum", x, 0),
+    "relu": lambda f, x: f("where", f("le", x, 0), 0, x),
     "reciprocal": lambda f, x: f("true_divide", 1, x),
     "rsqrt": lambda f, x: f("true_divide", 1, f("sqrt", x)),
     "isnan": lambda f, x: f("ne", x, x),
     "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
     "isfinite": lambda f, x: f("lt", f("abs", x), math.inf),
+    "min": lambda f, x, y: f("minimum", x, y),
+    "max": lambda f, x, y: f("maximum", x, y),
+    "frac": lambda f, x: f("sub", x, f("trunc", x)),
+    "log1p": lambda f, x: f("log", f("add", x, 1)),
+    "log10": lambda f, x: f("true_divide", f("log", x), math.log(10)),
+    "expm1": lambda f, x: f("sub", f("exp", x), 1),
+    "tan": lambda f, x: f("true_divide", f("sin", x), f("cos", x)),
+    "sinh": lambda f, x: f("mul", f("sub", f("exp", x), f("exp", f("neg", x))), 0.5),
+    "cosh": lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5),
+    "silu": lambda f, x: f("mul", x, f("sigmoid", x)),
+    "gelu": lambda f, x: f("mul", f("mul", x, 0.5), f("add", f("erf", f("mul", x, 0.5**0.5)), 1)),
+    "leaky_relu": lambda f, x, negative_slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, negative_slope)),
+    "logaddexp": lambda f, x, y: _logaddexp(f, x, y),
+    "softplus": lambda f, x: _logaddexp(f, x, 0),
+    "log_sigmoid": lambda f, x: f("neg", _logaddexp(f, f("neg", x), 0)),
+    "lerp": lambda f, x, y, weight: f("add", x, f("mul", f("sub", y, x), weight)),
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
 }
 _METADATA = ("__get__", "size", "dim", "numel", "is_floating_point")
 
 
-def record(mask_mod: Callable[..., Any]) -> tuple[str, tuple[Tensor, ...]]:
-    """The program, and the tensors that it loads from."""
-    if torch.compiler.is_dynamo_compiling():
-        show_unary_operators_to_modes()
-    recorder = _Recorder()
-    indices = [recorder.emit(name, torch.int64) for name in "bhqk"]
-    with recorder:
-        result = mask_mod(*indices)
-    result = recorder.value(result)
+def _logaddexp(f: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+    top = f("maximum", x, y)
+    return f("add", top, f("log", f("add", f("exp", f("sub", x, top)), f("exp", f("sub", y, top)))))
+
+
+Recorded = tuple[str, tuple[Tensor, ...]]  # the program, and the tensors that it loads from
+
+
+def record(mask_mod: Callable[..., Any]) -> Recorded:
+    recorder = _Recorder("mask_mod")
+    result = recorder.run(mask_mod, [])
     if result.dtype != torch.bool:
         raise TypeError(f"A mask_mod must return a boolean, got {result.dtype}.")
-    recorder.emit("cast", torch.bool, recorder.number(result))
-    return "[" + ",".join(recorder.lines) + "]", tuple(recorder.tables)
+    return recorder.finish(result, torch.bool)
+
+
+def record_score(score_mod: Callable[..., Any], dtype: torch.dtype) -> Recorded:
+    """For scores of this dtype. The tensors keep their gradients."""
+    if not callable(score_mod):
+        raise TypeError(f"score_mod is a function f(score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}.")
+    recorder = _Recorder("score_mod")
+    result = recorder.run(score_mod, [recorder.emit("score", dtype)])
+    if result.dtype == torch.bool:
+        raise TypeError("A score_mod must return a score, got a boolean. For a mask, use layers.mask_from_fn.")
+    return recorder.finish(result, dtype)
 
 
 @at_trace_time
@@ -66,14 +95,27 @@ def _name(func: Any) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
         super().__init__()
+        self.kind, self.arrays = kind, Arrays(self)
         # Dynamo may bypass a TorchFunctionMode. A result made that way keeps this odd shape, which `untouched` refuses.
         self.shape = (1,) * 7 if torch.compiler.is_dynamo_compiling() else ()
         self.lines: list[str] = []
         self.values: list[Tensor] = []  # a stand-in for each line's result
         self.tables: list[Tensor] = []
         self.partial: list[tuple[Tensor, Tensor, list[Any]]] = []  # table[b], waiting for its other indices
+
+    def run(self, f: Callable[..., Any], first: list[Tensor]) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            show_unary_operators_to_modes()
+        indices = [self.emit(name, torch.int64) for name in "bhqk"]
+        with self:
+            result = f(*first, *indices)
+        return self.value(result)
+
+    def finish(self, result: Tensor, dtype: torch.dtype) -> Recorded:
+        self.emit("cast", dtype, self.number(result))
+        return "[" + ",".join(self.lines) + "]", tuple(self.tables)
 
     def emit(self, op: str, dtype: torch.dtype, *operands: Any) -> Tensor:
         fields = [f'"{op}"', '"' + str(dtype)[len("torch.") :] + '"'] + [str(x) for x in operands]
@@ -96,7 +138,7 @@ class _Recorder(TorchFunctionMode):
     def depends_on_indices(self, x: Any) -> bool:
         if isinstance(x, (tuple, list)):
             return any([self.depends_on_indices(item) for item in x])
-        return self.number(x) >= 0 or len(self.pending(x)[1]) > 0
+        return self.number(x) >= 0 or len(self.pending(x)[1]) > 0 or self.arrays.find(x) is not None
 
     def constant(self, x: bool | int | float, dtype: torch.dtype) -> Tensor:
         if is_symbolic(x):
@@ -109,17 +151,21 @@ class _Recorder(TorchFunctionMode):
         """x as the result of a line."""
         if self.number(x) >= 0:
             return x
+        if self.depends_on_indices(x) and isinstance(x, Tensor) and x.numel() == 1:
+            return self.arrays.elements(x)[0]
         if isinstance(x, (bool, int, float)):
             return self.constant(x, torch.full((), x).dtype)
         if isinstance(x, Tensor) and not self.depends_on_indices(x) and x.numel() == 1:
             return self.load(self.untouched(x).reshape(1), [0])
         got = f"a tensor of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         # Not a TypeError: torch would turn that into NotImplemented, and Python would then take `x == y` as False.
-        raise ValueError(f"A mask_mod works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
+        raise ValueError(f"A {self.kind} works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
 
     def untouched(self, x: Tensor) -> Tensor:
         if self.shape and tuple(x.shape[: len(self.shape)]) == self.shape:
-            raise NotImplementedError("torch.compile hid an operation of this mask_mod. Make the mask outside it.")
+            raise NotImplementedError(
+                f"torch.compile hid an operation of this {self.kind}. Record it outside, or use parallel.jit."
+            )
         return x
 
     def cast(self, x: Any, dtype: torch.dtype) -> int:
@@ -132,10 +178,8 @@ class _Recorder(TorchFunctionMode):
             self.partial.append((stand_in, table, indices))
             return stand_in
         if len(indices) > table.dim():
-            raise IndexError(f"A mask_mod gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
-        if any([i is None or i is Ellipsis or isinstance(i, slice) for i in indices]):
-            raise TypeError("A mask_mod indexes a tensor with single numbers, as in x[b, q_idx], not with slices.")
-        self.tables.append(self.untouched(table).detach())
+            raise IndexError(f"A {self.kind} gave {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
+        self.tables.append(self.untouched(table) if self.kind == "score_mod" else self.untouched(table).detach())
         return self.emit("load", table.dtype, len(self.tables) - 1, *[self.cast(i, torch.int64) for i in indices])
 
     def apply(self, op: str, *operands: Any) -> Tensor:
@@ -161,14 +205,18 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if full_name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):
             raise TypeError(
-                "A mask_mod cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where in "
-                "place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
+                f"A {self.kind} cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where "
+                "in place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
             )
         args = [x.item() if isinstance(x, np.generic) else x for x in args]
         name, in_place = full_name.strip("_"), full_name.endswith("_") and not full_name.endswith("__")
         if name[1:] in _BINARY and name[0] in "ri":  # __rsub__, __iand__
             name, args, in_place = name[1:], (args[::-1] if name[0] == "r" else args), name[0] == "i"
+        elif name == "rmatmul":
+            name, args = "matmul", args[::-1]
         result = self.call(_SYNONYMS.get(name, name), func, list(args), kwargs)
+        if in_place and self.arrays.shape(result):
+            raise NotImplementedError(f"A {self.kind} cannot change an array in place. Write x = x + y for x += y.")
         return self.assign(args[0], result) if in_place and self.number(args[0]) >= 0 else result
 
     def assign(self, x: Tensor, result: Tensor) -> Tensor:
@@ -180,7 +228,7 @@ class _Recorder(TorchFunctionMode):
     def search(self, table: Tensor, x: Tensor, right: bool) -> Tensor:
         """searchsorted, as an unrolled binary search."""
         if self.depends_on_indices(table) or table.dim() != 1:
-            raise TypeError("In a mask_mod, searchsorted and bucketize take boundaries of one dimension.")
+            raise TypeError(f"In a {self.kind}, searchsorted and bucketize take boundaries of one dimension.")
         count, size = self.constant(0, torch.int64), len(table)
         for bit in reversed(range(size.bit_length())):
             more = self.apply("add", count, 1 << bit)
@@ -188,11 +236,36 @@ class _Recorder(TorchFunctionMode):
             count = self.apply("where", self.apply("bitwise_and", passed, self.apply("le", more, size)), more, count)
         return count
 
+    def bounded(self, op: str, x: Tensor, bound: Any) -> Tensor:
+        """One side of a clamp. At a tie its gradient all goes to x, where that of "maximum" is shared."""
+        if self.kind == "mask_mod" or not x.is_floating_point():
+            return self.apply(op, x, bound)
+        return self.apply("where", self.apply("lt" if op == "maximum" else "gt", x, bound), bound, x)
+
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-        if name == "getitem" and self.number(args[0]) < 0:
-            table, earlier = self.pending(args[0])
-            return self.load(table, earlier + (list(args[1]) if isinstance(args[1], tuple) else [args[1]]))
-        if name in _DECOMPOSITIONS and not kwargs:
+        result = self.arrays.call(name, args, kwargs)
+        if result is not None:
+            return result
+        if name in ("searchsorted", "bucketize", "new_tensor", "to", "type_as") or name.startswith("new_"):
+            mapped = [name != "searchsorted" and not name.startswith("new_"), name == "searchsorted"]
+        else:
+            mapped = [name != "getitem"] * len(args)
+        mapped += [False] * len(args)
+        if not any([chosen and len(self.arrays.shape(x)) > 0 for chosen, x in zip(mapped, args, strict=False)]):
+            return self.on_numbers(name, func, args, kwargs)
+
+        def one(numbers: list[Any]) -> Tensor:
+            return self.on_numbers(name, func, [x if mapped[i] else args[i] for i, x in enumerate(numbers)], kwargs)
+
+        return self.arrays.each(one, [x if mapped[i] else 0 for i, x in enumerate(args)])
+
+    def on_numbers(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        kwargs = {key: x for key, x in kwargs.items() if not (key == "inplace" and x is False)}
+        if name in ("add", "sub") and "alpha" in kwargs:
+            args = [args[0], self.apply("mul", args[1], kwargs.pop("alpha"))]
+        if name == "leaky_relu" and "negative_slope" in kwargs:
+            args = [args[0], kwargs.pop("negative_slope")]
+        if name in _DECOMPOSITIONS and not kwargs and (name not in ("max", "min") or isinstance(args[1], Tensor)):
             return _DECOMPOSITIONS[name](self.apply, *args)
         if name in ("searchsorted", "bucketize") and "sorter" not in kwargs:
             table, x = args if name == "searchsorted" else args[::-1]
@@ -200,16 +273,20 @@ class _Recorder(TorchFunctionMode):
         if name == "new_tensor":
             return func(*args, **kwargs)
         if name in _FILLS:
-            fill = kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name)
-            return self.constant(fill, func(*args, **kwargs).dtype)
+            fill, sample = (
+                kwargs.get("fill_value", args[-1]) if "full" in name else int("ones" in name),
+                func(*args, **kwargs),
+            )
+            return sample if "new" in name and sample.dim() else self.constant(fill, sample.dtype)
         if name in _CASTS or name in ("to", "type", "type_as", "clone", "detach", "contiguous"):
             named = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in [*args, *kwargs.values()]]
             dtype = _CASTS.get(name, [x for x in named if x is not None][-1])
-            return self.emit("cast", dtype, self.number(self.value(args[0])))
+            op = "detach" if name == "detach" and self.kind == "score_mod" else "cast"
+            return self.emit(op, dtype, self.number(self.value(args[0])))
         if name in ("clamp", "clamp_min", "clamp_max"):
             x, bounds = args[0], [None] * (name == "clamp_max") + args[1:] + [None, None]
             for op, bound in (("maximum", kwargs.get("min", bounds[0])), ("minimum", kwargs.get("max", bounds[1]))):
-                x = x if bound is None else self.apply(op, x, bound)
+                x = x if bound is None else self.bounded(op, x, bound)
             return x
         if name == "div":
             mode = kwargs.get("rounding_mode")
@@ -222,8 +299,8 @@ class _Recorder(TorchFunctionMode):
             args = [args[1], args[0], args[2]]
         if name not in OPS or kwargs:
             raise NotImplementedError(
-                f"mask_from_fn cannot record {name}({', '.join(kwargs)}). A mask_mod may use arithmetic, comparisons, "
-                "logic, torch.where, clamp, casts, searchsorted, and indexing of tensors. Compute anything else "
-                "outside, as a table."
+                f"Attention cannot record {name}({', '.join(kwargs)}). A {self.kind} may use arithmetic, comparisons, "
+                "logic, torch.where, clamp, casts, searchsorted, indexing, and reductions of small arrays. Compute "
+                "anything else outside, as a table."
             )
         return self.apply(name, *args)
