@@ -3,6 +3,7 @@
 from layers import _core  # noqa: F401 (first, because its list imports from all the other folders)
 
 # isort: split
+from layers import random
 from layers._attention.api import attention
 from layers._core.remat import remat
 from layers._core.scan.api import scan
@@ -16,12 +17,14 @@ from layers._nn.context import Context
 from layers._nn.rope import Rope
 from layers._nn.self_attention import SelfAttention
 from layers._nn.weights import apply, init, weight
+from layers._random.dropout import Dropout, dropout
 from layers._recurrent.delta_net import GatedDeltaNet
 from layers._recurrent.mamba2 import Mamba2
 
 __all__ = [
     "MLP",
     "Context",
+    "Dropout",
     "Embedding",
     "Experts",
     "GatedDeltaNet",
@@ -38,10 +41,12 @@ __all__ = [
     "causal",
     "chunked",
     "documents",
+    "dropout",
     "init",
     "mask_from_fn",
     "padding",
     "prefix_lm",
+    "random",
     "remat",
     "scan",
     "segments_from_cu_seqlens",

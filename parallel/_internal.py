@@ -10,6 +10,7 @@ from parallel._jit.loops.summation import summed
 from parallel._jit.passes.donation import refuse_shared
 from parallel._sharding.agreement import Disagreement, agree, naming_lost_ranks
 from parallel._sharding.channel import Channel, arrive_together
+from parallel._sharding.collectives import axes_in_scope, in_scope
 from parallel._sharding.context import map_with_context
 from parallel._sharding.launch import ranks_by_default, warn_of_idle_tasks, world_size
 from parallel._sharding.layouts import LayoutName, check_layout

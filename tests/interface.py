@@ -13,7 +13,7 @@ from zoo._data.pack.epochs import Epochs
 from zoo._training.step.api import TrainStep
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = "layers", "parallel", "zoo", "zoo.optim", "zoo.lora", "zoo.harness"
+PACKAGES = "layers", "layers.random", "parallel", "zoo", "zoo.optim", "zoo.lora", "zoo.harness"
 MADE_ELSEWHERE = "Mask", "Tokenizer", "Context"  # by functions: their constructors are private
 RETURNED = {"jit": Jitted, "train_step": TrainStep, "batches": Epochs}
 TORCHS = "extra_repr", "reset_parameters"  # for torch to call

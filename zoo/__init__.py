@@ -18,6 +18,7 @@ from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
 from zoo._pretrained.vocabulary import add_tokens
+from zoo._private.norms import per_example_norms
 from zoo._training.checkpoint.loading import load_state
 from zoo._training.checkpoint.saving import save_state
 from zoo._training.run.loop import train
@@ -46,6 +47,7 @@ __all__ = [
     "next_token_loss",
     "optim",
     "patch",
+    "per_example_norms",
     "preset",
     "save",
     "save_state",

@@ -37,6 +37,7 @@ from layers._core.torch.functorch import (
     forward_mode_active,
     gradient_escapes,
     inside_jvp_rule,
+    mapped_like,
     needs_gradient,
     outside_transforms,
     transforms_active,
@@ -73,7 +74,9 @@ from layers._core.torch.trees import (
 from layers._experts import ops as expert_ops
 from layers._experts.layer import SWIGLU_ALPHA, GroupedLinear, RoutedLogits, grouped_linear
 from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
+from layers._experts.rules import grouped_outer_square
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
+from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
 from layers._masks.mask import Node, node_of
@@ -85,6 +88,8 @@ from layers._nn.basic import Activation, LayerNorm, activate, linear, unit_rms
 from layers._nn.float8 import MULTIPLE, Float8Linear
 from layers._nn.replace import replace_in
 from layers._nn.weights import Params, check_dtype, check_params, initial_weights, some
+from layers._random.draws import as_seed
+from layers._random.dropout import TokenDropout, check_rate, moving_places, with_places
 from layers._recurrent.conv import ShortConv
 from layers._recurrent.recurrence import Recurrence
 from layers._recurrent.state import as_one_step, pass_state

@@ -48,7 +48,7 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
     """`f`, keeping only its inputs for the backward pass, which runs it again.
 
     Arguments and results are any pytrees. Tensors that `f` closes over, such as a module's weights, get their
-    gradients. Draw from torch's global generator outside it.
+    gradients. Draw with `layers.random` inside it, not from torch's global generator.
 
     >>> w = torch.randn(4, 4, requires_grad=True)
     >>> remat(lambda x: (x @ w).tanh())(torch.randn(2, 4)).sum().backward()

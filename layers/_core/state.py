@@ -14,8 +14,9 @@ T = TypeVar("T")
 # steps aside.
 COMPILER: ContextVar[Any] = ContextVar("compiler", default=None)
 
-# The axes of the enclosing `shard_map`, which collectives read, and the context that patches are given. Unlike the
-# others, it is lifted with a function's own tensors, because a backward pass runs after whatever set it has ended.
+# The axes of the enclosing `shard_map`, which collectives read, the context that patches are given, and the places of
+# the tokens, for dropout. Unlike the others, it is lifted with a function's own tensors, because a backward pass runs
+# after whatever set it has ended.
 AMBIENT: ContextVar[Mapping[str, Any] | None] = ContextVar("ambient", default=None)
 
 # While a model generates, the running block's cache, which its context reads and extends.

@@ -15,6 +15,7 @@ from layers._head.logits import Logits
 from layers._nn.basic import MLP, Activation, Linear, activate, check_activation
 from layers._nn.nf4 import is_packed, packed_product
 from layers._nn.weights import weight
+from layers._random.dropout import moving_places
 
 SWIGLU_ALPHA = 1.702  # with it, x * sigmoid(alpha * x) is close to GELU
 
@@ -113,7 +114,8 @@ class Experts(nn.Module):
         groups, order = chosen.flatten().sort(stable=True)
         inverse = order.argsort()
         copies = x.reshape(-1, 1, x.shape[-1]).expand(-1, self.active, -1).flatten(0, 1)
-        results = self.experts(permuted(copies[None], order, inverse)[0], groups, picked.sum(0).cumsum(0))
+        with moving_places(lambda places: places[order // self.active]):
+            results = self.experts(permuted(copies[None], order, inverse)[0], groups, picked.sum(0).cumsum(0))
         results = permuted(results[None], inverse, order)[0].unflatten(0, (-1, self.active))
         y = (results * weights[..., None]).sum(1).to(x.dtype).reshape(x.shape)
         each = torch.stack([picked.to(probabilities.dtype), probabilities])

@@ -1,4 +1,4 @@
-"""The two opaque operators of grouped products.
+"""The opaque operators of grouped products.
 
 Rows are sorted by group, and `ends` [..., G] holds the row after each group's last. Leading dimensions broadcast.
 """
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers._core.dtypes import at_least_float32
 from layers._core.flat import autocast_as
 
 loops = 0  # how many products have run group by group. Each waits for the device, so no CUDA graph can hold one.
@@ -70,10 +71,18 @@ def _outer(y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def _define(name: str, one: Callable[..., Tensor], own_shape: Callable[..., tuple[int, ...]]) -> None:
+def _outer_square(y: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """The sum [] of the squares of `_outer`. Under `vmap`, only one example's products are held at a time."""
+    return torch.linalg.vector_norm(_outer(y, x, ends), dtype=at_least_float32(x.dtype)).square()
+
+
+def _define(
+    name: str, one: Callable[..., Tensor], own_shape: Callable[..., tuple[int, ...]], wide: bool = False
+) -> None:
     def fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         dims = ends.dim() - 1
-        return a.new_empty(*torch.broadcast_shapes(*(x.shape[:dims] for x in (a, b, ends))), *own_shape(a, b, ends))
+        shape = *torch.broadcast_shapes(*(x.shape[:dims] for x in (a, b, ends))), *own_shape(a, b, ends)
+        return a.new_empty(shape, dtype=at_least_float32(a.dtype) if wide else a.dtype)
 
     @autocast_as(())
     def run(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -93,4 +102,5 @@ def _define(name: str, one: Callable[..., Tensor], own_shape: Callable[..., tupl
 
 _define("grouped_product", _product, lambda x, weight, ends: (x.shape[-2], weight.shape[-2]))
 _define("grouped_outer", _outer, lambda y, x, ends: (ends.shape[-1], y.shape[-1], x.shape[-1]))
+_define("grouped_outer_square", _outer_square, lambda *_: (), wide=True)
 OPERATORS = torch.ops.funczoo.grouped_product.default, torch.ops.funczoo.grouped_outer.default

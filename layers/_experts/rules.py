@@ -17,6 +17,11 @@ def grouped_product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return _Product.apply(x, weight, ends)
 
 
+def grouped_outer_square(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """The squared norm [] of the weight's gradient in `grouped_product`, for the cotangent dy. It has no derivative."""
+    return torch.ops.funczoo.grouped_outer_square(dy.detach(), x.detach(), ends)
+
+
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*inputs)
     ctx.save_for_forward(*inputs)
@@ -30,6 +35,9 @@ def _by_broadcasting(apply: Callable[..., Tensor]) -> Callable[..., Any]:
         return apply(*(x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(args, in_dims, strict=True))), 0
 
     return rule
+
+
+torch.library.register_vmap("funczoo::grouped_outer_square", _by_broadcasting(grouped_outer_square))
 
 
 def _pull(ctx: Any, cotangent: Tensor | None, *rules: Callable[[], Tensor]) -> Any:

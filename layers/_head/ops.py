@@ -51,7 +51,7 @@ def _losses_and_gradient_(logits: Tensor, targets: Tensor, weights: Tensor | Non
     return torch.where(counted, (total.log() - chosen)[:, 0], 0)
 
 
-def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+def add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """total += a @ b, accumulated in total's dtype. On the first call total is uninitialised."""
     beta = 0 if first else 1
     if a.dtype == total.dtype:
@@ -60,6 +60,23 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)  # type: ignore[call-overload]
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
+
+
+def chunk_gradients_(
+    rows: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, drows: Tensor, softcap: float | None, whole: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fills drows, for `rows` [N, D] of the `whole` hidden state, whose size chooses the kernel.
+
+    It gives the losses [N], a [N, V] and b [N, D], where a.T @ b is the gradient for the matrix.
+    """
+    if softcap is None and takes_fused_products(whole) and rows.shape[1] % 16 == 0:
+        from layers._head.triton_odds import losses_and_gradients_
+
+        return losses_and_gradients_(rows, matrix, targets, weights, drows)
+    logits = rows @ matrix.T
+    losses = _losses_and_gradient_(logits, targets, weights, softcap)
+    torch.mm(logits, matrix, out=drows)
+    return losses, logits, rows
 
 
 @autocast_as(())
@@ -78,21 +95,15 @@ def _run(
         if tokens.start == 0:
             matrix = weight[group].to(hidden.dtype)
         rows, own = hidden[group, tokens], targets[group, tokens]
-        scale = None if weights is None else weights[group, tokens]
-        if scale is not None and softcap is None and takes_fused_products(hidden[group]) and rows.shape[1] % 16 == 0:
-            from layers._head.triton_odds import losses_and_gradients_
-
-            losses[group, tokens], logits, rows = losses_and_gradients_(
-                rows, matrix, own, scale, dhidden[group, tokens]
-            )
-        else:
-            logits = rows @ matrix.T
-            losses[group, tokens] = _losses_and_gradient_(logits, own, scale, softcap)
-            if scale is not None:
-                torch.mm(logits, matrix, out=dhidden[group, tokens])
-        if scale is not None and not frozen:
-            _add_product_(dweight[group], logits.T, rows, first=tokens.start == 0)
-        del logits
+        if weights is None:
+            losses[group, tokens] = _losses_and_gradient_(rows @ matrix.T, own, None, softcap)
+            continue
+        losses[group, tokens], dlogits, rows = chunk_gradients_(
+            rows, matrix, own, weights[group, tokens], dhidden[group, tokens], softcap, hidden[group]
+        )
+        if not frozen:
+            add_product_(dweight[group], dlogits.T, rows, first=tokens.start == 0)
+        del dlogits
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
 
 
@@ -100,7 +111,7 @@ def _gradient_shape(weight: Tensor, frozen: bool) -> tuple[int, ...]:
     return weight.shape[0], 0 if frozen else weight.shape[1], weight.shape[2]
 
 
-def _scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
+def head_scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
     """A chunk's logits, which a CPU also widens to float32, and the weight in the dtype of the products."""
     logits = min(hidden.shape[1], tokens_in_chunk(weight.shape[1], gpu)) * weight.shape[1]
     widened = 0 if gpu or hidden.itemsize > 2 else 4
@@ -110,7 +121,7 @@ def _scratch(gpu: bool, hidden: Tensor, weight: Tensor, *_: Any) -> int:
 def _scratch_of_gradients(gpu: bool, hidden: Tensor, weight: Tensor, *rest: Any) -> int:
     """A 16-bit weight's gradient is added up in float32. The result is made from that once the logits are gone."""
     result = weight.nbytes * (weight.itemsize < 4 and not rest[-1])
-    return max(_scratch(gpu, hidden, weight) + result, 2 * result)
+    return max(head_scratch(gpu, hidden, weight) + result, 2 * result)
 
 
 def _losses_shape(hidden: Tensor, weight: Tensor, targets: Tensor, *_: Any) -> Tensor:
@@ -130,5 +141,5 @@ torch.library.register_fake(
     "funczoo::head_gradients",
     lambda h, w, *rest: (_losses_shape(h, w, *rest), h.new_empty(h.shape), w.new_empty(_gradient_shape(w, rest[-1]))),
 )
-register_kernel(torch.ops.funczoo.head.default, _scratch)
+register_kernel(torch.ops.funczoo.head.default, head_scratch)
 register_kernel(torch.ops.funczoo.head_gradients.default, _scratch_of_gradients)

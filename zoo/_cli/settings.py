@@ -49,8 +49,12 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """For matrices only."""
     clip: float = 1.0
     """The largest norm of the gradient."""
+    dropout: float | None = None
+    """The share of what each mixer and MLP adds to the residual stream that training drops, such as 0.1."""
+    lora_dropout: float | None = None
+    """The share of each adapter's input that training drops, such as 0.05."""
     seed: int = 0
-    """For a preset's weights and the order of the data."""
+    """For a preset's weights, the order of the data and dropout."""
     accumulate: int = 1
     """Run each step's rows in this many parts, to save memory."""
     remat: Literal["auto", Remat] = "auto"
@@ -92,6 +96,11 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
 
     def validate(self) -> None:
         check_numbers(self)
+        for name in "dropout", "lora_dropout":
+            if (getattr(self, name) or 0) >= 1:
+                raise InputError(f"{flag(name)} is a share, so it must be less than 1, got {getattr(self, name)}.")
+        if self.lora_dropout and self.lora_rank is None:
+            raise InputError("--lora-dropout needs --lora-rank, such as 8.")
         if self.check and not self.compile:
             raise InputError("--check compares compiled code with torch's own kernels. Leave out it or --no-compile.")
         self.check_host_memory_limit(self.device)

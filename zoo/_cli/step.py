@@ -45,4 +45,6 @@ def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimiz
         compile=mode,
         check=settings.check,
         grad_dtype=lean.dtype(settings.grad_dtype),
+        dropout=settings.dropout or 0.0,
+        lora_dropout=settings.lora_dropout or 0.0,
     )

@@ -1,12 +1,13 @@
 """One layer of the decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from layers import Context, SelfAttention
+from layers._core import TokenDropout, moving_places
 from zoo._models.config import Part, Spec
 from zoo._models.specs import LayerSpec
 
@@ -16,6 +17,9 @@ _LONG = 1 << 29  # values in the residual stream, from which all but attention i
 
 class Block(nn.Module):
     """[..., T, dim] -> [..., T, dim]. The residual stream keeps its dtype; products run in the context's."""
+
+    _mixer_dropout: TokenDropout | None = None
+    _mlp_dropout: TokenDropout | None = None
 
     def __init__(self, spec: LayerSpec, dim: int, scale: float = 1.0) -> None:
         """`scale` multiplies what the mixer and the MLP add."""
@@ -31,15 +35,19 @@ class Block(nn.Module):
         if is_long and type(self.attention) is SelfAttention:  # a subclass may mix tokens anywhere
             return self._around_attention(x, context, angles)
         if self.attention is not None:
-            attention = _Residual(self.attention_norm, self.attention, self.attention_out_norm, self.scale)
-            h = attention(x, None, context, angles)
+            h = self._mixing(self.attention_norm, self.attention, self.attention_out_norm)(x, None, context, angles)
         else:
-            h = _Residual(self.mixer_norm, self.mixer, self.mixer_out_norm, self.scale)(x, None, context)
+            h = self._mixing(self.mixer_norm, self.mixer, self.mixer_out_norm)(x, None, context)
         return self._with_mlp(h, x if self.parallel_residual else None, context)
 
     def _with_mlp(self, x: Tensor, source: Tensor | None, context: Context) -> Tensor:
-        mlp = _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale)
-        return _in_tiles(mlp, self.tile, x, source, context)
+        return _in_tiles(self._mlp_residual(), self.tile, x, source, context)
+
+    def _mixing(self, before: Any, module: Any, after: Any) -> "_Residual":
+        return _Residual(before, module, after, self.scale, self._mixer_dropout)
+
+    def _mlp_residual(self) -> "_Residual":
+        return _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale, self._mlp_dropout)
 
     def _around_attention(self, x: Tensor, context: Context, angles: tuple[Tensor, Tensor] | None) -> Tensor:
         """`forward` in tiles before attention and after it, so that only its inputs and output are ever whole."""
@@ -53,33 +61,32 @@ class Block(nn.Module):
 
         xs, before = tiles(x), _BeforeAttention(self.attention_norm, attention._inward())
         turns = [None] * len(xs) if angles is None else zip(*map(tiles, angles), strict=True)
-        heads = [context.block(before, a, b, context.dtype) for a, b in zip(xs, turns, strict=True)]
+        heads = _each_tile(context, before, self.tile, ((a, b, context.dtype) for a, b in zip(xs, turns, strict=True)))
         found = tiles(attention._mix(*map(joined, zip(*heads, strict=True)), context))
 
         outward = attention._outward()
         norm = None if outward.gate is None else self.attention_norm  # only a gate reads the input again
-        after = _AfterAttention(
-            _Residual(norm, _Projection(outward), self.attention_out_norm, self.scale),
-            _Residual(self.mlp_norm, self.mlp, self.mlp_out_norm, self.scale),
-            self.parallel_residual,
-        )
+        projection = self._mixing(norm, _Projection(outward), self.attention_out_norm)
+        after = _AfterAttention(projection, self._mlp_residual(), self.parallel_residual)
         each = zip(xs, found, tiles(context.segments), strict=True)
-        return joined([context.block(after, a, b, context._of_tile(c)) for a, b, c in each])
+        return joined(_each_tile(context, after, self.tile, ((a, b, context._of_tile(c)) for a, b, c in each)))
 
 
 class _Residual(NamedTuple):
-    """x + scale × after(module(before(source))). The source is x itself by default, and any part may be missing."""
+    """x + scale × dropout(after(module(before(source)))). The source is x by default, and any part may be missing."""
 
     before: Any
     module: Any
     after: Any
     scale: float
+    dropout: TokenDropout | None
 
     def __call__(self, x: Tensor, source: Tensor | None, context: Context, *args: Any) -> Tensor:
         if self.module is None:
             return x
         h = self.module(_normed(self.before, x if source is None else source, context.dtype), context, *args)
         h = h if self.after is None else self.after(h, x.dtype)
+        h = h if self.dropout is None else self.dropout(h)
         return x + (h if self.scale == 1 else h.to(x.dtype) * self.scale)
 
 
@@ -137,5 +144,14 @@ def _in_tiles(mlp: _Residual, tile: int | None, x: Tensor, source: Tensor | None
         return mlp(x, source, context)
     xs, segments = x.flatten(0, -2).split(tile), context.segments.flatten().split(tile)
     sources = [None] * len(xs) if source is None else source.flatten(0, -2).split(tile)
-    tiles = [context.block(mlp, a, b, context._of_tile(c)) for a, b, c in zip(xs, sources, segments, strict=True)]
-    return torch.cat(tiles).view(x.shape)
+    each = ((a, b, context._of_tile(c)) for a, b, c in zip(xs, sources, segments, strict=True))
+    return torch.cat(_each_tile(context, mlp, tile, each)).view(x.shape)
+
+
+def _each_tile(context: Context, f: Any, tile: Any, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """f as a block, for each run of `tile` tokens."""
+    results = []
+    for n, args in enumerate(arguments):
+        with moving_places(lambda places: places[n * tile : (n + 1) * tile]):  # noqa: B023
+            results.append(context.block(f, *args))
+    return results

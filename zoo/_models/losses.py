@@ -20,7 +20,7 @@ def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, m
     >>> round(loss(model, model.init(), Batch.from_tokens(torch.arange(64))).item())
     6
     """
-    return _run(_total, model, params, batch, mesh) / _count(batch).clamp(min=1)
+    return _run(total_loss, model, params, batch, mesh) / _count(batch).clamp(min=1)
 
 
 def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
@@ -81,15 +81,20 @@ def _count(batch: Batch) -> Tensor:
 def _run(
     finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any, **how: bool
 ) -> Any:
+    tokens, targets, segments, positions = checked(batch)
+    summed = finish is not _each
+    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, summed, **how)
+
+
+def checked(batch: Batch) -> Batch:
     if not isinstance(batch, Batch):
         raise TypeError(
             f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}."
         )
-    tokens, targets, segments, positions = batch
+    tokens, targets = batch[:2]
     if targets.shape != tokens.shape:
         raise ValueError(f"targets {tuple(targets.shape)} and tokens {tuple(tokens.shape)} must have one shape.")
-    summed = finish is not _each
-    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, summed, **how)
+    return batch
 
 
 def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
@@ -100,7 +105,7 @@ def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
     return torch.where(targets == NO_TARGET, 0, logits.logsumexp(-1) - chosen)
 
 
-def _total(output: Logits | Tensor, targets: Tensor) -> Tensor:
+def total_loss(output: Logits | Tensor, targets: Tensor) -> Tensor:
     return output.total_loss(targets) if isinstance(output, Logits) else _each(output, targets).sum()
 
 
@@ -115,7 +120,7 @@ def _load(output: Logits | Tensor, targets: Tensor) -> Tensor:
 
 def _total_and_load(output: Logits | Tensor, targets: Tensor) -> list[Tensor]:
     if not isinstance(output, RoutedLogits):
-        return [_total(output, targets)]
+        return [total_loss(output, targets)]
     # Only sums leave a mesh, so the weight travels in a second load. The loss is linear in its first row.
     chosen, probabilities = output.load
-    return [_total(output, targets), output.load, torch.stack([chosen * output.balancing, probabilities])]
+    return [total_loss(output, targets), output.load, torch.stack([chosen * output.balancing, probabilities])]

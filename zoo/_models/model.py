@@ -1,5 +1,6 @@
 """A model as a pure function of its parameters."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -9,12 +10,24 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits, Mask
-from layers._core import Params, Remat, check_dtype, check_params, check_remat, dtype_for, initial_weights, nf4
+from layers._core import (
+    Params,
+    Remat,
+    as_seed,
+    check_dtype,
+    check_params,
+    check_remat,
+    dtype_for,
+    initial_weights,
+    nf4,
+    with_places,
+)
 from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, check_strategy, map_with_context
 from zoo._head_start import head_start
 from zoo._models.batch import NO_TARGET
 from zoo._models.config import Config
 from zoo._models.decoder import Decoder, build_decoder
+from zoo._models.dropout import check_dropout, places_of, with_seeds
 from zoo._models.matrices import with_float8
 from zoo._models.table import describe, table
 
@@ -74,6 +87,18 @@ class Model:
     def with_options(self, **options: Any) -> "Model":
         """The same model with other values of the constructor's keyword arguments."""
         return Model(self._module if self._original is None else self._original, **self._options | options)
+
+    def with_dropout(self, seed: Tensor | int, dropout: float = 0.0, *, lora_dropout: float = 0.0) -> "Model":
+        """The model for one training step of your own, with the masks of this seed. The rates are `train_step`'s.
+
+        >>> model, tokens = Model(preset("tiny")), torch.arange(8)
+        >>> torch.equal(*(model.with_dropout(seed, 0.1)(model.init(), tokens) for seed in (0, 1)))
+        False
+        """
+        check_dropout(self._module, dropout, lora_dropout)
+        if (seed := as_seed(seed)).dim():
+            raise ValueError(f"A model takes one seed, a tensor [], got {list(seed.shape)}.")
+        return _Dropping(self, seed, dropout, lora_dropout) if dropout or lora_dropout else self
 
     @property
     def config(self) -> Config:
@@ -135,6 +160,25 @@ class Model:
         summed: bool = False,
         with_aux: bool = False,
     ) -> Any:
+        def local(module: nn.Module, params: Params, context: Context, tokens: Tensor, *targets: Tensor) -> Any:
+            result = finish(layers.apply(module, params, tokens, context), *targets)
+            return (result, {name: context.aux[name] for name in sorted(context.aux)}) if with_aux else result
+
+        return self._on_ranks(local, params, tokens, segments, mesh, mask, positions, targets, summed)
+
+    def _on_ranks(
+        self,
+        f: Callable[..., Any],
+        params: Mapping[str, Tensor],
+        tokens: Tensor,
+        segments: Tensor | None,
+        mesh: Any,
+        mask: Mask | None,
+        positions: Tensor | None,
+        targets: Tensor | None,
+        summed: bool,
+    ) -> Any:
+        """`f(module, params, context, tokens, *targets)` for each rank's tokens, with results as a `Finish` has."""
         module, options = self._current(), self._options
         check_params(module, params)
         params = {name: params[name] for name in sorted(params)}  # the same order on every rank
@@ -142,10 +186,15 @@ class Model:
         dtype = self._dtype(params)
         context = Context.create(tokens, segments, mask=mask, positions=positions, dtype=dtype, remat=options["remat"])
         per_token = [(tokens, 0)] if targets is None else [(tokens, 0), (targets, NO_TARGET)]
+        if drops := isinstance(self, _Dropping):
+            module, places = self._seeded(module, tokens)
+            per_token.append((places, 0))
 
         def local(params: Params, context: Context, blocks: Sequence[Tensor]) -> Sequence[Any]:
-            result = finish(layers.apply(module, params, blocks[0], context), *blocks[1:])
-            return [(result, {name: context.aux[name] for name in sorted(context.aux)}) if with_aux else result]
+            if not drops:
+                return [f(module, params, context, *blocks)]
+            with with_places(blocks[-1]):
+                return [f(module, params, context, *blocks[:-1])]
 
         if mesh is None:
             return local(params, context, [x for x, _ in per_token])[0]
@@ -157,6 +206,10 @@ class Model:
         new = object.__new__(kind or type(self))
         new._module, new._original, new._options = module, None, self._options
         return new
+
+    def _from_place(self, first: Tensor) -> "Model":
+        """For a part of a batch that begins at its token number `first` [], and must get the same dropout."""
+        return self
 
     def _current(self) -> nn.Module:
         if self._original is None or torch.compiler.is_dynamo_compiling():
@@ -177,6 +230,33 @@ class Model:
     def _repr_html_(self) -> str:
         title = describe(self.config) if isinstance(self._module, Decoder) else type(self._module).__name__
         return table(title, self.shapes)
+
+
+@dataclasses.dataclass(init=False, eq=False, repr=False)
+class _Dropping(Model):
+    """As a dataclass it is searched for tensors, such as its seed. `jit` takes a plain model as static."""
+
+    def __init__(self, plain: Model, seed: Tensor, residual: float, lora: float, first_place: Any = 0) -> None:
+        self._module, self._original, self._options = plain._module, plain._original, plain._options
+        self._plain, self._seed, self._rates, self._first_place = plain, seed, (residual, lora), first_place
+
+    def with_options(self, **options: Any) -> Model:
+        return _Dropping(self._plain.with_options(**options), self._seed, *self._rates, self._first_place)
+
+    def with_dropout(self, seed: Tensor | int, dropout: float = 0.0, *, lora_dropout: float = 0.0) -> Model:
+        return self._plain.with_dropout(seed, dropout, lora_dropout=lora_dropout)
+
+    def _with_module(self, module: nn.Module, kind: "type[Model] | None" = None) -> Model:
+        return _Dropping(self._plain._with_module(module, kind), self._seed, *self._rates, self._first_place)
+
+    def _from_place(self, first: Tensor) -> Model:
+        return _Dropping(self._plain, self._seed, *self._rates, self._first_place + first)
+
+    def _seeded(self, module: nn.Module, tokens: Tensor) -> tuple[nn.Module, Tensor]:
+        """The module whose layers drop, and the places [..., T] of the tokens."""
+        if torch.compiler.is_dynamo_compiling():
+            raise RuntimeError("torch.compile cannot trace a model's dropout. Use parallel.jit.")
+        return with_seeds(module, self._seed.to(tokens.device), *self._rates), places_of(tokens) + self._first_place
 
 
 def as_model(model: Model | nn.Module) -> Model:

@@ -65,7 +65,7 @@ def read_config(source: Source, file: str = CONFIG, for_new_weights: bool = Fals
     keys = source.read_json(file)
     config = _parse(unquantised(keys) if for_new_weights else keys, f"{file} of {source.name}")
     if dropout := [f"{key}={config.extras[key]}" for key in _DROPOUT if config.extras.get(key)]:
-        warn(f"{source.name} sets {', '.join(dropout)}, but funczoo has no dropout.")
+        warn(f"{source.name} sets {', '.join(dropout)}, but there is no dropout unless training asks: see --dropout.")
     if GENERATION in source.files:
         config.extras["generation_config"] = source.read_json(GENERATION)
     return config

@@ -4,13 +4,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import layers
-from layers._core import GroupedLinear, at_least_float32, grouped_linear, linear, nf4
+from layers._core import GroupedLinear, TokenDropout, at_least_float32, grouped_linear, linear, nf4
+from zoo._errors import InputError
 
 
 class Adapted(nn.Module):
     """`x @ (weight + alpha / rank * lora_b @ lora_a).T + bias`, without forming that sum or its gradient."""
 
     _takes_nf4 = True
+    _dropout: TokenDropout | None = None  # of the adapter's input
 
     def __init__(self, base: nn.Module, rank: int, alpha: float) -> None:
         super().__init__()
@@ -26,14 +28,25 @@ class Adapted(nn.Module):
     def weight(self) -> Tensor:
         """With the addition, for a module that reads this layer's weight and never calls it, as a head does."""
         own = self._own_weight()
+        if self._dropout is not None:
+            raise InputError(
+                "lora_dropout acts on a layer's input, but this model reads an adapted layer's weight and never calls "
+                "it, as it does with the head. Leave that layer out of the targets, or leave out lora_dropout."
+            )
         return own if own.is_meta else merged(own, self.lora_a, self.lora_b, self.alpha)
 
     def _own_weight(self) -> Tensor:
         return self._parameters["weight"]  # type: ignore[return-value]
 
     def forward(self, x: Tensor) -> Tensor:
-        out = linear(x, self._own_weight(), self._parameters["bias"])
-        return out + F.linear(F.linear(x, self.lora_a.to(x.dtype)) * (self.alpha / self.rank), self.lora_b.to(x.dtype))
+        out = self._tap("weight", x, linear(x, self._own_weight(), self._parameters["bias"]))
+        x = x if self._dropout is None else self._dropout(x)
+        inner = self._tap("lora_a", x, F.linear(x, self.lora_a.to(x.dtype))) * (self.alpha / self.rank)
+        return out + self._tap("lora_b", inner, F.linear(inner, self.lora_b.to(x.dtype)))
+
+    def _tap(self, name: str, x: Tensor, y: Tensor, *groups: Tensor) -> Tensor:
+        """y is x times the matrix of that name. `per_example_norms` listens here."""
+        return y
 
     def plain(self) -> nn.Module:
         """The layer without its adapter."""
@@ -56,9 +69,12 @@ class AdaptedExperts(Adapted):
     def forward(self, x: Tensor, groups: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
         extra = -self.rank % 8  # a GPU's grouped product takes only widths that are multiples of 8
         a, b = F.pad(self.lora_a, (0, 0, 0, extra)), F.pad(self.lora_b, (0, extra))
-        inner = grouped_linear(x, a, None, groups, ends) * (self.alpha / self.rank)
+        kept = x if self._dropout is None else self._dropout(x)
+        inner = self._tap("lora_a", kept, grouped_linear(kept, a, None, groups, ends), groups, ends)
+        inner = inner * (self.alpha / self.rank)
         out = grouped_linear(x, self._own_weight(), self._parameters["bias"], groups, ends)
-        return out + grouped_linear(inner, b, None, groups, ends)
+        out = self._tap("weight", x, out, groups, ends)
+        return out + self._tap("lora_b", inner, grouped_linear(inner, b, None, groups, ends), groups, ends)
 
 
 def with_adapter(base: nn.Module, rank: int, alpha: float) -> Adapted:

@@ -13,12 +13,12 @@ from layers._core.torch.functorch import outside_transforms
 _KEYS = torch._C._TorchDispatchModeKey
 _DREW = (
     "A function under remat or scan drew from torch's global random generator, so the backward pass would see other "
-    "numbers. Draw them outside and pass them in."
+    "numbers. Draw them outside and pass them in, or from a seed, with layers.random or layers.dropout."
 )
 _SEEDED = (
     "A function under jit seeds torch's global generator or sets its state, as `manual_seed`, `fork_rng` and "
     "torch.utils.checkpoint do, which would happen only when it is traced. Seed it before the call. To draw the same "
-    "numbers twice, draw them once and keep them."
+    "numbers twice, use layers.random."
 )
 
 

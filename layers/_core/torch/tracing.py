@@ -32,7 +32,7 @@ _NEEDED_A_VALUE = (
     "can output dynamic shape",
     "can support dynamic shape",
 )
-_GENERATOR = "A traced function cannot draw from a torch.Generator. Draw the numbers outside and pass them in."
+_GENERATOR = "A traced function cannot draw from a torch.Generator. Use layers.random, or pass the numbers in."
 
 
 class TensorSpec(NamedTuple):

@@ -34,7 +34,7 @@ _WAITING = (
     "linalg", "cholesky", "inverse", "triangular_solve", "ctc_loss", "hist", "bincount", "repeat_interleave",
     "embedding_bag", ".isin.", ".mode.", "masked_scatter_backward", "masked_fill.Tensor", "index_fill.int_Tensor",
 )  # fmt: skip
-_HEAD = torch.ops.funczoo.head.default, torch.ops.funczoo.head_gradients.default
+_HEAD = tuple(getattr(torch.ops.funczoo, name).default for name in ("head", "head_gradients", "head_norms"))
 
 _ALL: weakref.WeakSet["Replayed"] = weakref.WeakSet()
 _TURN = threading.RLock()  # graphs share memory, so one's results must be copied out before the next one runs

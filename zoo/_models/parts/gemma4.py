@@ -95,7 +95,8 @@ class _Block(Block):
     ) -> Any:
         h = self.attention_norm(x, context.dtype)
         keys = self.attention.keys(h, angles) if self.lends_keys else keys
-        x = x + self.attention_out_norm(self.attention(h, context, angles, keys), x.dtype)
+        h = self.attention_out_norm(self.attention(h, context, angles, keys), x.dtype)
+        x = x + (h if self._mixer_dropout is None else self._mixer_dropout(h))
         x = self._with_mlp(x, None, context)
         if self.layer_input is not None:
             x = x + self.layer_input(x, embedding)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import parallel
+from layers import random
 from layers._core import (
     COMPILER,
     OFFLOADING,
@@ -34,6 +35,7 @@ from parallel._internal import (
 )
 from zoo._errors import warn
 from zoo._models.batch import Batch
+from zoo._models.dropout import check_dropout
 from zoo._models.losses import next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
@@ -67,6 +69,8 @@ def train_step(
     check: bool = False,
     host_memory_limit: float | None = None,
     grad_dtype: torch.dtype | None = None,
+    dropout: float = 0.0,
+    lora_dropout: float = 0.0,
 ) -> "TrainStep":
     """`step(state, batch) -> (state, metrics)`, compiled once for each shape of batch.
 
@@ -90,6 +94,8 @@ def train_step(
         compile: False runs eagerly. "trace" runs the traced graph on torch's own kernels, which needs no compiler.
         check: compare each new executable's first step with torch's own kernels, as `parallel.jit` does.
         grad_dtype: in which gradients wait for the optimizer, and parts are added up. By default their parameter's.
+        dropout: the rate for what each mixer and MLP adds to the residual stream, and for each `layers.Dropout`.
+        lora_dropout: the rate for the input of each adapter, as in peft.
 
     >>> model, optimizer = Model(preset("tiny")), optim.adamw(1e-3)
     >>> step = train_step(model, optimizer, compile=False)
@@ -112,11 +118,12 @@ def train_step(
     check_grad_dtype(grad_dtype)
     model = as_model(model) if precision is None else as_model(model).with_options(precision=precision)
     mesh = None if mesh is None else as_mesh(mesh)
+    check_dropout(model._module, *(rates := (dropout, lora_dropout)))
 
     def recipe(policy: Remat | None) -> _Recipe:
         own = model if policy is None else model.with_options(remat=policy)
         on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
-        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype)
+        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype, rates)
 
     def step(policy: Remat | Mix | None) -> Any:
         chosen = recipe(policy.policy)._replace(mix=policy) if isinstance(policy, Mix) else recipe(policy)
@@ -137,17 +144,22 @@ class _Recipe(NamedTuple):
     loss: Loss
     parts: int
     grad_dtype: torch.dtype | None
+    dropout: tuple[float, float]  # the residual stream's rate, and the adapters'
     mix: Mix | None = None
 
     def facts(self, *more: Any) -> str:
         """Enough to tell most steps apart between processes."""
         loss = getattr(self.loss, "__qualname__", type(self.loss).__name__)
+        more += self.dropout * any(self.dropout)
         return repr((model_identity(self.model), self.model._options, loss, self.parts, self.grad_dtype, *more))
 
-    def sums(self, whole: Params, part: Any, seed: Tensor) -> Metrics:
+    def sums(self, whole: Params, part: Any, seed: Tensor, training: bool = True) -> Metrics:
         if self.mix and (compiler := COMPILER.get()):
             compiler.follow(self.mix)
         model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
+        if training and any(self.dropout):
+            # A number that a loss would not fold into the seed for its own draws.
+            model = model.with_dropout(random.fold_in(seed, -(2**63)), self.dropout[0], lora_dropout=self.dropout[1])
         total, count, metrics = _checked(self.loss(model, whole, part, mesh=self.mesh, seed=seed))
         return {"loss": total, "count": count, **metrics}
 
@@ -167,7 +179,7 @@ class TrainStep:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step, self._optimizer, self._check_host = step, recipe.optimizer, host
         self._evaluate: Any = parallel.jit(
-            lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed),
+            lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed, training=False),
             compile=compile,
             check=check,
         )

@@ -1,0 +1,1 @@
+"""The norms of examples' gradients, and differentially private training."""

@@ -1,0 +1,99 @@
+"""Which matrices of a module get their whole gradient from one call of one layer, found by tracing it.
+
+Only for those is a layer's norm the parameter's. One that is also read directly, or whose layer runs twice, has a sum
+of gradients, and so each example's is made and kept.
+"""
+
+import functools
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import layers
+from layers import Context, Logits
+from layers._core import (
+    AMBIENT,
+    COMPILER,
+    DependsOnValues,
+    ForeignTensor,
+    Params,
+    RoutedLogits,
+    TensorSpec,
+    lift,
+    outside_transforms,
+    setting,
+    trace,
+)
+from zoo._private.taps import listening, matrices_of
+
+Site = tuple[str, str]  # the path of a layer, and the name of a matrix in it
+
+
+class Uses(NamedTuple):
+    once: dict[str, Site]  # by parameter
+    head: str | None = None  # the weight of the module's `Logits`, if nothing else reads it but `tied`
+    tied: Site | None = None  # where the tokens are looked up in that weight
+
+
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, Uses] = weakref.WeakKeyDictionary()
+
+
+def uses_in(module: nn.Module, params: Params, row: Tensor, dtype: torch.dtype) -> Uses:
+    """`row` [1, T] has the shape of the tokens. What the zoo's own decoder does never changes, and is remembered."""
+    if module in _KNOWN:
+        return _KNOWN[module]
+    try:
+        with outside_transforms(), torch.no_grad(), setting(COMPILER, None), setting(AMBIENT, None):
+            found = _traced(module, params, row, dtype)
+    except (DependsOnValues, ForeignTensor):  # it runs only eagerly, and may do anything
+        found = Uses({})
+    if getattr(module, "_is_constant", False):
+        _KNOWN[module] = found
+    return found
+
+
+def _traced(module: nn.Module, params: Params, row: Tensor, dtype: torch.dtype) -> Uses:
+    names = {id(p): name for name, p in module.named_parameters()}
+    sites = {
+        (path, own): names[id(layer._parameters[own])]
+        for path, layer in module.named_modules()
+        for own in matrices_of(layer)
+    }
+    calls: dict[str, list[tuple[Site, bool]]] = defaultdict(list)  # and whether the input was the tokens
+    heads: list[str] = []
+    held = lift(module)
+
+    def forward(*tensors: Tensor) -> list[Tensor]:
+        weights, tokens = dict(zip(params, tensors, strict=False)), tensors[len(params)]
+
+        def listen(site: Site, x: Tensor, y: Tensor, *groups: Tensor) -> Tensor:
+            calls[sites[site]].append((site, x is tokens))
+            return x.sum().to(y.dtype).expand(y.shape).clone()  # it depends on x, and no longer on the matrix
+
+        listeners = {site: _Opaque(functools.partial(listen, site)) for site in sites}
+        own = listening(held.build(tensors[len(params) + 1 :]), listeners)
+        output: Any = layers.apply(own, weights, tokens, Context.create(tokens, torch.zeros_like(tokens), dtype=dtype))
+        if type(output) in (Logits, RoutedLogits):
+            heads.extend(name for name, x in weights.items() if x is output.weight)
+        return [output.hidden] if heads else lift(output).tensors
+
+    graph = trace(forward, [TensorSpec.of(x).dense() for x in (*params.values(), row, *held.tensors)]).graph
+    graph.eliminate_dead_code()
+    read = {name for name, node in zip(params, graph.find_nodes(op="placeholder"), strict=False) if node.users}
+    once = {name: each[0][0] for name, each in calls.items() if len(each) == 1 and name not in (*read, *heads)}
+    if not heads or (head := heads[0]) in read or [is_lookup for _, is_lookup in calls[head]] not in ([], [True]):
+        return Uses(once)
+    return Uses(once, head, calls[head][0][0] if calls[head] else None)
+
+
+class _Opaque:
+    """A function that copies of a module share, with all that it closes over."""
+
+    def __init__(self, f: Any) -> None:
+        self._f = f
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self._f(*args)
