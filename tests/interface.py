@@ -10,12 +10,13 @@ from parallel._jit.api import Jitted
 from parallel._jit.stages import Traced
 from zoo._cli.main import _COMMANDS
 from zoo._data.pack.epochs import Epochs
+from zoo._privacy.step import PrivateStep
 from zoo._training.step.api import TrainStep
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = "layers", "layers.random", "parallel", "zoo", "zoo.optim", "zoo.lora", "zoo.harness"
 MADE_ELSEWHERE = "Mask", "Tokenizer", "Context"  # by functions: their constructors are private
-RETURNED = {"jit": Jitted, "train_step": TrainStep, "batches": Epochs}
+RETURNED = {"jit": Jitted, "train_step": TrainStep, "private_step": PrivateStep, "batches": Epochs}
 TORCHS = "extra_repr", "reset_parameters"  # for torch to call
 
 

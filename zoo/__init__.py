@@ -18,7 +18,8 @@ from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
 from zoo._pretrained.vocabulary import add_tokens
-from zoo._private.norms import per_example_norms
+from zoo._privacy.norms import per_example_norms
+from zoo._privacy.step import private_step
 from zoo._training.checkpoint.loading import load_state
 from zoo._training.checkpoint.saving import save_state
 from zoo._training.run.loop import train
@@ -49,6 +50,7 @@ __all__ = [
     "patch",
     "per_example_norms",
     "preset",
+    "private_step",
     "save",
     "save_state",
     "token_losses",

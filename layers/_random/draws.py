@@ -54,15 +54,25 @@ def normal(seed: Seed, shape: Shape = (), *, dtype: torch.dtype = torch.float32)
     >>> random.normal(torch.tensor([0, 1]), (3, 4)).shape
     torch.Size([2, 3, 4])
     """
-    sizes, wide = _sizes(shape), at_least_float32(_floating(dtype))
-    count = math.prod(sizes)
-    words = _words(seed, _DRAWS, ((count + 1) // 2, 2))
+    sizes = _sizes(shape)
+    return _box_muller(_words(seed, _DRAWS, ((math.prod(sizes) + 1) // 2, 2)), sizes, _floating(dtype))
+
+
+def normal_rows(seed: Tensor, first_row: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The rows from `first_row` on, which have this shape, of a larger normal tensor. A rank draws only its own."""
+    counters = -(-math.prod(shape[1:]) // 4)  # of one row
+    first = (torch.arange(shape[0], device=seed.device) + first_row) * counters
+    return _box_muller(philox(seed, first, _DRAWS, 4 * counters).unflatten(-1, (-1, 2)), tuple(shape[1:]), dtype)
+
+
+def _box_muller(words: Tensor, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """[..., pairs, 2] -> [..., *sizes]."""
+    wide = at_least_float32(dtype)
     # Floats are dense near 0, where the tail comes from, so it reaches 6.7 in float32 too.
     radius = (-2 * ((_unsigned(words[..., :1]).to(wide) + 0.5) / 2**32).log()).sqrt()
-    angles = (
-        words[..., 1:].to(wide) * (math.tau / 2**32) - torch.arange(2, dtype=wide, device=words.device) * math.pi / 2
-    )
-    return (radius * angles.cos()).flatten(-2)[..., :count].reshape((*words.shape[:-2], *sizes)).to(dtype)
+    to_sine = torch.arange(2, dtype=wide, device=words.device) * (math.pi / 2)
+    both = radius * (words[..., 1:].to(wide) * (math.tau / 2**32) - to_sine).cos()
+    return both.flatten(-2)[..., : math.prod(sizes)].reshape((*words.shape[:-2], *sizes)).to(dtype)
 
 
 def bernoulli(seed: Seed, p: Tensor | float, shape: Shape | None = None) -> Tensor:

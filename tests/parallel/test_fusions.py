@@ -83,6 +83,21 @@ def test_an_mlp_and_its_gradients(options, policy, counts, launched):
     assert launched() == counts
 
 
+def test_a_gradient_for_each_example(launched):
+    mlp = layers.MLP(80, 512, std=0.2)
+
+    def f(params, x, dy):
+        def each(x, dy):
+            gate, up = (F.linear(x, params[f"{name}.weight"]) for name in ("gate", "up"))
+            pull = torch.func.vjp(lambda a, b: F.linear(F.silu(a) * b, params["down.weight"]), gate, up)[1]
+            return [d.T @ x for d in pull(dy)]
+
+        return torch.vmap(each)(x, dy)
+
+    check(f, layers.init(mlp), *torch.randn(2, 3, 50, 80))
+    assert launched()[1] == 1
+
+
 @pytest.mark.parametrize("dim", [16, 4096] if HOPPER else [16])  # the backward kernel has two forms
 def test_more_tiles_than_programs_and_a_frozen_weight(dim, launched):
     mlp, rows = layers.MLP(dim, 256, std=1.6 / dim**0.5), (40_000 if dim == 16 else 17_000) if HOPPER else 2100

@@ -28,6 +28,11 @@ def raw_gradient(model, params, batch, mesh=None, shard=False, freeze=(), **opti
     return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
 
 
+def norms_row_by_row(model, params, batch, names=None):
+    rows = (torch.func.grad(zoo.loss, 1)(model, params, batch.rows(n)) for n in range(len(batch.tokens)))
+    return torch.stack([torch.cat([row[name].flatten() for name in names or params]).norm() for row in rows])
+
+
 class Mixer(nn.Module):
     """A user's architecture, with torch's own layers, which returns plain logits."""
 

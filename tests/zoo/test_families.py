@@ -20,7 +20,7 @@ import zoo
 from layers import Rope
 from parallel._jit.ir import calls
 from tests.zoo import family_cases_experts
-from tests.zoo.small import packed_batch, raw_gradient, small_model
+from tests.zoo.small import norms_row_by_row, packed_batch, raw_gradient, small_model
 from tests.zoo.test_pretrained import EXACT, SIZES, TOKENS, agree, edit, edit_tensors, read, write
 from zoo._errors import InputError
 from zoo._generation.cache import CachedContext, with_cache
@@ -28,6 +28,7 @@ from zoo._generation.sampling import Sampling
 from zoo._models.losses import balancing_loss
 from zoo._pretrained.config_file import _parse
 from zoo._pretrained.families import FAMILIES
+from zoo._privacy.uses import uses_in
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -205,6 +206,21 @@ def gradient_of(oracle, loss, folder):
 
 def test_every_family_is_in_the_battery():
     assert {name.partition("-")[0] for name in CASES} == FAMILIES.keys()
+
+
+@battery
+@pytest.mark.quick("qwen3_next", "gemma4_text")
+def test_per_example_norms_with_and_without_dropout(case):
+    model, params = case.model, case.wide
+    want = norms_row_by_row(model, params, BATCH)
+    assert_close(zoo.per_example_norms(model, params, BATCH), want)
+    uses = uses_in(model._module, params, BATCH.tokens[:1], torch.float64)
+    kept = [name for name, x in params.items() if x.dim() > 1 and name not in (*uses.once, uses.head)]
+    assert [name for name in kept if not name.endswith(("bias", "conv1d.weight", "conv.weight"))] == []
+    dropping = model.with_dropout(0, 0.3)
+    dropped = zoo.per_example_norms(dropping, params, BATCH, parallel.Mesh.simulated(seq=2))
+    assert_close(dropped[:1], norms_row_by_row(dropping, params, BATCH.rows([0])))
+    assert not torch.isclose(dropped, want).any()
 
 
 @with_variants

@@ -30,7 +30,7 @@ def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: 
     >>> token_losses(model, model.init(), Batch.from_tokens(torch.arange(64))).shape
     torch.Size([64])
     """
-    return _run(_each, model, params, batch, mesh)
+    return _run(each_loss, model, params, batch, mesh)
 
 
 def balancing_loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
@@ -82,7 +82,7 @@ def _run(
     finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any, **how: bool
 ) -> Any:
     tokens, targets, segments, positions = checked(batch)
-    summed = finish is not _each
+    summed = finish is not each_loss
     return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, summed, **how)
 
 
@@ -97,7 +97,7 @@ def checked(batch: Batch) -> Batch:
     return batch
 
 
-def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
+def each_loss(output: Logits | Tensor, targets: Tensor) -> Tensor:
     if isinstance(output, Logits):
         return output.token_losses(targets)
     logits = output.to(at_least_float32(output.dtype))
@@ -106,7 +106,7 @@ def _each(output: Logits | Tensor, targets: Tensor) -> Tensor:
 
 
 def total_loss(output: Logits | Tensor, targets: Tensor) -> Tensor:
-    return output.total_loss(targets) if isinstance(output, Logits) else _each(output, targets).sum()
+    return output.total_loss(targets) if isinstance(output, Logits) else each_loss(output, targets).sum()
 
 
 def _load(output: Logits | Tensor, targets: Tensor) -> Tensor:

@@ -72,8 +72,22 @@ def _rows(node: Node) -> Node:
 
 def _takes_strides(node: Node) -> bool:
     """Whether its views would still work with gaps between its rows."""
-    views = filter(graphs.is_alias, node.users)
-    return all((_regroups_rows(view) or view.target is aten.t.default) and _takes_strides(view) for view in views)
+    return all(
+        _keeps_its_shape(view)  # as the operand of a batched product does
+        if view.target is aten.permute.default
+        else (_regroups_rows(view) or view.target is aten.t.default) and _takes_strides(view)
+        for view in filter(graphs.is_alias, node.users)
+    )
+
+
+def _keeps_its_shape(node: Node) -> bool:
+    """Whether none of its views changes anything."""
+    return all(
+        view.target in (aten.view.default, aten.expand.default)
+        and view.meta["val"].shape == node.meta["val"].shape
+        and _keeps_its_shape(view)
+        for view in filter(graphs.is_alias, node.users)
+    )
 
 
 def _factor(node: Node, known: Node) -> Node | None:

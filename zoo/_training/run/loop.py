@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -45,7 +46,7 @@ class _Watch(NamedTuple):
 def train(
     step: Step,
     state: TrainState,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | None,
     *,
     steps: int | None = None,
     held_out: Iterable[Any] | None = None,
@@ -74,6 +75,7 @@ def train(
 
     Args:
         step: from `train_step`, or any function `(state, batch) -> (state, metrics)` whose metrics have a "loss".
+        batches: None for a `private_step`, which draws its own.
         held_out: batches whose loss is measured before the first step, after the last, and every `eval_every`.
         max_skips: the run stops at this many steps in a row whose loss or gradient is not finite.
         out: a folder for the checkpoints and for `metrics.jsonl`, which gets one line a step.
@@ -98,6 +100,15 @@ def train(
     stepper = Stepper(step, evaluate, mesh)
     if not isinstance(state, TrainState):
         raise TypeError(f"state must be a zoo.TrainState, as from TrainState.create, got {type(state).__name__}.")
+    if stepper.draws_its_batches and (batches is not None or steps is None):
+        raise InputError(
+            "A private step draws its own documents, since its epsilon holds for no other order. Call "
+            "zoo.train(step, state, None, steps=...)."
+        )
+    if batches is None:
+        if not stepper.draws_its_batches:
+            raise TypeError("batches must be an iterable, such as from zoo.batches. Only a private step takes None.")
+        batches = itertools.repeat(None)
     if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
         raise TypeError("callbacks must be a list of functions, each f(state, metrics).")
     for name, wanted in dict(eval_every=eval_every is not None, keep_best=keep_best, evaluate=evaluate).items():

@@ -10,7 +10,6 @@ from torch import Tensor
 
 import parallel
 from zoo._errors import InputError, warn
-from zoo._training.checkpoint.identity import model_identity
 from zoo._training.run.metrics import BEFORE
 from zoo._training.step.api import Metrics, TrainStep
 from zoo._training.step.state import TrainState
@@ -26,6 +25,7 @@ class Stepper:
             raise TypeError(f"step must be a function of (state, batch), got {type(step).__name__}.")
         self._step, self._ours = step, step if isinstance(step, TrainStep) else None
         self.is_ours = self._ours is not None
+        self.draws_its_batches = self._ours is not None and self._ours._draws_its_batches
         self.donates = self._ours is not None and self._ours._donate
         self.mesh = mesh if self._ours is None else self._ours._mesh
         if self.is_ours and mesh is not None and mesh is not self.mesh:
@@ -47,7 +47,7 @@ class Stepper:
         return None if self._ours is None else getattr(self._ours._step, "latest", None)
 
     def identity(self) -> dict[str, Any]:
-        return {} if self._ours is None else model_identity(self._ours._model)
+        return {} if self._ours is None else self._ours._identity()
 
     def take(self, state: TrainState, batch: Any, number: int) -> tuple[TrainState, Metrics]:
         """Step `number`, counted from 1. It does not wait for the device."""

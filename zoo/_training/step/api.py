@@ -120,10 +120,9 @@ def train_step(
     mesh = None if mesh is None else as_mesh(mesh)
     check_dropout(model._module, *(rates := (dropout, lora_dropout)))
 
-    def recipe(policy: Remat | None) -> _Recipe:
+    def recipe(policy: Remat | None) -> Recipe:
         own = model if policy is None else model.with_options(remat=policy)
-        on_gpu = own if own._options["precision"] else own.with_options(precision="bfloat16")
-        return _Recipe(own, on_gpu, optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype, rates)
+        return Recipe(own, for_gpu(own), optimizer, mesh, loss or next_token_loss, accumulate, grad_dtype, rates)
 
     def step(policy: Remat | Mix | None) -> Any:
         chosen = recipe(policy.policy)._replace(mix=policy) if isinstance(policy, Mix) else recipe(policy)
@@ -136,7 +135,11 @@ def train_step(
     return TrainStep(base, run, donate, compile, check, host)
 
 
-class _Recipe(NamedTuple):
+def for_gpu(model: Model) -> Model:
+    return model if model._options["precision"] else model.with_options(precision="bfloat16")
+
+
+class Recipe(NamedTuple):
     model: Model
     on_gpu: Model
     optimizer: Optimizer
@@ -153,13 +156,18 @@ class _Recipe(NamedTuple):
         more += self.dropout * any(self.dropout)
         return repr((model_identity(self.model), self.model._options, loss, self.parts, self.grad_dtype, *more))
 
+    def model_for(self, params: Params, seed: Tensor | None) -> Model:
+        """Without a seed it has no dropout."""
+        model = self.on_gpu if any(x.is_cuda for x in params.values()) else self.model
+        if seed is None or not any(self.dropout):
+            return model
+        # A number that a loss would not fold into the seed for its own draws.
+        return model.with_dropout(random.fold_in(seed, -(2**63)), self.dropout[0], lora_dropout=self.dropout[1])
+
     def sums(self, whole: Params, part: Any, seed: Tensor, training: bool = True) -> Metrics:
         if self.mix and (compiler := COMPILER.get()):
             compiler.follow(self.mix)
-        model = self.on_gpu if any(x.is_cuda for x in whole.values()) else self.model
-        if training and any(self.dropout):
-            # A number that a loss would not fold into the seed for its own draws.
-            model = model.with_dropout(random.fold_in(seed, -(2**63)), self.dropout[0], lora_dropout=self.dropout[1])
+        model = self.model_for(whole, seed if training else None)
         total, count, metrics = _checked(self.loss(model, whole, part, mesh=self.mesh, seed=seed))
         return {"loss": total, "count": count, **metrics}
 
@@ -167,9 +175,11 @@ class _Recipe(NamedTuple):
 class TrainStep:
     """What `train_step` returns."""
 
+    _draws_its_batches = False
+
     def __init__(
         self,
-        recipe: _Recipe,
+        recipe: Recipe,
         step: Any,
         donate: bool,
         compile: bool | Literal["trace"],
@@ -193,6 +203,9 @@ class TrainStep:
     def reasons(self) -> tuple[str, ...]:
         """Why each was made, as `parallel.jit` tells it."""
         return self._step.reasons if self._compile else ()
+
+    def _identity(self) -> dict[str, Any]:
+        return model_identity(self._model)
 
     # Without no_grad, a tensor that requires grad would make `jit` run eagerly and chain the steps' graphs.
     @torch.no_grad()
@@ -249,10 +262,8 @@ def _beside(state: TrainState, batch: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(state.step.device).contiguous(), batch)
 
 
-def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-    optimizer, parts = recipe.optimizer, recipe.parts
-    biases = biases_in(state.params)
-    params = {n: x for n, x in state.params.items() if n not in state.frozen and not has_no_gradient(n, state.params)}
+def _step(recipe: Recipe, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+    parts, biases, params = recipe.parts, biases_in(state.params), trained_in(state)
     grads, sums = _gradients(recipe, state, params, batch)
     count, loads = sums.pop("count"), {name: sums.pop(name) for name in biases if name in sums}
     moved = balanced(recipe.model._module, {n: state.params[n] for n in biases if n not in state.frozen}, loads)
@@ -263,7 +274,18 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
     if loads and "imbalance" in metrics:
         raise ValueError("The step reports 'imbalance' itself. Give the loss's metric another name.")
     metrics = parallel.gather(metrics | ({"imbalance": imbalance(loads)} if loads else {}))
+    return updated_state(recipe.optimizer, state, grads, metrics, moved), metrics
 
+
+def trained_in(state: TrainState) -> Params:
+    return {n: x for n, x in state.params.items() if n not in state.frozen and not has_no_gradient(n, state.params)}
+
+
+def updated_state(
+    optimizer: Optimizer, state: TrainState, grads: Params, metrics: Metrics, moved: Params
+) -> TrainState:
+    """The next state. `moved` are the new values of parameters that have no gradient."""
+    params = trained_in(state)
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
     updated = apply_updates(params, updates, seed=_mix(state.seed, ~state.step))  # no seed that a loss gets
     new = state.replace(params=state.params | updated | moved, opt_state=opt_state)
@@ -271,10 +293,10 @@ def _step(recipe: _Recipe, state: TrainState, batch: Any) -> tuple[TrainState, M
         new = _match(placed_like, new, state)
     # Both are sums over all ranks, so the ranks agree. The choice fuses into the update of each weight.
     finite = metrics["loss"].isfinite() & metrics["grad_norm"].isfinite()
-    return _match(functools.partial(_if, finite), new, state).replace(step=state.step + 1), metrics
+    return _match(functools.partial(_if, finite), new, state).replace(step=state.step + 1)
 
 
-def _gradients(recipe: _Recipe, state: TrainState, params: Params, batch: Any) -> tuple[Params, Metrics]:
+def _gradients(recipe: Recipe, state: TrainState, params: Params, batch: Any) -> tuple[Params, Metrics]:
     """The gradient for the trained `params`, and the loss's sums. With several parts, it is not yet divided."""
     parts = recipe.parts
     # An eager step gathers each weight once. Under `jit` each part does, when a block needs it.

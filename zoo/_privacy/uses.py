@@ -27,7 +27,7 @@ from layers._core import (
     setting,
     trace,
 )
-from zoo._private.taps import listening, matrices_of
+from zoo._privacy.taps import listening, matrices_of
 
 Site = tuple[str, str]  # the path of a layer, and the name of a matrix in it
 

@@ -33,8 +33,8 @@ from zoo._models.losses import checked, total_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
-from zoo._private.taps import Axes, Listener, Probe, by_id, listening, sum_of_squares
-from zoo._private.uses import Site, Uses, uses_in
+from zoo._privacy.taps import Axes, Listener, Probe, by_id, listening, sum_of_squares
+from zoo._privacy.uses import Site, Uses, uses_in
 
 PADDING = 0, NO_TARGET, -1, 0  # for each field of a batch
 _NEGLIGIBLE = 1 << 26  # elements of gradients that are kept for each row
@@ -129,7 +129,7 @@ class _Shift(NamedTuple):
 def _of_row(
     plan: _Plan, module: nn.Module, params: Params, context: Context, tokens: Tensor, targets: Tensor
 ) -> Tensor:
-    """From a rank's tokens [1, t] of one row: the squared norm and the loss of the whole row, each token's [1, t, 2]."""
+    """From a rank's tokens [1, t] of a row: the whole row's squared norm and loss, repeated as [1, t, 2]."""
     wide, softcaps = at_least_float32(context.dtype), []
 
     def forward(probes: Tensor, kept: Params, shift: Tensor) -> Tensor:

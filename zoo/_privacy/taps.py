@@ -34,11 +34,9 @@ def matrices_of(layer: nn.Module) -> tuple[str, ...]:
     )
     if unusual or "forward" in vars(layer):
         return ()
-    return (
-        ("weight", "lora_a", "lora_b")
-        if type(layer) in (Adapted, AdaptedExperts)
-        else ("weight",) * (type(layer) in _PLAIN)
-    )
+    if type(layer) in (Adapted, AdaptedExperts):
+        return "weight", "lora_a", "lora_b"
+    return ("weight",) if type(layer) in _PLAIN else ()
 
 
 def listening(module: nn.Module, listeners: Mapping[tuple[str, str], Listener]) -> nn.Module:
