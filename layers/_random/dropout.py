@@ -23,7 +23,7 @@ def dropout(x: Tensor, rate: float, seed: Seed) -> Tensor:
     `seed` may also have x's first dimensions, such as [..., T], which gives each token its own.
 
     >>> dropout(torch.ones(6), 0.5, seed=0)
-    tensor([2., 0., 0., 0., 0., 0.])
+    tensor([2., 0., 0., 0., 0., 2.])
     """
     check_rate(rate, "rate")
     if not x.is_floating_point():

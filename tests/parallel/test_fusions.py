@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import layers
 import parallel
+import zoo
 from layers._core.remat import run_region
 from layers._gated.ops import BLOCK
 from parallel._jit.backend import executable
@@ -83,19 +84,11 @@ def test_an_mlp_and_its_gradients(options, policy, counts, launched):
     assert launched() == counts
 
 
-def test_a_gradient_for_each_example(launched):
-    mlp = layers.MLP(80, 512, std=0.2)
-
-    def f(params, x, dy):
-        def each(x, dy):
-            gate, up = (F.linear(x, params[f"{name}.weight"]) for name in ("gate", "up"))
-            pull = torch.func.vjp(lambda a, b: F.linear(F.silu(a) * b, params["down.weight"]), gate, up)[1]
-            return [d.T @ x for d in pull(dy)]
-
-        return torch.vmap(each)(x, dy)
-
-    check(f, layers.init(mlp), *torch.randn(2, 3, 50, 80))
-    assert launched()[1] == 1
+def test_the_batched_products_of_per_example_norms(launched):
+    model = zoo.Model(zoo.preset("tiny", layers=1, dim=32, mlp_dim=256))
+    batch = zoo.Batch.from_tokens(torch.randint(257, (3, 50)))
+    check(lambda params: zoo.per_example_norms(model, params, batch.to(params["norm.weight"].device)), model.init())
+    assert launched()[:2] == (1, 1)
 
 
 @pytest.mark.parametrize("dim", [16, 4096] if HOPPER else [16])  # the backward kernel has two forms

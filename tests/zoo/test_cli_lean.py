@@ -31,15 +31,16 @@ def losses(out):
     return [line["loss"] for line in metrics(out)]
 
 
-def test_a_run_with_dropout_resumes_exactly():
+def test_a_run_with_dropout_resumes_exactly(capsys):
     flags = f"{SHORT} --lora-rank 4 --accumulate 2"
     train(f"{flags} --out plain --steps 2")
     for out, steps in ("whole", 3), ("cut", 2):
         train(f"{flags} --dropout 0.1 --lora-dropout 0.2 --out {out} --steps {steps}")
     run("train", ["--config", "cut/settings.toml", "--steps", "3"])
     assert losses("cut") == losses("whole") and losses("plain")[0] != losses("whole")[0]
-    with pytest.raises(ValueError, match="needs --lora-rank"):
+    with pytest.raises(SystemExit):
         train("--lora-dropout 0.1")
+    assert "needs --lora-rank" in capsys.readouterr().err
 
 
 @pytest.mark.quick("plain")

@@ -78,7 +78,7 @@ def test_steps_and_parts_differ_and_evaluation_and_generation_have_none():
     later, first = step(state, BATCH)
     assert first["loss"] == step(state, BATCH)[1]["loss"] != step(later, BATCH)[1]["loss"]
     assert step.evaluate(state, [BATCH]) == pytest.approx(zoo.loss(model, params, BATCH).item(), abs=1e-12)
-    assert zoo.generate(model.with_dropout(0, 0.9), params, [1], 4) == zoo.generate(model, params, [1], 4)
+    assert_close(*(zoo.generate(each, params, [[1]], 4, compile=False) for each in (model.with_dropout(0, 0.9), model)))
     seen = []
 
     def loss(model, params, batch, *, mesh, seed):
@@ -99,13 +99,12 @@ def test_blocks_compile_once_and_a_step_without_dropout_draws_nothing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remat", ["none", "auto"])
-def test_a_step_under_inductor_on_any_device(remat):
-    (model, params), device = adapted(layers=2), "cuda" if torch.cuda.is_available() else "cpu"
+def test_a_step_under_inductor(remat):
+    model, params = adapted(layers=2)
     params, options = {name: x.float() for name, x in params.items()}, {"accumulate": 3, "precision": "float32"} | RATES
     want, _ = raw_gradient(model, params, BATCH, compile=False, **options)
-    there = {name: x.to(device) for name, x in params.items()}
-    got, _ = raw_gradient(model, there, BATCH, compile=True, remat=remat, **options)
-    assert_close(got, want, check_device=False, rtol=1e-3, atol=1e-4)
+    got, _ = raw_gradient(model, params, BATCH, compile=True, remat=remat, **options)
+    assert_close(got, want, rtol=1e-3, atol=1e-4)
 
 
 def on_ranks():

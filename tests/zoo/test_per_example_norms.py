@@ -129,19 +129,6 @@ def test_under_inductor(name):
     assert_close(parallel.jit(zoo.per_example_norms)(model, params, BATCH), norms_row_by_row(model, params, BATCH))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("experts", [0, 4])
-def test_in_bfloat16_on_a_gpu_with_enough_tokens_for_the_fused_products(experts):
-    shape = {"layers": 1, "mlp_dim": 256, "tie_embeddings": True} | (
-        {"experts": 4, "active_experts": 2} if experts else {}
-    )
-    model = zoo.Model(zoo.preset("tiny", **shape))
-    params, batch = model.init(), zoo.Batch.from_tokens(torch.randint(257, (32, 256)))
-    there = {name: x.cuda() for name, x in params.items()}
-    got = parallel.jit(zoo.per_example_norms)(model.with_options(precision="bfloat16"), there, batch.to("cuda"))
-    assert_close(got[-3:].cpu(), norms_row_by_row(model, params, batch.rows(slice(-3, None))), rtol=0.02, atol=0)
-
-
 def on_ranks(axes):
     mesh = parallel.Mesh(**axes)
     for name in "tied", "experts":

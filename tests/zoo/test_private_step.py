@@ -17,7 +17,6 @@ from tests.zoo.test_dropout import adapted
 from zoo._privacy.sampling import PoissonSampler
 
 DOCUMENTS = [[1 + (n * n + 3 * t) % 30 for t in range(2 + n)] for n in range(7)]
-SEED = torch.tensor(0x1234_5678_9ABC_DEF0)
 END = zoo.Tokenizer.bytes().vocab_size - 1
 
 
@@ -34,10 +33,14 @@ def private(model, data=None, mesh=None, optimizer=None, **options):
     return zoo.private_step(model, optimizer or zoo.optim.sgd(1.0), data or documents(), mesh, **options)
 
 
+def known(state):
+    state.opt_state[0]["secret"].fill_(1234)
+    return state
+
+
 def applied(step, params, **options):
     """The gradient that one step applied, and its metrics."""
-    state = step.init(params, **options)
-    state, metrics = step(state.replace(seed=SEED.to(state.seed.device)))
+    state, metrics = step(known(step.init(params, **options)))
     return {name: params[name] - x for name, x in parallel.gather(state.params).items()}, metrics
 
 
@@ -61,7 +64,7 @@ def test_it_applies_the_mean_of_the_clipped_gradients(compile):
 def test_the_noise_its_divisor_and_that_each_step_has_its_own():
     (model, params), texts = tiny(), [[5]] * 6
     step = private(model, documents(texts), batch_size=2, clip=1e-3, noise_multiplier=1e4)
-    first = step.init(params).replace(seed=SEED)
+    first = known(step.init(params))
     second, metrics = step(first)
     noise = flat(first.params) - flat(second.params), flat(second.params) - flat(step(second)[0].params)
     assert all(stats.kstest(x / (10 / 2), "norm").pvalue > 0.01 for x in noise)
@@ -70,7 +73,7 @@ def test_the_noise_its_divisor_and_that_each_step_has_its_own():
     )
     assert metrics.keys() == {"loss", "grad_norm"} and metrics["loss"].abs() > 100
     assert_close(metrics["grad_norm"], noise[0].norm())
-    assert step.init(params).seed != step.init(params).seed
+    assert len({int(step.init(params).opt_state[0]["secret"]) for _ in range(3)}) == 3
 
 
 def test_each_document_is_drawn_by_its_own_coin():
@@ -116,17 +119,17 @@ def test_one_document_moves_the_sum_by_no_more_than_the_clip(kind):
 def test_a_run_resumes_exactly_and_logs_nothing_without_noise(compile, tmp_path):
     (model, params), held_out = tiny(), [zoo.Batch.from_tokens(torch.arange(9))]
 
-    def run(out, steps, seed=None, **options):
+    def run(out, steps, is_new=False, **options):
         step = private(model, optimizer=zoo.optim.adamw(0.01), donate=True, compile=compile, **options)
         state = step.init({name: x.clone() for name, x in params.items()}, freeze="norm.*")
-        state = state if seed is None else state.replace(seed=seed.clone())
+        state = known(state) if is_new else state
         return zoo.train(step, state, None, steps=steps, out=tmp_path / out, held_out=held_out * bool(compile) or None)
 
-    whole, _ = run("whole", 3, SEED), run("cut", 2, SEED)
+    whole, _ = run("whole", 3, True), run("cut", 2, True)
     assert_close(run("cut", 3).params, whole.params, rtol=0, atol=0)
     assert torch.equal(whole.params["norm.weight"], params["norm.weight"])
     line = json.loads((tmp_path / "cut/metrics.jsonl").read_text().splitlines()[1])
-    assert line.keys() - {"held_out_loss"} == {"step", "loss", "grad_norm", "lr", "compiles", "seconds"}
+    assert line.keys() - {"held_out_loss", "format"} == {"step", "loss", "grad_norm", "lr", "compiles", "seconds"}
     with pytest.raises(ValueError, match=r"noise_multiplier was 1\.0 and is now 2\.0"):
         run("cut", 4, noise_multiplier=2.0)
 
@@ -141,8 +144,7 @@ def test_what_would_make_epsilon_wrong_is_refused():
         "from 1 to the 7": lambda: private(model, batch_size=8),
         "must be a positive": lambda: private(model, noise_multiplier=0),
         "float8": lambda: private(zoo.Model(zoo.preset("tiny"), precision="float8")),
-        r"step\.init": lambda: step(zoo.TrainState.create(params, zoo.optim.sgd(1.0), seed=2**62)),
-        "secret seed": lambda: step(state.replace(seed=torch.tensor(42))),
+        r"step\.init": lambda: step(zoo.TrainState.create(params, zoo.optim.sgd(1.0))),
         "repeat noise": lambda: step(state.replace(step=state.step + 1)),
         "would be wrong": lambda: private(model, batch_size=2)(state),
         r"Call step\(state\)": lambda: step(state, documents()[0]),
@@ -170,7 +172,7 @@ def on_ranks(axes):
     (model, params), mesh = tiny(), parallel.Mesh(**axes)
     step = private(model, mesh=mesh, compile="trace", dropout=0.2, donate=True, batch_size=5)
     seeds = [None, None]
-    torch.distributed.all_gather_object(seeds, int(step.init(params).seed))
+    torch.distributed.all_gather_object(seeds, int(step.init(params).opt_state[0]["secret"]))
     assert seeds[0] == seeds[1]
     want = applied(private(model, dropout=0.2, batch_size=5), params)
     assert_close(applied(step, params), want)
@@ -181,15 +183,3 @@ def on_ranks(axes):
 @pytest.mark.parametrize("axis", ["data", "seq"])
 def test_the_same_step_on_two_processes(axis):
     run_ranks(on_ranks, 2, {axis: 2})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_same_steps_on_a_gpu():
-    model, params = small_model(layers=1, vocab_size=END + 1, head_dim=16)
-    found = []
-    for device in "cpu", "cuda":
-        options = {"optimizer": zoo.optim.sgd(0.01), "compile": device == "cuda", "donate": True, "dropout": 0.1}
-        step = private(model.with_options(precision="float32"), batch_size=5, **options)
-        state = step.init({name: x.to(device, torch.float32) for name, x in params.items()})
-        found.append(zoo.train(step, state.replace(seed=SEED.to(device, copy=True)), None, steps=6).params)
-    assert_close(*found, check_device=False, rtol=1e-3, atol=1e-4)

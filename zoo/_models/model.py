@@ -237,8 +237,12 @@ class _Dropping(Model):
     """As a dataclass it is searched for tensors, such as its seed. `jit` takes a plain model as static."""
 
     def __init__(self, plain: Model, seed: Tensor, residual: float, lora: float, first_place: Any = 0) -> None:
-        self._module, self._original, self._options = plain._module, plain._original, plain._options
         self._plain, self._seed, self._rates, self._first_place = plain, seed, (residual, lora), first_place
+
+    # No fields, or a user's own parameters, which require gradients, would be found too.
+    _module = property(lambda self: self._plain._module)  # type: ignore[assignment]
+    _original = property(lambda self: self._plain._original)
+    _options = property(lambda self: self._plain._options)
 
     def with_options(self, **options: Any) -> Model:
         return _Dropping(self._plain.with_options(**options), self._seed, *self._rates, self._first_place)

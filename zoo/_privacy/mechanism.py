@@ -52,7 +52,8 @@ class Sums(NamedTuple):
 
 
 def seed_for(use: int, state: TrainState) -> Tensor:
-    return random.fold_in(random.fold_in(state.seed, use), state.step)
+    """Not from `state.seed`, which is easy to guess, and which messages show."""
+    return random.fold_in(random.fold_in(state.opt_state[0]["secret"], use), state.step)
 
 
 def add_part(recipe: Recipe, clip: float, sums: Sums, state: TrainState, batch: Batch, number: Tensor) -> Sums:

@@ -27,8 +27,6 @@ from zoo._training.step.balance import biases_in
 from zoo._training.step.state import TrainState
 from zoo.optim import Optimizer, chain
 
-_GUESSABLE = 2**40  # a seed below this was chosen by someone
-
 
 def private_step(
     model: Model | nn.Module,
@@ -69,18 +67,23 @@ def private_step(
         raise InputError('float8 scales all rows by their largest value, so one would affect another. Use "bfloat16".')
     check_dropout(model._module, *(rates := (dropout, lora_dropout)))
     sampler, mechanism = PoissonSampler(data, batch_size), Mechanism(batch_size, float(clip), float(noise_multiplier))
-    optimizer = chain(_ledger(sampler.rate, mechanism.noise_multiplier), optimizer)
+    optimizer = chain(_ledger(sampler.rate, mechanism.noise_multiplier, mesh), optimizer)
     recipe = Recipe(model, for_gpu(model), optimizer, mesh, next_token_loss, 1, None, rates)
     return PrivateStep(recipe, _InParts(recipe, sampler, mechanism, donate, compile), donate, compile, False)
 
 
-def _ledger(rate: float, noise_multiplier: float) -> Optimizer:
-    """Keeps what epsilon depends on in the optimizer's state, so that every checkpoint has it. It changes nothing."""
+def _ledger(rate: float, noise_multiplier: float, mesh: Any) -> Optimizer:
+    """Keeps the secret seed and what epsilon depends on in the optimizer's state, so that checkpoints have them."""
 
     def init(params: Params) -> dict[str, Tensor]:
         device = next(iter(params.values())).device
         privacy = torch.tensor([rate, noise_multiplier], dtype=torch.float64, device=device)
-        return {"privacy": privacy, "steps": torch.zeros((), dtype=torch.int64, device=device)}
+        secret = on_rank_zero(Channel(mesh), lambda: secrets.randbits(64) - 2**63)
+        return {
+            "privacy": privacy,
+            "secret": torch.tensor(secret, device=device),
+            "steps": torch.tensor(0, device=device),
+        }
 
     return Optimizer(init, lambda grads, state, params: (grads, state))
 
@@ -115,10 +118,10 @@ class _InParts:
 
     def _check(self, state: TrainState) -> None:
         ledger = state.opt_state[0] if isinstance(state.opt_state, tuple) and state.opt_state else None
-        if not isinstance(ledger, dict) or "privacy" not in ledger or abs(int(state.seed)) < _GUESSABLE:
+        if not isinstance(ledger, dict) or "privacy" not in ledger:
             raise InputError(
                 "A private step needs a secret seed, since whoever guesses it can subtract the noise. Make the state "
-                "with step.init(params), and leave its seed as it is."
+                "with step.init(params)."
             )
         if (old := ledger["privacy"].tolist()) != (new := [self.sampler.rate, self.mechanism.noise_multiplier]):
             raise InputError(
@@ -141,8 +144,7 @@ class PrivateStep(TrainStep):
         """As `TrainState.create`, with the step's optimizer and mesh, and a secret seed from the operating system."""
         if self._mesh is not None:
             agree(self._mesh, self._identity())
-        seed = on_rank_zero(Channel(self._mesh), lambda: _GUESSABLE + secrets.randbelow(2**63 - _GUESSABLE))
-        state = TrainState.create(params, self._optimizer, seed=seed, mesh=self._mesh, freeze=freeze)
+        state = TrainState.create(params, self._optimizer, mesh=self._mesh, freeze=freeze)
         if set(biases_in(state.params)) - set(state.frozen):
             warn("A private step leaves the experts' balancing biases as they are, since their loads have no noise.")
         return state

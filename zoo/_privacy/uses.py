@@ -24,6 +24,7 @@ from layers._core import (
     TensorSpec,
     lift,
     outside_transforms,
+    replace_in,
     setting,
     trace,
 )
@@ -64,7 +65,8 @@ def _traced(module: nn.Module, params: Params, row: Tensor, dtype: torch.dtype) 
     }
     calls: dict[str, list[tuple[Site, bool]]] = defaultdict(list)  # and whether the input was the tokens
     heads: list[str] = []
-    held = lift(module)
+    # What else it holds, such as a patch's tensors, must be an input of the trace. Its own weights are not used.
+    held = lift(replace_in(module, {id(p): layers.weight(*p.shape) for p in module.parameters()}))
 
     def forward(*tensors: Tensor) -> list[Tensor]:
         weights, tokens = dict(zip(params, tensors, strict=False)), tensors[len(params)]
