@@ -40,7 +40,7 @@ def _block(key: np.ndarray, counter: np.ndarray, stream: int) -> np.ndarray:
 def _on_cpu(seeds: Tensor, first: Tensor, stream: int, count: int, below: int | None) -> Tensor:
     keys, starts = (x.reshape(-1).numpy().astype(np.uint64) for x in (seeds, first))
     blocks = -(-count // 4)
-    words = np.empty((len(keys) * blocks, 4), np.uint32 if below is None else np.bool_)
+    words: np.ndarray = np.empty((len(keys) * blocks, 4), np.uint32 if below is None else np.bool_)
     for at in range(0, len(words), _CHUNK):
         row, block = np.divmod(np.arange(at, min(at + _CHUNK, len(words))), blocks)
         found = _block(keys[row], starts[row] + block.astype(np.uint64), stream)

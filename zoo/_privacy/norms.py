@@ -33,7 +33,7 @@ from zoo._models.losses import checked, total_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, as_model
 from zoo._patterns import Patterns, matching
-from zoo._privacy.taps import Axes, Listener, Probe, by_id, listening, sum_of_squares
+from zoo._privacy.taps import Axes, Probe, by_id, listening, sum_of_squares
 from zoo._privacy.uses import Site, Uses, uses_in
 
 PADDING = 0, NO_TARGET, -1, 0  # for each field of a batch
@@ -134,7 +134,7 @@ def _of_row(
 
     def forward(probes: Tensor, kept: Params, shift: Tensor) -> Tensor:
         pairs = zip(plan.probed.values(), probes.unbind(), strict=True)
-        listeners: dict[Site, Listener] = {site: Probe(probe, plan.axes) for site, probe in pairs}
+        listeners: dict[Site, Any] = {site: Probe(probe, plan.axes) for site, probe in pairs}
         listeners |= {plan.tied: _Shift(shift)} if plan.tied else {}
         output = layers.apply(listening(module, listeners), params | kept, tokens, context)
         if plan.head is None:
