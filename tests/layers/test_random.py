@@ -102,7 +102,7 @@ def draws(seed, x):
 
 
 @pytest.mark.parametrize("how", ["trace", "inductor", "dynamo"])
-@pytest.mark.quick("trace", "inductor")
+@pytest.mark.quick("trace")
 def test_the_same_draws_compiled_mapped_and_on_any_device(how):
     x, mapped = torch.randn(4, 9), vmap(draws, (0, None))
     f = (

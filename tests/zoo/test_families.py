@@ -209,7 +209,7 @@ def test_every_family_is_in_the_battery():
 
 
 @battery
-@pytest.mark.quick("qwen3_next", "gemma4_text")
+@pytest.mark.quick("gemma4_text")
 def test_per_example_norms_with_and_without_dropout(case):
     model, params = case.model, case.wide
     want = norms_row_by_row(model, params, BATCH)
