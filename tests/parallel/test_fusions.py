@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import layers
 import parallel
+import zoo
 from layers._core.remat import run_region
 from layers._gated.ops import BLOCK
 from parallel._jit.backend import executable
@@ -82,6 +83,13 @@ def test_an_mlp_and_its_gradients(options, policy, counts, launched):
     mlp = layers.MLP(80, **{"hidden": 512, "std": 0.2} | options)
     check(with_gradients(mlp, policy), layers.init(mlp), *torch.randn(2, 3, 50, 80))  # no size fills its last tile
     assert launched() == counts
+
+
+def test_the_batched_products_of_per_example_norms(launched):
+    model = zoo.Model(zoo.preset("tiny", layers=1, dim=32, mlp_dim=256))
+    batch = zoo.Batch.from_tokens(torch.randint(257, (3, 50)))
+    check(lambda params: zoo.per_example_norms(model, params, batch.to(params["norm.weight"].device)), model.init())
+    assert launched()[:2] == (1, 1)
 
 
 @pytest.mark.parametrize("dim", [16, 4096] if HOPPER else [16])  # the backward kernel has two forms

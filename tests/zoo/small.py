@@ -51,6 +51,11 @@ def decoded(model, params, tokens, prompt, compile=False):
     return torch.stack(logits, 1), session
 
 
+def norms_row_by_row(model, params, batch, names=None):
+    rows = (torch.func.grad(zoo.loss, 1)(model, params, batch.rows(n)) for n in range(len(batch.tokens)))
+    return torch.stack([torch.cat([row[name].flatten() for name in names or params]).norm() for row in rows])
+
+
 class Mixer(nn.Module):
     """A user's architecture, with torch's own layers, which returns plain logits."""
 
