@@ -168,7 +168,7 @@ def replayed(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 1))
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(replay, "_stream", lambda _: None)
+    monkeypatch.setattr(replay, "_stream", lambda *_: None)
     monkeypatch.setattr(replay, "_ALL", set())
     return replay.Replayed(lambda x: [x], torch.device("cpu"), [0], [], 1.0, 0)
 

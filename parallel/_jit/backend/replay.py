@@ -108,16 +108,17 @@ def _is_small(layout: TensorSpec) -> bool:
 
 
 @functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
+def _stream(device: torch.device, user: str) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream, in a graph's pool. So users with separate pools share no stream."""
     return torch.cuda.Stream(device)
 
 
 def _capture(
-    f: Callable[[], Any], device: torch.device, beside: torch.cuda.CUDAGraph | None
+    f: Callable[[], Any], stream: torch.cuda.Stream, beside: torch.cuda.CUDAGraph | None
 ) -> tuple[torch.cuda.CUDAGraph, Any]:
     """f's kernels, none of which runs, and its result. They work in the memory of the graph `beside`."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_stream(device)):
+    with torch.cuda.stream(stream):
         with torch.inference_mode(False):  # or no later call outside that mode could write to the generator's state
             # With "thread_local", other threads may use the GPU meanwhile, as for loading or saving.
             graph.capture_begin(beside.pool() if beside else None, capture_error_mode="thread_local")
@@ -131,7 +132,7 @@ def captured(f: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """The kernels of f, which leaves its results in tensors that it did not make, as one launch."""
     with torch.cuda.device(device), _TURN:
         stream = torch.cuda.current_stream()
-        _LATEST[stream] = graph = _capture(f, device, _LATEST.get(stream))[0]
+        _LATEST[stream] = graph = _capture(f, _stream(device, "captured"), _LATEST.get(stream))[0]
     return graph.replay
 
 
@@ -213,7 +214,8 @@ class Replayed:
                 inputs[i] = TensorSpec.of(tensors[i]).empty()
         others = [each.capture.graph for each in _ALL if each.capture and each.capture.call.stream == call.stream]
         try:
-            graph, results = _capture(lambda: self._run(*inputs), self._device, others[0] if others else None)
+            stream = _stream(self._device, "jit")
+            graph, results = _capture(lambda: self._run(*inputs), stream, others[0] if others else None)
         except RuntimeError as error:
             self._never = True
             warnings.warn(f"This function is not replayed as a CUDA graph, which may slow it: {error}", stacklevel=5)
