@@ -15,7 +15,7 @@ from layers._core.batched import Batched, BatchedLoop
 from layers._core.call import FlatCall, parts_by_name
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import Choice, Flat, Tensors, autocast_as, autocast_state, cut, is_inexact, replace, select
-from layers._core.kernels import KERNELS, register_kernel
+from layers._core.kernels import COMMUNICATING, KERNELS, register_kernel
 from layers._core.lift import Build, Lifted, lift, lift_result
 from layers._core.outline import outline
 from layers._core.permute import permuted

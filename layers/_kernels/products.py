@@ -4,11 +4,11 @@ A program stays on its multiprocessor, and loads its next tile's operands while 
 """
 
 import torch
-import torch.distributed as dist
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from layers._core.kernels import COMMUNICATING
 from layers._kernels.triton import INTERPRETED, ceil_div
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 256, 64))  # of one step of a product
@@ -45,5 +45,5 @@ def programs_for(rows: int, columns: int, device: torch.device) -> int:
     Among ranks, NCCL holds some multiprocessors. With one program for each, those left over would then double the time.
     Many short programs go wherever there is room.
     """
-    shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return min(programs_on(device) * _WAVES**shared, ceil_div(rows, ROWS.value) * ceil_div(columns, COLUMNS.value))
+    waves = _WAVES if device in COMMUNICATING else 1
+    return min(programs_on(device) * waves, ceil_div(rows, ROWS.value) * ceil_div(columns, COLUMNS.value))

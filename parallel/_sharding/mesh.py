@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from layers._core import COMMUNICATING
 from parallel._sharding.launch import local_device, may_run_alone, srun_tasks, world_size
 from parallel._sharding.picture import svg
 from parallel._sharding.rendezvous import connect
@@ -55,8 +56,9 @@ class Mesh:
                     "Give Mesh either sizes by name, or a DeviceMesh with mesh_dim_names and nothing else."
                 )
             self._axes = tuple(zip(device_mesh.mesh_dim_names, device_mesh.shape, strict=True))
-            self._groups = Groups.of(device_mesh) if self.size > 1 else None
             self._device = local_device(_kind(device_mesh.device_type))
+            if self.size > 1:
+                self._join(Groups.of(device_mesh))
             return
         self._axes = _checked(axes)
         check_shard_over(shard_over, self.size)
@@ -72,7 +74,11 @@ class Mesh:
             connect(self.size, kind, duration)
         self._device = local_device(kind)
         if self.size > 1:
-            self._groups = Groups.create(self._axes, kind, duration, None if shard_over == self.size else shard_over)
+            self._join(Groups.create(self._axes, kind, duration, None if shard_over == self.size else shard_over))
+
+    def _join(self, groups: Groups) -> None:
+        self._groups = groups
+        COMMUNICATING.add(self._device)
 
     @classmethod
     def simulated(cls, **axes: int) -> "Mesh":

@@ -4,7 +4,6 @@ Without a GPU only the rewriting of the graph is tested, in float32, with the ke
 """
 
 import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,10 +107,10 @@ def test_more_tiles_than_programs_and_a_frozen_weight(dim, launched):
 def test_the_many_short_programs_that_run_among_ranks(launched, monkeypatch):
     from layers._kernels import products
 
-    ranks = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2)
-    monkeypatch.setattr(products, "dist", ranks)
+    gpu = torch.empty(0, device="cuda").device
+    monkeypatch.setattr(products, "COMMUNICATING", {gpu})
     monkeypatch.setattr(products, "_WAVES", 2)  # so that they still have more than one tile
-    assert products.programs_for(40_000, 256, torch.device("cuda")) == 2 * products.programs_on(torch.device("cuda"))
+    assert products.programs_for(40_000, 256, gpu) == 2 * products.programs_on(gpu)
     test_more_tiles_than_programs_and_a_frozen_weight(16, launched)
 
 

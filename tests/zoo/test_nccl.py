@@ -48,6 +48,7 @@ def assert_near(got, want, most):
 
 
 def check_backend(mesh, gpu):
+    assert torch.empty(0, device=mesh.device).device in layers._core.COMMUNICATING
     assert mesh.device.type == ("cuda" if gpu else "cpu")
     assert ("nccl" in torch.distributed.get_backend(mesh._groups.process_group)) == gpu
 
