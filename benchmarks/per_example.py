@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import transformers
-from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import parallel
@@ -37,6 +36,8 @@ def ours(config, batch, device, compile):
 
 
 def opacus(config, batch, device, compile):
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping  # here, so that our rows need no Opacus
+
     sizes = dict(vocab_size=config.vocab_size, hidden_size=config.dim, intermediate_size=config.mlp_dim)
     sizes |= dict(num_attention_heads=config.heads, num_key_value_heads=config.kv_heads, head_dim=config.head_dim)
     llama = transformers.LlamaConfig(**sizes, num_hidden_layers=config.layers, tie_word_embeddings=False)
@@ -83,12 +84,13 @@ def main():
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--trace", action="store_true", help="run on torch's own kernels, without Inductor")
+    parser.add_argument("--no-opacus", action="store_true", help="measure only our own")
     flags = parser.parse_args()
     parallel._jit.api.with_replay = lambda run, *_: run  # a replayed CUDA graph allocates nothing to measure
     config = zoo.preset(flags.preset)
     batch = zoo.Batch.from_tokens(torch.randint(config.vocab_size, (flags.rows, flags.length))).to(flags.device)
     print("| | ms | ratio | GiB beside the weights | ratio |\n" + "|---" * 5 + "|")
-    for library in ours, opacus:
+    for library in [ours] if flags.no_opacus else [ours, opacus]:
         first = None
         for name, run in library(config, batch, flags.device, "trace" if flags.trace else True):
             seconds = median_seconds(run, flags.device, flags.repeats)

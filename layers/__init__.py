@@ -3,7 +3,7 @@
 from layers import _core  # noqa: F401 (first, because its list imports from all the other folders)
 
 # isort: split
-from layers import random
+from layers import random  # noqa: F401 (not in __all__, or `import *` would replace Python's own)
 from layers._attention.api import attention
 from layers._core.remat import remat
 from layers._core.scan.api import scan
@@ -46,7 +46,6 @@ __all__ = [
     "mask_from_fn",
     "padding",
     "prefix_lm",
-    "random",
     "remat",
     "scan",
     "segments_from_cu_seqlens",

@@ -33,7 +33,7 @@ PAGES = [
 def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {name: getattr(package, name) for package in PACKAGES for name in package.__all__}
-    scope |= {package.__name__: package for package in (*PACKAGES, torch)}
+    scope |= {package.__name__: package for package in (*PACKAGES, torch)} | {"random": layers.random}
     for package in zoo.optim, zoo.lora, zoo.harness:
         if name.startswith(package.__name__):
             scope |= {export: getattr(package, export) for export in package.__all__}

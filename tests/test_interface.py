@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,10 @@ def test_the_reference_is_current():
 def test_nothing_is_exported_by_accident(package):
     module = importlib.import_module(package)
     public = {name for name in vars(module) if not name.startswith("_")}
-    assert public - {"harness"} == set(module.__all__)
+    assert public - {"harness", "random"} == set(module.__all__)
     files = {path.stem for path in Path(inspect.getfile(module)).parent.iterdir() if not path.name.startswith("_")}
-    assert files - {"harness", "py"} <= set(module.__all__)
+    assert files - {"harness", "random", "py"} <= set(module.__all__)
+    assert not sys.stdlib_module_names & set(module.__all__)  # `import *` would replace a program's own import
 
 
 @pytest.mark.parametrize("package", interface.PACKAGES)

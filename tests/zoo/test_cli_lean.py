@@ -38,6 +38,10 @@ def test_a_run_with_dropout_resumes_exactly(capsys):
         train(f"{flags} --dropout 0.1 --lora-dropout 0.2 --out {out} --steps {steps}")
     run("train", ["--config", "cut/settings.toml", "--steps", "3"])
     assert losses("cut") == losses("whole") and losses("plain")[0] != losses("whole")[0]
+    train(f"{flags} --out plain --steps 2 --dropout 0")
+    with pytest.raises(SystemExit):
+        train(f"{flags} --out plain --steps 2 --dropout 0.1")
+    assert "finished run: --dropout was 0.0 and is now 0.1" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         train("--lora-dropout 0.1")
     assert "needs --lora-rank" in capsys.readouterr().err

@@ -141,6 +141,9 @@ def test_dropout_that_would_do_nothing_is_refused():
         zoo.train_step(Mixer(), optimizer, dropout=0.1)
     with pytest.raises(ValueError, match="model with adapters"):
         zoo.train_step(model, optimizer, lora_dropout=0.1)
+    (own := Mixer()).lora_a = layers.weight(2, 8)
+    with pytest.raises(ValueError, match="model with adapters"):
+        zoo.train_step(own, optimizer, lora_dropout=0.1)
     with pytest.raises(ValueError, match="less than 1"):
         zoo.train_step(model, optimizer, dropout=1)
     model, params = zoo.lora.add(model, params, targets="head")

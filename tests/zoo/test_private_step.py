@@ -88,7 +88,7 @@ def test_each_document_is_drawn_by_its_own_coin():
 
 
 class Leaky(Mixer):
-    """It mixes its rows, and one token makes it overflow."""
+    """It mixes its rows, reads their length, and one token makes it overflow."""
 
     def __init__(self):
         super().__init__()
@@ -96,19 +96,21 @@ class Leaky(Mixer):
 
     def forward(self, tokens, context):
         logits = super().forward(tokens, context)
-        return (logits + 9 * logits.mean(0)) / (tokens != 99)[..., None]
+        return (logits + 9 * logits.mean(0)) * tokens.shape[-1] / 9 / (tokens != 99)[..., None]
 
 
-@pytest.mark.parametrize("kind", ["leaky", "not finite", "dropout"])
+@pytest.mark.parametrize("kind", ["leaky", "longer", "not finite", "dropout"])
 def test_one_document_moves_the_sum_by_no_more_than_the_clip(kind):
     model = zoo.Model(Leaky())
-    params, extra, options = model.init(dtype=torch.float64), [99, 4] if kind == "not finite" else [7], {}
+    params, options = model.init(dtype=torch.float64), {}
+    extra = {"not finite": [99, 4], "longer": [7] * 8}.get(kind, [7])
     if kind == "dropout":
         model, params = adapted(layers=1, vocab_size=END + 1, experts=3, active_experts=2, balancing=0.0)
         options = {"dropout": 0.5, "lora_dropout": 0.5}
     sums = []
     for texts in DOCUMENTS[1:4], [*DOCUMENTS[1:4], extra]:
-        step = private(model, documents(texts), batch_size=len(texts), clip=0.01, noise_multiplier=1e-12, **options)
+        data = documents(texts, buckets=(6, 9))
+        step = private(model, data, batch_size=len(texts), clip=0.01, noise_multiplier=1e-12, **options)
         sums.append(flat(applied(step, params)[0]) * len(texts))
     assert sums[0].norm() > 0.005
     assert (sums[1] - sums[0]).norm().item() == pytest.approx(0 if kind == "not finite" else 0.01, abs=1e-9)
@@ -156,16 +158,27 @@ def test_what_would_make_epsilon_wrong_is_refused():
             call()
 
 
+def exact_epsilon(noise_multiplier, steps, delta):
+    """With every document in every step, all are one Gaussian mechanism (Balle and Wang, arXiv:1805.06530)."""
+    mu = steps**0.5 * math.hypot(1, 1 / 10) / noise_multiplier  # the gradient's noise, and the loss's
+    return optimize.brentq(
+        lambda e: stats.norm.cdf(mu / 2 - e / mu) - math.exp(e) * stats.norm.cdf(-mu / 2 - e / mu) - delta, 0, 50
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delta", [1e-9, 1e-12, 1e-13, 1e-20])
+def test_epsilon_is_a_bound_for_many_steps_and_a_tiny_delta(delta):
+    step, exact = private(tiny()[0], batch_size=7, noise_multiplier=500.0), exact_epsilon(500, 30_000, delta)
+    assert exact <= step.epsilon(30_000, delta) < 1.06 * exact
+
+
 @pytest.mark.slow
 def test_epsilon_bounds_the_exact_one_and_falls_with_the_sampling_rate():
-    """With every document in every step, 9 steps are one Gaussian mechanism (Balle and Wang, arXiv:1805.06530)."""
-    mu = 3 * math.hypot(1 / 2, 1 / 20)  # the gradient's noise, and the loss's
-    exact = optimize.brentq(
-        lambda e: stats.norm.cdf(mu / 2 - e / mu) - math.exp(e) * stats.norm.cdf(-mu / 2 - e / mu) - 1e-5, 0, 50
-    )
+    exact = exact_epsilon(2, 9, 1e-5)
     every, some = (private(tiny()[0], batch_size=n, noise_multiplier=2.0) for n in (7, 1))
     assert exact <= every.epsilon(torch.tensor(9), 1e-5) <= exact + 0.03
-    assert some.epsilon(0, 1e-5) == 0 < some.epsilon(9, 1e-5) < exact / 4
+    assert some.epsilon(0, 1e-5) == some.epsilon(1, 0.5) == 0 < some.epsilon(9, 1e-5) < exact / 4
 
 
 def on_ranks(axes):

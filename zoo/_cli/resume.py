@@ -23,6 +23,7 @@ from zoo.optim._schedules import Schedule
 
 # The hyperparameters. With the run's identity they decide what it learns; other settings only change how it runs.
 _HYPERPARAMETERS = "steps", "lr", "warmup_steps", "decay_steps", "weight_decay", "clip", "lr_schedule", "cooldown_steps"
+_DROPOUT = "dropout", "lora_dropout"  # hyperparameters too, whose absence means 0
 
 
 def resolved(settings: Settings, default_lr: float, identity: Mapping[str, Any], old: Mapping[str, Any]) -> Settings:
@@ -105,7 +106,8 @@ def _is_unfinished_run_of(settings: Settings, out: Path) -> bool:
     names = {field.name for kind in (TrainingDataSettings, TrainingModelSettings) for field in dataclasses.fields(kind)}
     names |= {*_HYPERPARAMETERS, "seed", "optimizer"} - ({"steps"} if settings.epochs else set())
     differ = (given[name] is not None and stored.get(name, given[name]) != given[name] for name in names)
-    return "frozen_dtype" not in stored and stored.get("lora_rank") == settings.lora_rank and not any(differ)
+    is_same = stored.get("lora_rank") == settings.lora_rank and _rates(stored) == _rates(given)
+    return "frozen_dtype" not in stored and is_same and not any(differ)
 
 
 def earlier_settings(out: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,4 +161,8 @@ def _stored(out: Path) -> dict[str, Any]:
 
 def _changes(out: Path, settings: Settings) -> str:
     old, new = ({flag(k): each.get(k) for k in _HYPERPARAMETERS} for each in (_stored(out), recorded(settings)))
-    return differences(old, new)
+    return differences(old | _rates(read_settings(out)), new | _rates(recorded(settings)))
+
+
+def _rates(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {flag(name): settings.get(name) or 0.0 for name in _DROPOUT}

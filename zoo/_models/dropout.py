@@ -41,4 +41,5 @@ def places_of(tokens: Tensor) -> Tensor:
 
 
 def _is_adapted(module: nn.Module) -> bool:
-    return "lora_a" in module._parameters
+    """By its class too, since a user's own layer may have a parameter of that name, and would not drop."""
+    return "lora_a" in module._parameters and hasattr(type(module), "_dropout")

@@ -39,12 +39,12 @@ class PoissonSampler:
     def parts(self, seed: Tensor) -> Iterator[Batch]:
         """One batch, in as many parts of the buckets' shapes as it takes. So no document that was drawn is dropped."""
         drawn = random.bernoulli(seed, self.rate, self._corpus.documents).nonzero()[:, 0].cpu().numpy()
-        drawn = drawn[np.argsort(-self._corpus._lengths[drawn], kind="stable")]
-        while len(drawn):
-            length = self._buckets.fit(int(self._corpus._lengths[drawn[0]]))
-            rows = self._buckets.rows(length)
-            yield self._padded(drawn[:rows], rows, length)
-            drawn = drawn[rows:]
+        # Never in the spare rows of a longer bucket: a module may read its row's length, which others must not decide.
+        fitting = np.searchsorted(self._buckets.lengths, self._corpus._lengths[drawn])
+        for n, length in reversed(list(enumerate(self._buckets.lengths))):
+            own, rows = drawn[fitting == n], self._buckets.rows(length)
+            for at in range(0, len(own), rows):
+                yield self._padded(own[at : at + rows], rows, length)
 
     def _padded(self, documents: np.ndarray, rows: int, length: int) -> Batch:
         lengths = self._corpus._lengths[documents]

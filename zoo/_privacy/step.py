@@ -156,16 +156,17 @@ class PrivateStep(TrainStep):
         return super().__call__(state, None)
 
     def epsilon(self, steps: int | Tensor, delta: float) -> float:
-        """An upper bound on ε after so many steps, for adding or removing a document, by Opacus's PRV accountant."""
+        """An upper bound on ε after so many steps, for adding or removing a document, by an accountant of Opacus."""
         if not 0 < delta < 1 or steps < 0 or steps != int(steps):
             raise InputError(f"epsilon needs a whole number of steps and 0 < delta < 1, got {steps} and {delta}.")
         try:
-            from opacus.accountants import PRVAccountant
+            from opacus.accountants import PRVAccountant, RDPAccountant
         except ImportError as error:
             raise ImportError("The accounting needs Opacus. Install it: pip install 'funczoo[privacy]'") from error
-        accountant = PRVAccountant()
+        # The tighter one's rounding errors grow with the steps, and make epsilon too small once they come near delta.
+        accountant = PRVAccountant() if delta >= 1e-14 * max(int(steps), 100) else RDPAccountant()
         accountant.history = [(self._step.mechanism.joint_multiplier, self._step.sampler.rate, int(steps))]
-        return float(accountant.get_epsilon(delta)) if steps else 0.0
+        return max(float(accountant.get_epsilon(delta)), 0.0) if steps else 0.0
 
     def _identity(self) -> dict[str, Any]:
         batch_size, _, noise_multiplier = self._step.mechanism
