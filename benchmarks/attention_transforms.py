@@ -19,9 +19,10 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from attention import error, milliseconds
+
 import layers
 import parallel
-from benchmarks.attention import error, milliseconds
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Tensors = tuple[Tensor, ...]

@@ -17,9 +17,10 @@ import torch.nn.functional as F
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from memory import peak_bytes
+
 import parallel
 import zoo
-from benchmarks.memory import peak_bytes
 from zoo._privacy.mechanism import Sums
 
 

@@ -105,3 +105,9 @@ def test_importing_loads_nothing_slow():
     slow = ("torch._dynamo", "torch._inductor", "torch.distributed.tensor", "datasets", "transformers", "triton")
     code = f"import sys, torch; old = set(sys.modules); import zoo; print([*set({slow}) & set(sys.modules) - old])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=120).strip() == "[]"
+
+
+def test_benchmarks_import_each_other_by_their_own_names():
+    """Opacus installs a package named `benchmarks`, which hides our folder."""
+    texts = {path.name: path.read_text() for path in (ROOT / "benchmarks").glob("*.py")}
+    assert [name for name, text in texts.items() if re.search(r"^ *(from|import) benchmarks\b", text, re.M)] == []
