@@ -11,7 +11,7 @@ from torch import Tensor
 from layers._attention.cpu_plan import Rectangle, bias, rectangles
 from layers._attention.ops import merge
 from layers._attention.scores import Scores
-from layers._attention.tiles import distance, modified, products, weigh
+from layers._attention.tiles import distance, modified, needs_float64, products, weigh
 from layers._core.dtypes import at_least_float32
 from layers._core.torch import cpu_flash
 
@@ -45,6 +45,8 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
 ) -> tuple[Tensor, ...]:
     sizes, dtype = [x.shape[3] for x in (q, k, v)], q.dtype
+    if dtype == torch.float32 and needs_float64(lse, scores):
+        q, k, v, out, lse, dout = (x.double() for x in (q, k, v, out, lse, dout))
     q, k, v, out, dout = _prepared(q, k, v, out, dout)
     if dlse is not None:
         # The fused kernel takes no dlse. One more feature, 1 in v and dlse in dout, adds it to every dout.v.

@@ -85,7 +85,7 @@ def _occupied(seen: Tensor) -> list[tuple[int, int]]:
 
 def bias(seen: Tensor | None, gap: Tensor | None, slopes: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """What to add to a rectangle's scores, [1, 1 or H, t, s]."""
-    added = torch.zeros((), dtype=dtype) if gap is None or slopes is None else -slopes[:, None, None] * gap
+    added = torch.zeros((), dtype=dtype) if gap is None or slopes is None else -slopes[:, None, None].to(dtype) * gap
     if seen is None:
         return added[None] if added.dim() else None
     return torch.where(seen, added, -torch.inf)[None]

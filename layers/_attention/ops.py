@@ -48,6 +48,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None, options: s
         out, lse = _back_end(q).forward(q, k, v, first)
         for scores in rest:
             out, lse = merge(out, lse, *_back_end(q).forward(q, k, v, scores))
+    if q.dtype == torch.float32 and tiles.needs_float64(lse, first) and not triton_for(q):
+        out, lse = (x.float() for x in _forward(q.double(), k.double(), v.double(), learned, options, constants))
     return out.to(q.dtype).contiguous(), lse.contiguous()
 
 

@@ -3,6 +3,10 @@
 With p = exp(score - lse) and lse held fixed, let U = (p @ v, sum of p). The backward pass is the vjp of U at the
 cotangent (dout, -delta), and the tangents of out and lse follow from the jvp of U. U is a sum over tiles and over
 blocks of keys, so a ring adds up what these functions return for each block. `second_order.py` goes on from there.
+
+lse is rounded, so the sum of p misses 1 by about the scores' size times the dtype's precision. That only scales a
+gradient, but beyond the gradient it leaves large terms that should cancel. So float32 sums p again and divides by it.
+The half dtypes lose more than that in rounding their inputs, and float64 has digits to spare.
 """
 
 from typing import Any
@@ -15,7 +19,7 @@ from layers._attention.block import Block
 from layers._attention.ops import dtotal_of
 from layers._attention.saving import restore, save
 from layers._attention.scores import GRADIENTS, Point
-from layers._attention.second_order import SUMS, hessian_product
+from layers._attention.second_order import SUMS, hessian_product, sums
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
@@ -35,9 +39,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, block: Block) -> tu
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, learned: Maybe, out: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
-    block: Block, learned_too: bool,
+    block: Block, learned_too: bool, whole: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Maybe]:  # fmt: skip
-    """This block's share of dq, dk, dv and dlearned, given out and lse over all blocks."""
+    """This block's share of dq, dk, dv and dlearned, given out and lse over all blocks. `whole`: it is the only one."""
     dout = torch.zeros_like(out) if dout is None else dout
     if dlse is not None:  # what was computed from an lse of -inf may send back NaN
         dlse = torch.where(lse == -torch.inf, 0, dlse)
@@ -45,21 +49,31 @@ def backward(
         at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
         return tiles.derivative(block, at, [], GRADIENTS)[:4]
     inputs = q, k, v, learned, out, lse, dout, dlse, *block.constants
-    dq, dk, dv, *dlearned = apply_batched(_Backward, block.options, learned_too, *inputs)
+    dq, dk, dv, *dlearned = apply_batched(_Backward, block.options, learned_too, whole, *inputs)
     return dq, dk, dv, dlearned[0] if learned_too else None
 
 
 def tangent_sums(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, tangents: Any, block: Block) -> Tensors:
-    """This block's share of the jvp of U, for the tangents of (q, k, v, learned)."""
+    """This block's share of the jvp of U, for the tangents of (q, k, v, learned); in float32, of U too."""
+    again = q.dtype == torch.float32
+    at = Point(q, k, v, learned, lse.detach() if again else lse)  # a ratio of these sums does not depend on lse
     along = Point(*tangents)
     along = along._replace(q=torch.zeros_like(q)) if all(x is None for x in along) else along
-    *_, weighted, total = hessian_product(block, Point(q, k, v, learned, lse), along, SUMS)
-    return weighted, total.mT
+    *_, weighted, total = hessian_product(block, at, along, SUMS)
+    return weighted, total.mT, *(sums(block, at) if again else ())
 
 
-def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor, *again: Tensor) -> tuple[Tensor, Tensor]:
     """The tangents of out and lse."""
+    if again:
+        norm = _nonzero(again[1])
+        out, weighted, total = again[0] / norm[..., None], weighted / norm[..., None], total / norm
     return (weighted - total[..., None] * out).to(out.dtype), total.mT
+
+
+def _nonzero(total: Tensor) -> Tensor:
+    """A divisor that serves a query with no key too."""
+    return torch.where(total == 0, 1, total)
 
 
 @pure
@@ -79,7 +93,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, dout: Maybe, dlse: Maybe) -> Any:
         q, k, v, learned, out, lse, *constants = restore(ctx, ctx.saved_tensors)
         gradients = backward(
-            q, k, v, learned, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4]
+            q, k, v, learned, out, lse, dout, dlse, Block(ctx.options, constants), ctx.needs_input_grad[4], whole=True
         )
         return None, *gradients, *[None] * len(constants)
 
@@ -99,32 +113,37 @@ class _Backward(torch.autograd.Function):
     vmap = staticmethod(fold_into_batch(lambda *args: _Backward.apply(*args)))
 
     @staticmethod
-    def forward(options: str, learned_too: bool, *tensors: Any) -> Any:
+    def forward(options: str, learned_too: bool, whole: bool, *tensors: Any) -> Any:
         q, k, v, learned, out, lse, dout, dlse, *constants = tensors
         op = torch.ops.funczoo.attention_backward_learned if learned_too else torch.ops.funczoo.attention_backward
         return op(q, k, v, out, lse, dout, dlse, learned, options, constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.options, ctx.learned_too = inputs[:2]
-        save(ctx, *inputs[2:])
+        ctx.options, ctx.learned_too, ctx.whole = inputs[:3]
+        save(ctx, *inputs[3:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Maybe) -> Any:
         q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, ctx.saved_tensors)
-        *of_inputs, of_out, of_lse, of_dout, of_dlse = ctx.needs_input_grad[2:10]
+        *of_inputs, of_out, of_lse, of_dout, of_dlse = ctx.needs_input_grad[3:11]
         wanted = *of_inputs, of_lse, of_dout, of_out or of_dout or of_dlse
         at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
-        g = hessian_product(Block(ctx.options, constants), at, Point(*cotangents), wanted)
+        block = Block(ctx.options, constants)
+        g = hessian_product(block, at, Point(*cotangents), wanted)
         gout = gdout = None
+        norm = lse.new_ones(1, 1, 1)
+        if ctx.whole and q.dtype == torch.float32:  # what goes back through out and lse is weighed by p a second time
+            norm = _nonzero(sums(block, Point(*(x if x is None else x.detach() for x in at[:5])))[1]).mT
         if g.dtotal is not None:
             gdelta = -g.dtotal.mT[..., None]
-            gout = (gdelta * dout).to(out.dtype) if of_out else None
+            gout = (gdelta / norm.mT[..., None] * dout).to(out.dtype) if of_out else None
             gdout = (g.dout + gdelta * out).to(dout.dtype) if of_dout else None
-        return None, None, *g[:4], gout, g.lse, gdout, g.dtotal if of_dlse else None, *[None] * len(constants)
+        glse = None if g.lse is None else g.lse / norm
+        return None, None, None, *g[:4], gout, glse, gdout, g.dtotal if of_dlse else None, *[None] * len(constants)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, __: None, *tangents: Maybe) -> Any:
+    def jvp(ctx: Any, _: None, __: None, ___: None, *tangents: Maybe) -> Any:
         with inside_jvp_rule(*ctx.saved_tensors) as saved:
             q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, saved)
             tout, tlse, tdout = zeros_for_none(tangents[4:7], (out, lse, dout))

@@ -33,12 +33,25 @@ def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Po
     """
     if not any(wanted) or all(x is None for x in along):
         return Point()
-    too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
-    if too_wide or block.modifies:
+    if not _fused(block, at):
         return tiles.derivative(block, at, [along], wanted)
     return Point(
         *replace(Point(), wanted, apply_batched(_Product, block.options, wanted, *at, *along, *block.constants))
     )
+
+
+def sums(block: Block, at: Point) -> tuple[Tensor, Tensor]:
+    """p @ v [B, T, H, D] and the sum of p [B, T, H], with p rounded just as `hessian_product` rounds it."""
+    if (at.q.is_cpu and not ops.triton_for(at.q)) or not _fused(block, at):
+        found = tiles.derivative(block, at, [], SUMS)
+        return found.dout, found.dtotal.mT
+    weighted, total = (hessian_product(block, at, Point(v=x), SUMS).dout for x in (at.v, torch.ones_like(at.v)))
+    return weighted, total[..., 0]
+
+
+def _fused(block: Block, at: Point) -> bool:
+    too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
+    return not (too_wide or block.modifies)
 
 
 def _third_order(block: Block, at: Point, first: Point, second: Point, wanted: Choice) -> Point:

@@ -64,17 +64,29 @@ def weigh(p: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("kgts,skd->tkgd", p.unflatten(0, (v.shape[1], -1)), v).flatten(1, 2)
 
 
+def needs_float64(lse: Tensor, scores: Scores) -> bool:
+    """Whether float32 would round these scores so coarsely that two passes disagree on the weights.
+
+    The derivatives of a softmax are sums that cancel only if all passes agree. A score_mod is recorded for one dtype.
+    """
+    if lse.dtype != torch.float32 or not lse.is_cpu or scores.score_mod is not None:
+        return False
+    return bool((lse.detach().nan_to_num(0, 0, 0).abs() > 128).any())
+
+
 def _tile(
     scores: Scores, seen: Tensor, where: tuple[int, slice, slice],
     q: Tensor, k: Tensor, v: Tensor, learned: Tensor, lse: Tensor,
 ) -> Tensors:  # fmt: skip
     """With p = exp(score - lse) and lse held fixed: this tile's share of p @ v and of the sum of p."""
+    if needs_float64(lse, scores):
+        q, k, learned = q.double(), k.double(), learned.double()
     s = capped(products(q[0] * scores.scale, k[0]), scores.softcap)
     if scores.score_mod is not None:
         s = modified(scores, *where, s, learned[0], seen)
     elif (gap := distance(scores, *where)) is not None:
         s = s - learned[0, :, None, None] * gap
-    p = torch.where(seen, s - lse[0].T[..., None], -torch.inf).exp()
+    p = torch.where(seen, s - lse[0].T[..., None], -torch.inf).to(v.dtype).exp()
     return weigh(p, v[0])[None], p.sum(-1).T[None]
 
 

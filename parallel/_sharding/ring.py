@@ -64,13 +64,14 @@ class _Ring(torch.autograd.Function):
             q, k, v, learned, out, lse, *rest = rules.restore(ctx, saved)
             tq, tk, tv, tlearned = tangents[:4]
             tk, tv = (torch.zeros_like(x) if t is None else t for x, t in ((k, tk), (v, tv)))
-            weighted = total = lse.new_zeros(())
+            totals: Tensors = ()
             for call in ctx.build(rest).travel(k, v, tk, tv):
                 keys, values, *moved = call.arrived
                 given = call.cut(tq), *moved, tlearned
-                a, b = rules.tangent_sums(call.cut(q), keys, values, learned, call.cut(lse, 2), given, call.block)
-                weighted, total = weighted + _to_length(a, q.shape[1]), total + _to_length(b, q.shape[1])
-            return rules.tangents_from_sums(out, weighted, total)
+                sums = rules.tangent_sums(call.cut(q), keys, values, learned, call.cut(lse, 2), given, call.block)
+                sums = [_to_length(x, q.shape[1]) for x in sums]
+                totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
+            return rules.tangents_from_sums(out, *totals)
 
 
 def _backward(
