@@ -26,6 +26,10 @@ def viewed(name: str, shape: Shape, args: tuple[Any, ...]) -> tuple[Shape, tuple
     x = np.arange(math.prod(shape)).reshape(shape)
     sizes = tuple(args[0]) if args and isinstance(args[0], (tuple, list)) else args
     if name == "getitem":
+        key = args[0] if isinstance(args[0], tuple) else args[:1]
+        if len(key) > 1 and not all(i is None or i is Ellipsis or type(i) in (int, slice) for i in key):
+            # NumPy would order the result's dimensions differently.
+            raise TypeError("Index a computed array with a list or a tensor alone, one dimension at a time.")
         x = x[args[0]]
     elif name == "unsqueeze":
         x = np.expand_dims(x, args[0])
@@ -67,6 +71,11 @@ def groups(shape: Shape, dim: Any, keepdim: bool) -> tuple[Shape, tuple[tuple[in
     return kept, tuple(map(tuple, x.reshape(math.prod(kept), -1).tolist()))
 
 
+def stand_in_for(shape: Any, dtype: torch.dtype) -> Tensor:
+    """Dynamo hides `x.T` from the recorder. Whatever follows from that stays on "meta", and so is found out."""
+    return torch.ones((), dtype=dtype, device="meta" if torch.compiler.is_dynamo_compiling() else "cpu").expand(shape)
+
+
 class Arrays:
     """The arrays of one recording. Each is a stand-in of its own shape, and has its elements in a flat list."""
 
@@ -94,7 +103,7 @@ class Arrays:
     def make(self, shape: Shape, elements: list[Any]) -> Tensor:
         if not shape:
             return elements[0]
-        self.known.append((torch.ones(self.check(shape), dtype=elements[0].dtype, device="cpu"), elements))
+        self.known.append((stand_in_for(self.check(shape), elements[0].dtype), elements))
         return self.known[-1][0]
 
     def elements(self, x: Any) -> list[Any]:
@@ -118,6 +127,8 @@ class Arrays:
         table, earlier = self.recorder.pending(x)
         spans = [i is None or i is Ellipsis or isinstance(i, slice) for i in key]
         arrays = any([len(self.shape(i)) > 0 for i in key])
+        if any([isinstance(i, bool) for i in key]):
+            raise TypeError(f"A {self.recorder.kind} cannot index with True or False. Use None for a new dimension.")
         if not arrays and not any(spans):
             return self.recorder.load(table, earlier + list(key))
         if arrays and (any(spans) or len(key) != x.dim() or any([_is_boolean(i) for i in key])):
@@ -133,6 +144,15 @@ class Arrays:
                 dims.append(sliced.dim() - len(key) + n if after else len(earlier) + n)
                 numbers.append(i)
         return self.recorder.load(sliced.permute(dims + [d for d in range(sliced.dim()) if d not in dims]), numbers)
+
+    def join(self, name: str, tensors: list[Tensor], dim: int = 0) -> Tensor:
+        """The result has one dtype, and its elements are copies, which `x += 1` on a part leaves alone."""
+        recorder, dtype = self.recorder, tensors[0].dtype
+        for x in tensors:
+            dtype = torch.promote_types(dtype, x.dtype)
+        numbers = [recorder.number(recorder.value(y)) for x in tensors for y in self.elements(x)]
+        shapes = tuple([self.shape(x) for x in tensors])
+        return self.pick([recorder.emit("cast", dtype, n) for n in numbers], joined(name, shapes, dim))
 
     def reduce(self, name: str, x: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
         apply, elements = self.recorder.apply, [self.recorder.value(y) for y in self.elements(x)]
@@ -154,10 +174,11 @@ class Arrays:
         if name == "getitem" and self.recorder.number(x) < 0 and self.find(x) is None:
             return self.index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         if name in VIEWS and not self.recorder.depends_on_indices(args[1:]):
+            if name == "flatten" and "end_dim" in kwargs:
+                args, kwargs = [x, args[1] if args[1:] else kwargs.get("start_dim", 0), kwargs["end_dim"]], {}
             return self.pick(self.elements(x), viewed(name, self.shape(x), (*args[1:], *kwargs.values())))
         if name in ("stack", "cat"):
-            dim, shapes = kwargs.get("dim", args[1] if args[1:] else 0), tuple([self.shape(y) for y in args[0]])
-            return self.pick([z for y in args[0] for z in self.elements(y)], joined(name, shapes, dim))
+            return self.join(name, *args, **{"dim" if key == "axis" else key: y for key, y in kwargs.items()})
         if name in REDUCTIONS and (name not in ("max", "min") or (len(args) == 1 and not kwargs)):
             return self.reduce(name, *args, **kwargs) if "dtype" not in kwargs else None
         if name in ("dot", "matmul") and len(self.shape(args[1])) == 1:

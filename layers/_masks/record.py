@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layers._core.torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
-from layers._masks.arrays import Arrays
+from layers._masks.arrays import Arrays, stand_in_for
 from layers._masks.predicate import OPS
 
 _SYNONYMS = {
@@ -59,7 +59,7 @@ _DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "lerp": lambda f, x, y, weight: f("add", x, f("mul", f("sub", y, x), weight)),
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
 }
-_METADATA = ("__get__", "size", "dim", "numel", "is_floating_point")
+_METADATA = ("size", "dim", "numel", "is_floating_point")
 
 
 def _logaddexp(f: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
@@ -92,6 +92,11 @@ def record_score(score_mod: Callable[..., Any], dtype: torch.dtype) -> Recorded:
 @at_trace_time
 def _name(func: Any) -> str:
     return func.__name__
+
+
+@at_trace_time
+def _attribute_name(get: Any) -> str:
+    return get.__self__.__name__
 
 
 class _Recorder(TorchFunctionMode):
@@ -162,7 +167,7 @@ class _Recorder(TorchFunctionMode):
         raise ValueError(f"A {self.kind} works on single numbers, but met {got}. Index every dimension, as in x[b, q].")
 
     def untouched(self, x: Tensor) -> Tensor:
-        if self.shape and tuple(x.shape[: len(self.shape)]) == self.shape:
+        if self.shape and (tuple(x.shape[: len(self.shape)]) == self.shape or x.is_meta):
             raise NotImplementedError(
                 f"torch.compile hid an operation of this {self.kind}. Record it outside, or use parallel.jit."
             )
@@ -174,7 +179,7 @@ class _Recorder(TorchFunctionMode):
 
     def load(self, table: Tensor, indices: list[Any]) -> Tensor:
         if len(indices) < table.dim():
-            stand_in = torch.ones((), dtype=table.dtype, device="cpu").expand(table.shape[len(indices) :])
+            stand_in = stand_in_for(table.shape[len(indices) :], table.dtype)
             self.partial.append((stand_in, table, indices))
             return stand_in
         if len(indices) > table.dim():
@@ -203,6 +208,8 @@ class _Recorder(TorchFunctionMode):
         full_name = _name(func)
         if full_name in _METADATA or not self.depends_on_indices([*args, *kwargs.values()]):
             return func(*args, **kwargs)
+        if full_name == "__get__":
+            return self.attribute(func, args[0])
         if full_name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):
             raise TypeError(
                 f"A {self.kind} cannot branch on an index or turn it into a Python number. Use & | ~ and torch.where "
@@ -218,6 +225,17 @@ class _Recorder(TorchFunctionMode):
         if in_place and self.arrays.shape(result):
             raise NotImplementedError(f"A {self.kind} cannot change an array in place. Write x = x + y for x += y.")
         return self.assign(args[0], result) if in_place and self.number(args[0]) >= 0 else result
+
+    def attribute(self, get: Any, x: Tensor) -> Any:
+        """Such as x.shape or x.T. A tensor that is read off a stand-in would pass for a table of ones."""
+        found = get(x)
+        if not isinstance(found, Tensor) or found is x:
+            return found
+        name, dims = _attribute_name(get), list(range(len(self.arrays.shape(x))))
+        if name in ("T", "mT"):
+            order = dims[::-1] if name == "T" else dims[:-2] + dims[-2:][::-1]
+            return self.call("permute", get, [x, tuple(order)], {})
+        return self.call(name, get, [x], {})
 
     def assign(self, x: Tensor, result: Tensor) -> Tensor:
         """Make the stand-in x mean `result` from here on."""

@@ -14,7 +14,21 @@ T, HEADS = 12, 2
 SEEDED = torch.Generator().manual_seed(0)
 PICKS, POINTS = torch.randint(3, (3, 2), generator=SEEDED), torch.randint(4, (T, 3), generator=SEEDED)
 
+
+def changed_after_stacking(b, h, i, j):
+    gap = i - j
+    both = torch.stack([gap, j])
+    gap += 3
+    return both.sum() > 4
+
+
 MASK_MODS = {
+    "T": lambda b, h, i, j: (POINTS.view(6, 2, 3)[i // 2].T[0] == j % 4).any(),
+    "mT": lambda b, h, i, j: (POINTS[i][:, None] + POINTS[j, :2]).mT[1].sum() > 9,
+    "end_dim": lambda b, h, i, j: (PICKS[None] + j).flatten(end_dim=1)[0].sum() > i,
+    "axis": lambda b, h, i, j: torch.stack([POINTS[i], POINTS[j]], axis=1)[0].sum() > 3,
+    "stack promotes": lambda b, h, i, j: torch.stack([i, j / 2]).sum() > 6,
+    "stack copies": changed_after_stacking,
     "picks": lambda b, h, i, j: (PICKS[i // 4] == (j // 4).unsqueeze(-1)).any(-1),
     "neighbours": lambda b, h, i, j: ((POINTS[i] - POINTS[j]).abs() <= 2).all(),
     "slices": lambda b, h, i, j: (
@@ -33,6 +47,19 @@ def test_mask_mods_with_small_arrays(name):
     expected = ref.from_fn(MASK_MODS[name], 1, HEADS, T)
     assert expected.any() and not expected.all()
     assert torch.equal(layers.mask_from_fn(MASK_MODS[name]).dense(T, batch=1, heads=HEADS), expected)
+
+
+@pytest.mark.parametrize("name", ["T", "mT", "stack promotes", "slices"])
+@pytest.mark.quick("T")
+def test_arrays_under_torch_compile_are_right_or_refused(name):
+    def f(q):
+        return layers.attention(q, q, q, layers.mask_from_fn(MASK_MODS[name]))
+
+    seen = ref.from_fn(MASK_MODS[name], 1, HEADS, T)
+    try:
+        check(f, lambda q: ref.attention(q, q, q, seen), [torch.randn(1, T, HEADS, 8)], "value", "compile")
+    except torch._dynamo.exc.Unsupported as error:
+        assert "T" in name and "torch.compile hid an operation" in str(error)
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit", "compile"])
@@ -72,6 +99,12 @@ def test_large_arrays_and_changes_in_place_are_refused():
         layers.mask_from_fn(lambda b, h, i, j: (wide[i] == j).any())
     with pytest.raises(NotImplementedError, match="in place"):
         layers.mask_from_fn(lambda b, h, i, j: (POINTS[i] + 1).add_(j).any())
+    with pytest.raises(TypeError, match="one dimension at a time"):
+        layers.mask_from_fn(lambda b, h, i, j: (PICKS[None] + j)[0, :, [0, 1]].any())
+    with pytest.raises(NotImplementedError, match="cannot record data"):
+        layers.mask_from_fn(lambda b, h, i, j: i.data > j)
+    with pytest.raises(TypeError, match="True or False"):
+        layers.mask_from_fn(lambda b, h, i, j: POINTS[i, True].any())
 
 
 def batched_gradients(f, x):

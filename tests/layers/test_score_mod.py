@@ -1,5 +1,6 @@
 """`score_mod` against dense float64, in which the function runs under `vmap` as FlexAttention runs it."""
 
+import functools
 import math
 
 import pytest
@@ -11,6 +12,7 @@ import parallel
 from tests import reference as ref
 from tests.layers.battery import TRANSFORMS, assert_near, check
 from tests.layers.test_attention_second_order import shared_memory
+from tests.ranks import run_ranks
 
 ROWS, T, HEADS = 2, 21, 4
 IDS = torch.stack([ref.segments(15, 1, -5), ref.segments(3, 18)])
@@ -114,6 +116,25 @@ def test_meshes(place, axes, strategy, transform, mode):
         return parallel.sharded_attention(*args, mesh=mesh, strategy=strategy, **options)
 
     compare(place, "smooth", transform, mode, sharded, alibi=True)
+
+
+def on_two_ranks():
+    mesh = parallel.Mesh(seq=2, device="cpu")
+    for strategy, transform, dtype in [
+        ("ring", "grad", torch.float64),
+        ("ring", "jvp(grad)", torch.float32),
+        ("ring", "grad(jvp)", torch.float32),
+        ("ring", "grad(grad)", torch.float64),
+        ("all_to_all", "backward", torch.float64),
+        ("all_gather", "vmap(grad)", torch.float64),
+    ]:
+        sharded = functools.partial(parallel.sharded_attention, mesh=mesh, strategy=strategy)
+        compare({"device": "cpu", "dtype": dtype}, "relative", transform, attention=sharded, alibi=True)
+
+
+@pytest.mark.slow
+def test_real_processes():
+    run_ranks(on_two_ranks, 2)
 
 
 @pytest.mark.slow
