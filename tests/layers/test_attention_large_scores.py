@@ -51,8 +51,9 @@ def compare(attention, seen, scores, transform, device="cpu"):
 
     exact, plain = (run(lambda *x: dense(*x, seen), dtype) for dtype in (torch.float64, torch.float32))
     rounding = 2**-24 * torch.einsum("thd,shd->hts", *scores(q, k)).max() * 12**-0.5  # of lse; it scales a whole row
+    factor = 10 if device == "cpu" else 40  # three TF32 products round a score four times as coarsely
     for got, rounded, want in zip(run(attention, device), plain, exact, strict=True):
-        assert (got - want).norm() <= 10 * (rounded - want).norm() + rounding * want.norm()
+        assert (got - want).norm() <= factor * (rounded - want).norm() + rounding * want.norm()
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])

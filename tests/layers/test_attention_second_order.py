@@ -65,7 +65,8 @@ def check(q, k, v, scores):
         assert got.dtype == x.dtype
         assert_close(got, want, q.dtype, name)
     if scores.slopes is not None:
-        dslopes = triton_kernels.backward(q, k, v, out.to(q.dtype), at.lse, dout, dlse, scores, True)[3]
+        # The kernel reads out and dlse only as dtotal. This way that is exact, with no rounding of out in it.
+        dslopes = triton_kernels.backward(q, k, v, torch.zeros_like(dout), at.lse, dout, at.dtotal, scores, True)[3]
         assert_close(dslopes, gradients[3], q.dtype, "dslopes")
 
 
