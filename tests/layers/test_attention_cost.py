@@ -58,7 +58,7 @@ def test_work_follows_the_tiles_left(spy, mask, options, share):
     run(lambda q: layers.attention(q, q, q, mask, **options), [torch.randn(T, 1, 8)], "jvp(grad)")
     pairs = sum(q.shape[1] * k.shape[1] for args in calls for q, k, *_ in args)
     assert 0 < pairs <= 2 * share * T * T  # forward and backward
-    assert 0 < sum(seen.numel() for _, seen, *_ in higher) <= 2 * 2 * share * T * T
+    assert 0 < sum(seen.numel() for _, seen, *_ in higher) <= 3 * 2 * share * T * T  # U, its jvp, the Hessian
 
 
 def test_documents_need_one_call_each_and_no_mask(spy):

@@ -181,7 +181,7 @@ def test_generation_refuses_it(monkeypatch):
     modifying = functools.partialmethod(CachedContext.attend, score_mod=lambda s, b, h, i, j: 2 * s)
     monkeypatch.setattr(CachedContext, "attend", modifying)
     with pytest.raises(NotImplementedError, match="takes no score_mod"):
-        zoo.generate(*small_model(), torch.arange(5), 2)
+        zoo.generate(*small_model(), [[1, 2, 3]], 2)
 
 
 @pytest.mark.slow
