@@ -1,5 +1,6 @@
 """`score_mod` against dense float64, in which the function runs under `vmap` as FlexAttention runs it."""
 
+import functools
 import math
 
 import pytest
@@ -8,9 +9,13 @@ from torch.func import grad, vmap
 
 import layers
 import parallel
+import zoo
 from tests import reference as ref
 from tests.layers.battery import TRANSFORMS, assert_near, check
 from tests.layers.test_attention_second_order import shared_memory
+from tests.ranks import run_ranks
+from tests.zoo.small import small_model
+from zoo._generation.context import CachedContext
 
 ROWS, T, HEADS = 2, 21, 4
 IDS = torch.stack([ref.segments(15, 1, -5), ref.segments(3, 18)])
@@ -116,6 +121,25 @@ def test_meshes(place, axes, strategy, transform, mode):
     compare(place, "smooth", transform, mode, sharded, alibi=True)
 
 
+def on_two_ranks():
+    mesh = parallel.Mesh(seq=2, device="cpu")
+    for strategy, transform, dtype in [
+        ("ring", "grad", torch.float64),
+        ("ring", "jvp(grad)", torch.float32),
+        ("ring", "grad(jvp)", torch.float32),
+        ("ring", "grad(grad)", torch.float64),
+        ("all_to_all", "backward", torch.float64),
+        ("all_gather", "vmap(grad)", torch.float64),
+    ]:
+        sharded = functools.partial(parallel.sharded_attention, mesh=mesh, strategy=strategy)
+        compare({"device": "cpu", "dtype": dtype}, "relative", transform, attention=sharded, alibi=True)
+
+
+@pytest.mark.slow
+def test_real_processes():
+    run_ranks(on_two_ranks, 2)
+
+
 @pytest.mark.slow
 def test_many_tiles_and_a_mask_mod_with_tables_of_its_own(place):
     inputs = [*(torch.randn(1, 300, n, 16, **place) for n in (2, 1, 1)), torch.randn(2, 9, **place)]
@@ -151,6 +175,13 @@ def test_bad_functions_say_why():
         layers.attention(q, q, q, score_mod=lambda s, b, h, i, j: s if i > j else -s)
     with pytest.raises(IndexError, match="each of 4 heads"):
         layers.attention(q, q, q, score_mod=lambda s, b, h, i, j: s + short[h])
+
+
+def test_generation_refuses_it(monkeypatch):
+    modifying = functools.partialmethod(CachedContext.attend, score_mod=lambda s, b, h, i, j: 2 * s)
+    monkeypatch.setattr(CachedContext, "attend", modifying)
+    with pytest.raises(NotImplementedError, match="takes no score_mod"):
+        zoo.generate(*small_model(), [[1, 2, 3]], 2)
 
 
 @pytest.mark.slow
