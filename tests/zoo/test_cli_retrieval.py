@@ -134,7 +134,6 @@ def test_finished_lengths_outlast_a_failure(monkeypatch, capsys):
         ("--lengths 512", "--lengths is for the retrieval test"),
         ("--retrieval --max-length 512", "has no use for --max-length"),
         ("--retrieval --no-pack", "has no use for --no-pack"),
-        ("--retrieval --mesh seq=2", "--mesh with only data"),
         ("--retrieval --depths 50", "--depths takes numbers from 0 to 1"),
         ("--retrieval --depths nan", "--depths takes numbers from 0 to 1"),
         ("--retrieval --keys", "--keys takes numbers from 1 to 32"),
@@ -156,3 +155,15 @@ def test_refusals(flags, message, capsys):
 def test_a_real_model_finds_a_key_in_a_short_text(model):
     result = evaluate(f"--model {model} --lengths 256 --depths 0 1 --keys 1 --trials 1")
     assert [cell["accuracy"] for cell in result["retrieval"]] == [1, 1]
+
+
+@pytest.mark.slow
+def test_ranks_on_seq_give_one_processs_answers():
+    model, params = zoo.load("model")
+    params = {name: x * 30 if x.dim() > 1 else x for name, x in params.items()}  # so that answers depend on the text
+    zoo.save(model, params, "sharp", tokenizer=zoo.Tokenizer.bytes())
+    flags = "--model sharp --lengths 600 --depths 0 0.5 1 --keys 1 --trials 1"
+    cells = evaluate(flags)["retrieval"]
+    assert len({cell["trials"][0]["answer"] for cell in cells}) > 1
+    Job(evaluate, f"{flags} --mesh data=2,seq=2 --out four.json", world=4).finish()
+    assert json.loads(Path("four.json").read_text())["retrieval"] == cells

@@ -55,8 +55,6 @@ class Settings(RetrievalSettings, MachineSettings, DataSettings, ModelSettings):
         self.check_retrieval()
         if self.retrieval and (given := self.changed(_ONLY_FOR_LOSS)):
             raise InputError(f"--retrieval writes its own texts, of --lengths, and has no use for {given[0]}. Omit it.")
-        if self.retrieval and any(size > 1 for axis, size in (self._axes() or {}).items() if axis != "data"):
-            raise InputError("--retrieval gives each rank whole texts. Use a --mesh with only data.")
         if self.retrieval and self.rope_scaling and not (self.context_length or self.lengths):
             raise InputError("--rope-scaling needs the length to extend to: --context-length, or --lengths.")
         if self.plot and self.plot == self.out:
@@ -137,7 +135,7 @@ def _test_retrieval(settings: Settings, mesh: parallel.Mesh, channel: Channel) -
     stored |= {"chat": settings.chat, "seed": settings.seed}
     title = " with ".join(filter(None, (settings.model, settings.adapter, settings.rope_scaling)))
     loaded = chosen.model, chosen.params(), chosen.tokenizer
-    for more in cells_by_length(settings, lengths, *loaded, channel, settings.tokens_per_step, settings.compile):
+    for more in cells_by_length(settings, lengths, *loaded, mesh, settings.tokens_per_step, settings.compile):
         if mesh.rank == 0:
             print(table_rows(more, with_head=not cells), flush=True)
             cells += more

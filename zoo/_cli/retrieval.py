@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import parallel
 import zoo
 from layers._core import Params
-from parallel._internal import Channel
 from zoo._cli.flags import flag
 from zoo._cli.pass_keys import ANSWER_TOKENS, NAMES, PassKeys, Trial, is_right
 from zoo._errors import InputError
@@ -73,11 +73,11 @@ def cells_by_length(
     model: zoo.Model,
     params: Params,
     tokenizer: zoo.Tokenizer,
-    channel: Channel,
+    mesh: parallel.Mesh,
     tokens_at_once: int | None,
     compile: bool,
 ) -> Iterator[list[Cell]]:
-    """Each rank has whole weights, and answers its share of the prompts."""
+    """Every rank gets all the cells. `tokens_at_once` is for each rank along "data"."""
     texts = PassKeys(tokenizer, settings.chat, settings.seed)
     stop = [tokenizer.eos_id, *(tokenizer._turn_end_ids() if settings.chat else ())]
     grid = list(itertools.product(sorted(set(settings.keys)), sorted(set(settings.depths))))
@@ -85,18 +85,17 @@ def cells_by_length(
     def answered(trials: list[Trial]) -> list[dict[str, str]]:
         if (largest := max(max(trial.prompt) for trial in trials)) >= model.config.vocab_size:
             raise InputError(f"The tokenizer gives the id {largest}, which the model lacks. Name its own --tokenizer.")
-        rows = zoo.generate(model, params, [x.prompt for x in trials], ANSWER_TOKENS, stop=stop, compile=compile)
+        prompts = [trial.prompt for trial in trials]
+        rows = zoo.generate(model, params, prompts, ANSWER_TOKENS, stop=stop, compile=compile, mesh=mesh)
         answers = (tokenizer._decode_known(row[len(x.prompt) :].tolist()) for x, row in zip(trials, rows, strict=True))
         return [{"key": trial.key, "answer": answer} for trial, answer in zip(trials, answers, strict=True)]
 
     for length in lengths:
-        own = list(itertools.product(grid, range(settings.trials)))[channel.rank :: channel.size]
-        rows, answers = max((tokens_at_once or _TOKENS_AT_ONCE) // length, 1), []
-        with channel.patiently():
-            for at in range(0, len(own), rows):
-                answers += answered([texts.trial(length, depth, keys, n) for (keys, depth), n in own[at : at + rows]])
-        shares, cells = channel.exchange(answers), []
-        in_order = (x for each in itertools.zip_longest(*shares) for x in each)
+        wanted, answers = list(itertools.product(grid, range(settings.trials))), []
+        rows = max((tokens_at_once or _TOKENS_AT_ONCE) // length, 1) * mesh.shape.get("data", 1)
+        for at in range(0, len(wanted), rows):
+            answers += answered([texts.trial(length, depth, keys, n) for (keys, depth), n in wanted[at : at + rows]])
+        in_order, cells = iter(answers), []
         for keys, depth in grid:
             trials = list(itertools.islice(in_order, settings.trials))
             found = sum(is_right(x["answer"], x["key"]) for x in trials) / len(trials)
