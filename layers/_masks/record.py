@@ -231,11 +231,7 @@ class _Recorder(TorchFunctionMode):
         found = get(x)
         if not isinstance(found, Tensor) or found is x:
             return found
-        name, dims = _attribute_name(get), list(range(len(self.arrays.shape(x))))
-        if name in ("T", "mT"):
-            order = dims[::-1] if name == "T" else dims[:-2] + dims[-2:][::-1]
-            return self.call("permute", get, [x, tuple(order)], {})
-        return self.call(name, get, [x], {})
+        return self.call(_attribute_name(get), get, [x], {})
 
     def assign(self, x: Tensor, result: Tensor) -> Tensor:
         """Make the stand-in x mean `result` from here on."""
@@ -261,6 +257,9 @@ class _Recorder(TorchFunctionMode):
         return self.apply("where", self.apply("lt" if op == "maximum" else "gt", x, bound), bound, x)
 
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        if name in ("T", "numpy_T", "mT"):  # Dynamo 2.14 turns the first into the second
+            dims = list(range(len(self.arrays.shape(args[0]))))
+            name, args = "permute", [args[0], tuple(dims[:-2] + dims[-2:][::-1] if name == "mT" else dims[::-1])]
         result = self.arrays.call(name, args, kwargs)
         if result is not None:
             return result
