@@ -110,6 +110,21 @@ def test_a_changed_copy_of_a_donated_input_is_not_made_in_its_memory():
     assert_close(parallel.jit(f, donate=(0, 1))(*inputs), expected)
 
 
+def test_a_scatter_leaves_a_concatenation_of_the_same_tensor_alone():
+    def f(a, b):
+        at, results = torch.arange(4, device=DEVICE) // 3, []
+        for i, scatter in enumerate(
+            (lambda x: x.index_add(-1, at, x * 2), lambda x: x.index_put((at[2:],), x[2:] * 5))
+        ):
+            part, other = (a + i) @ b, (b + i) @ a
+            whole = scatter(torch.cat([other, a @ a.T], -1)[:, :4])
+            results += [torch.cat([b, part], -1), scatter(part), whole, other @ whole]
+        return results
+
+    inputs = torch.randint(-3, 4, (2, 4, 4), device=DEVICE).float().unbind()
+    assert_close(parallel.jit(f)(*inputs), f(*inputs))
+
+
 def test_a_loop_that_is_reshaped_for_fusing_still_waits_for_a_scatter():
     def f(x, y, z):
         added = x.index_add(1, torch.arange(17, device=DEVICE) // 3, x * y)

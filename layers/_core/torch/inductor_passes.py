@@ -122,6 +122,15 @@ def scatter_into_copies(graph: fx.Graph) -> None:
             node.replace_input_with(target, _copy_before(graph, target, node))
 
 
+def scatter_apart_from_joins(graph: fx.Graph) -> None:
+    """Inductor computes the parts of a `cat` inside its result, so a scatter into a part in place would change both."""
+    parts = {get_node_storage(part) for join in _find(graph, aten.cat.default) for part in join.all_input_nodes}
+    parts -= set(map(get_node_storage, graph.find_nodes(op="placeholder")))
+    for node in _find(graph, *_SCATTER_OP_TO_VIEW, *inplaceable_ops):
+        if get_node_storage(target := node.all_input_nodes[0]) in parts:
+            node.replace_input_with(target, _copy_before(graph, target, node))
+
+
 def _copy_before(graph: fx.Graph, node: Node, place: Node) -> Node:
     """Inductor sorts the graph after this pass, so what the copy reads need not come before `place` yet."""
     with graph.inserting_before(place):

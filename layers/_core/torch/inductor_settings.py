@@ -35,6 +35,7 @@ def configured(graph: fx.Graph) -> Iterator[dict[str, Any]]:
     """Inductor's settings for a traced graph. This takes the fake values off it, as Inductor makes its own."""
     early = [passes.spell_out_options, passes.keep_products_with_zero, passes.drop_dimensions_of_scalars]
     late = [passes.keep_scales_positive, passes.restore_copies, passes.scatter_into_copies]
+    late.append(passes.scatter_apart_from_joins)
     settings: dict[str, Any] = {"post_grad_custom_post_pass": _Passes(*late)}
     with contextlib.ExitStack() as stack:
         if needs("keep loop order"):
