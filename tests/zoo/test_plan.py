@@ -61,6 +61,23 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
     assert "parameters," in title(dict(TEXT, model_type="llama"), "--lora-rank 2 --add-tokens <call>")
 
 
+def test_the_state_counts_a_reference_or_teacher(planned, tmp_path):
+    keys = LLAMA | {"num_hidden_layers": 7, "tie_word_embeddings": True}
+    (tmp_path / "teacher").mkdir()
+    (tmp_path / "teacher/config.json").write_text(json.dumps(keys | {"num_hidden_layers": 9, "vocab_size": 2048}))
+
+    def state(flags):
+        return planned(keys, f"--max-length 64 --tokens-per-step 64 --remat none {flags}")[1]["none"][0] * 1024
+
+    block, norms, further_field = 4 * 256 * 256 + 3 * 256 * 1024, 2 * 256, 64 * 8
+    plain = state("")
+    reference = 2 * 7 * block + 4 * (2000 * 256 + 7 * norms + 256)
+    teacher = 2 * (9 * block + 2048 * 256) + 4 * (9 * norms + 256)
+    assert state("--dpo") - plain == pytest.approx(reference + further_field, abs=16)
+    assert state(f"--teacher {tmp_path / 'teacher'}") - plain == pytest.approx(teacher, abs=16)
+    assert state("--dpo --lora-rank 2") - state("--lora-rank 2") == pytest.approx(further_field, abs=16)
+
+
 @pytest.mark.quick("offloading")
 @pytest.mark.parametrize(
     ("keys", "layers", "flags", "policies"),
@@ -73,18 +90,25 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
         (LLAMA, 7, "--max-length 1024 --tokens-per-step 6144 --accumulate 3 --mesh data=2", ["full"]),
         (LLAMA, 2, "--max-length 65536 --mesh seq=28 --strategy ring", ["full"]),
         (BIASED, 8, "--max-length 512", ["full"]),
+        (LLAMA, 8, "--max-length 1024 --dpo --mesh data=2", ["none", "full"]),
+        (LLAMA, 8, "--max-length 1024 --dpo --lora-rank 4 --unfreeze *norm.* --mesh seq=2", ["none"]),
+        (LLAMA, 8, "--max-length 1024 --teacher . --mesh data=2", ["none", "full"]),
         (HYBRID, 15, "--max-length 4096", ["none", "full"]),
         (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),
     ],
-    ids=["offloading", "ring", "muon", "lora", "parts", "mesh parts", "long ring", "experts", "hybrid", "shared keys"],
+    ids=[
+        *("offloading", "ring", "muon", "lora", "parts", "mesh parts", "long ring", "experts"),
+        *("dpo", "dpo with lora", "teacher", "hybrid", "shared keys"),
+    ],
 )
-def test_a_few_layers_and_hops_give_the_estimate_of_all(planned, keys, layers, flags, policies, monkeypatch):
+def test_a_few_layers_and_hops_give_the_estimate_of_all(planned, keys, layers, flags, policies, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     keys = keys | {"num_hidden_layers": layers, "num_key_value_heads": 2}
     monkeypatch.setattr(estimates, "policies", lambda gpu: [x for p in policies for x in (OFFLOADING.get(p), p) if x])
     tables = []
     monkeypatch.setattr(plan, "_print_traffic", tables.append)
     quick = planned(keys, flags)[1]
-    monkeypatch.setattr(estimates, "sample", lambda model, frozen, cuts: Sample(model, list(frozen), {}))
+    monkeypatch.setattr(estimates, "sample", lambda model, frozen, cuts=(): Sample(model, list(frozen), {}))
     monkeypatch.setattr(route, "_CALLS_TO_MEASURE", 1000)
     for policy in policies:
         assert quick[policy] == pytest.approx(planned(keys, f"{flags} --remat {policy}")[1][policy], rel=0.01)

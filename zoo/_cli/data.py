@@ -2,15 +2,18 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import parallel
 import zoo
 from zoo._data.pack.base import Batches
-from zoo._data.pack.batches import arrange, phases_of, shares_of
+from zoo._data.pack.batches import arrange, epochs_for, phases_of, shares_of
 from zoo._data.pack.epochs import Epochs
+from zoo._data.pack.preferences import read_preferences
 from zoo._data.pack.summary import sources_table, steps_table
 from zoo._data.read.columns import Columns
 from zoo._data.read.sources import Documents, open_sources
@@ -57,6 +60,12 @@ class TrainingDataSettings(DataSettings):
     """Data to measure the loss on, all of it each time. By default a part of --data is set aside."""
     held_out_tokens: int | None = None
     """How much of --data is set aside, at most 5% of it. By default 32768; 0 for none."""
+    dpo: bool = False
+    """Direct preference optimization: --data has pairs of a chosen and a rejected answer to a prompt."""
+    chosen_column: str | None = None
+    """For --dpo, with --rejected-column: the columns of the answers. --prompt-column names the prompt's."""
+    rejected_column: str | None = None
+    """Columns called chosen and rejected are found without these two flags."""
 
 
 class Data(NamedTuple):
@@ -94,7 +103,8 @@ def training_data(
     opened, separate = _open(settings, released)
     if separate and (both := separate.origins & frozenset().union(*(each.origins for each in opened))):
         warnings.warn(f"{min(both)} is in both --data and --eval-data, so its loss is not held out.", stacklevel=2)
-    held = [tokenize(separate, tokenizer, vocab_size)] if separate else []
+    read: Callable[..., Corpus] = partial(read_preferences, longest=buckets.lengths[-1]) if settings.dpo else tokenize
+    held = [read(separate, tokenizer, vocab_size)] if separate else []
     budget = 0 if separate else _HELD_OUT_TOKENS if settings.held_out_tokens is None else settings.held_out_tokens
 
     sources: list[Corpus | Stream] = []
@@ -105,7 +115,7 @@ def training_data(
             source = Stream(documents, tokenizer, vocab_size, tokens)
             part = source.held_out
         else:
-            source, part = tokenize(documents, tokenizer, vocab_size).split(tokens)
+            source, part = read(documents, tokenizer, vocab_size).split(tokens)
         sources.append(source)
         held += [part] if part else []
     batches = arrange(sources, shares, phases, seed, None, settings.pack, tokenizer, released)
@@ -117,7 +127,7 @@ def training_data(
     if held:
         corpus = joined(held, vocab_size) if len(held) > 1 else held[0]
         longest = parallel.Buckets(buckets.lengths[-1:], buckets.tokens_per_step // accumulate)  # one compilation
-        held_out = Epochs(corpus, longest, 0, 1, settings.pack, whole=True)
+        held_out = epochs_for(corpus)(corpus, longest, 0, 1, settings.pack, whole=True)
         rows.append(("held out" + f": {_name(settings.eval_data)}" * bool(separate), corpus, None))
     summary = sources_table(rows, buckets.lengths[-1]) + "\nnothing is held out" * (not held)
 
@@ -138,10 +148,13 @@ def _open(settings: DataSettings, released: bool = False) -> tuple[list[Document
     """The sources that are mixed, or else the only one; and the evaluation set."""
     sources: list[Any] = [list(settings.data) or None]
     separate = []
+    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column, settings.pairs_as_chats)
     if isinstance(settings, TrainingDataSettings):
         sources = list(settings.data) if settings.data_weights else sources
         separate = [list(settings.eval_data)] if settings.eval_data else []
-    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column, settings.pairs_as_chats)
+        columns = columns._replace(
+            preferences=settings.dpo, chosen=settings.chosen_column, rejected=settings.rejected_column
+        )
     opened = open_sources(
         sources + separate, columns, "released" if released else "lenient" if settings.allow_dropped else "strict"
     )

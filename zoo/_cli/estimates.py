@@ -13,6 +13,7 @@ import parallel
 import zoo
 from layers._core import OFFLOADING, Mix, Remat, lift, tree_flatten_with_path
 from parallel._internal import (
+    Channel,
     Traffic,
     abstract_mesh,
     add_offloading,
@@ -22,15 +23,16 @@ from parallel._internal import (
     replicas_of,
     traffic_with_repeats,
 )
-from zoo._cli import lean
+from zoo._cli import lean, losses
 from zoo._cli.data import longest_buckets
 from zoo._cli.forks import side_by_side
 from zoo._cli.model import ModelChoice, choose_model
-from zoo._cli.sample import layer_of, sample
+from zoo._cli.sample import Sample, layer_of, sample
 from zoo._cli.settings import Settings
 from zoo._cli.step import make_optimizer, make_step
 from zoo._errors import InputError
 from zoo._models.frozen import stored_as
+from zoo._models.losses import AnyBatch
 from zoo._models.presets import PRESETS
 from zoo._patterns import matching
 from zoo._pretrained.config_file import find_config
@@ -38,9 +40,10 @@ from zoo._pretrained.wrappers import wrapper_of
 from zoo._training.step.frozen import sharded_and_frozen, whole_bytes
 from zoo._training.step.memory import GIB, held_bytes, policies
 from zoo._training.step.search import ENDLESS, Estimate
+from zoo.lora._layer import is_adapter
 
 
-def prepared(settings: Settings) -> tuple[Settings, ModelChoice, zoo.Batch]:
+def prepared(settings: Settings) -> tuple[Settings, ModelChoice, AnyBatch]:
     """The model and the longest batch, on tensors that have shapes and no memory."""
     buckets = longest_buckets(settings, settings.accumulate)
     length, gpu = buckets.lengths[-1], settings.device != "cpu"
@@ -51,8 +54,8 @@ def prepared(settings: Settings) -> tuple[Settings, ModelChoice, zoo.Batch]:
         settings, lr=chosen.default_lr, warmup_steps=0, cooldown_steps=None, precision=precision
     )
     settings = dataclasses.replace(settings, offload_optimizer=settings.offload_optimizer and gpu)
-    batch = zoo.Batch(*(torch.empty(buckets.rows(length), length, dtype=torch.int64, device="meta") for _ in range(4)))
-    return settings, chosen, batch
+    kind, shape = zoo.Groups if settings.dpo else zoo.Batch, (buckets.rows(length), length)
+    return settings, chosen, kind(*(torch.empty(shape, dtype=torch.int64, device="meta") for _ in kind._fields))
 
 
 def leanest(settings: Settings) -> tuple[int, int]:
@@ -100,22 +103,29 @@ class _Tracer:
     """Of the step of a few layers that stand for all."""
 
     def __init__(
-        self, settings: Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh, *cuts: int
+        self, settings: Settings, chosen: ModelChoice, batch: AnyBatch, mesh: parallel.Mesh, *cuts: int
     ) -> None:
         self.sample = sample(chosen.model, set(matching(chosen.freeze, chosen.model.shapes, "parameter")), cuts)
         model, frozen, repeats = self.sample
         optimizer = make_optimizer(settings, chosen)
         state = _state(settings, model, optimizer, frozen, mesh)
+        other, its_repeats = _frozen(settings, chosen, self.sample, state, mesh)
+        loss = losses.make_loss(settings, model, other)
         layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
-        inputs = lift(state, sort_dicts=True).tensors  # in the order of the graph's
-        self._layers, self._target = [layer[id(x)] for x in inputs], (settings.compile, settings.device != "cpu")
-        counted = [(batch.tokens, len(batch)), *((x, repeats.get(layer[id(x)], 1)) for x in inputs)]
+        if other:  # its layers run at other times than the model's, so they get other numbers: negative ones
+            layer |= {id(x): ~n for name, x in other.params.items() if (n := layer_of(name)) is not None}
+            repeats = repeats | {~n: count for n, count in its_repeats.items() if n is not None}
+        self._repeats = repeats
+        # In the order of the graph's.
+        inputs = [*lift(state, sort_dicts=True).tensors, *batch, *lift(loss, freeze_captured=True).tensors]
+        self._layers, self._target = [layer.get(id(x)) for x in inputs], (settings.compile, settings.device != "cpu")
+        counted = [(x, repeats.get(n, 1)) for x, n in zip(inputs, self._layers, strict=True)]
         self.held_on_host = sum(bytes_on_host(x) * n for x, n in counted)
         self._held = sum(held_bytes(x) * n for x, n in counted if not x.is_cpu)
         frozen_shares = sharded_and_frozen(state).items()
         self._frozen = sum(whole_bytes({name: x}) * repeats.get(layer_of(name), 1) for name, x in frozen_shares)
         named = dataclasses.replace(settings, remat="auto", memory_limit=None, host_memory_limit=None, compile=True)
-        self._step, self._inputs = make_step(named, model, optimizer, mesh)._step, (state, batch)
+        self._step, self._inputs = make_step(named, model, optimizer, mesh, loss)._step, (state, batch)
         self._axes = _names_of_groups(mesh)
 
     @torch.no_grad()
@@ -123,7 +133,7 @@ class _Tracer:
         return self._step.jitted(mix).trace(*self._inputs)
 
     def needs(self, traced: Any) -> Needs:
-        how = traced, self._layers, self.sample.repeats
+        how = traced, self._layers, self._repeats
         peak, sent = peak_with_repeats(*how, self._target), traffic_with_repeats(*how) if self._axes else {}
         by_axis = {name: sent.get(group, Traffic()) for group, name in self._axes.items()}
         return Needs(self._held, peak, self.held_on_host, pinned_with_repeats(*how), self._frozen, by_axis)
@@ -150,15 +160,30 @@ def _state(
     return zoo.TrainState.create(params, optimizer, mesh=over, freeze=frozen)
 
 
+def _frozen(
+    settings: Settings, chosen: ModelChoice, own: Sample, state: zoo.TrainState, mesh: Any, short: bool = True
+) -> tuple[losses.Frozen | None, dict[int | None, int]]:
+    """Any reference or teacher for the model in `own`, and its layers' repeats. A `short` teacher is a sample too."""
+    if (named := losses.load_frozen(settings, chosen, Channel(None), device="meta")) is None:
+        return losses.first_weights(settings, own.model, state), own.repeats
+    model, _, repeats = own if settings.dpo else sample(named.model, ()) if short else Sample(named.model, [], {})
+    params = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items() if not is_adapter(name)}
+    params = lean.with_weight_dtype(settings, params)
+    params |= {name: stored_as(params[name], x) for name, x in losses.frozen_model_dtypes(settings, model).items()}
+    return losses.Frozen(model, parallel.shard(params, mesh) if mesh and settings.shard_params else params), repeats
+
+
 def state_bytes(settings: Settings, chosen: ModelChoice) -> int:
-    """On one device, with the gradients."""
+    """On one device, with the gradients and any reference or teacher."""
     frozen = matching(chosen.freeze, chosen.model.shapes, "parameter")
     state = _state(settings, chosen.model, make_optimizer(settings, chosen), frozen, None)
-    return held_bytes((state, [x for name, x in state.params.items() if name not in state.frozen]))
+    other, _ = _frozen(settings, chosen, Sample(chosen.model, frozen, {}), state, None, short=False)
+    gradients = [x for name, x in state.params.items() if name not in state.frozen]
+    return held_bytes((state, gradients, other.params if other else {}))
 
 
 def by_policy(
-    settings: Settings, chosen: ModelChoice, batch: zoo.Batch, mesh: parallel.Mesh
+    settings: Settings, chosen: ModelChoice, batch: AnyBatch, mesh: parallel.Mesh
 ) -> Iterator[tuple[Remat, Needs]]:
     """Each policy for all blocks, with what it needs."""
     tracer = _Tracer(settings, chosen, batch, mesh)
@@ -186,7 +211,7 @@ class Mixes:
         self,
         settings: Settings,
         chosen: ModelChoice,
-        batch: zoo.Batch,
+        batch: AnyBatch,
         mesh: parallel.Mesh,
         table: dict[Remat, Needs],
     ) -> None:

@@ -9,7 +9,7 @@ from zoo._errors import InputError
 # Every number is finite and not negative. These are not 0 either.
 _POSITIVE = """
     steps decay_steps clip eval_every save_every max_skips accumulate memory_limit max_length tokens_per_step buckets
-    epochs cooldown_steps context_length lora_rank lora_alpha top_k top_p timeout repetition_penalty trials
+    epochs cooldown_steps context_length lora_rank lora_alpha top_k top_p timeout repetition_penalty trials beta
 """
 _LARGEST_INT = 2**63 - 1
 _MOST = {"buckets": 1000, "accumulate": 4096, "lora_rank": 1 << 16, "trials": 10_000}  # docs/training.md lists them

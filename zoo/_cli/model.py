@@ -74,7 +74,8 @@ class TrainingModelSettings(ModelSettings):
     unfreeze: tuple[str, ...] = ()
     """Parameters to train in full beside the adapters, by patterns such as '*norm.*': peft's modules_to_save."""
     frozen_dtype: FrozenDtype | None = None
-    """Of the matrices that --lora-rank or --freeze leaves alone. By default bfloat16 on a GPU; nf4 has 4 bits."""
+    """Of the matrices that --lora-rank or --freeze leaves alone, and of a reference's or teacher's. By default
+    bfloat16 on a GPU; nf4 has 4 bits."""
 
     @property
     def has_frozen_weights(self) -> bool:
@@ -82,7 +83,7 @@ class TrainingModelSettings(ModelSettings):
         return not self.has_new_weights and bool(self.lora_rank or self.freeze)
 
     def _narrow_dtypes(self, model: zoo.Model, frozen: Collection[str]) -> Dtypes:
-        kind = self.frozen_dtype
+        kind = None if self.has_new_weights else self.frozen_dtype
         return narrow_dtypes(model._module, frozen, kind, embeddings=self.lora_rank is not None) if kind else {}
 
 
@@ -122,13 +123,14 @@ def choose_model(settings: ModelSettings, seed: int, channel: Channel | None = N
     if settings.has_new_weights:
         chosen = _new(settings, tokens, seed, channel, where)
     else:
-        chosen = _checkpoint(settings, tokens, channel, where)
+        chosen = load_checkpoint(settings, tokens, channel, where, lambda model: frozen_dtypes(settings, model))
     if settings.chat_template is not None:
         chosen = dataclasses.replace(chosen, tokenizer=chosen.tokenizer._with_template(settings.chat_template))
     if not isinstance(settings, TrainingModelSettings):
         return chosen
     chosen = dataclasses.replace(chosen, freeze=settings.freeze)
-    if settings.frozen_dtype == "nf4" and torch.uint8 not in _frozen_dtypes(settings, chosen.model).values():
+    is_own = settings.frozen_dtype == "nf4" and not getattr(settings, "teacher", None)
+    if is_own and torch.uint8 not in frozen_dtypes(settings, chosen.model).values():
         raise InputError("--frozen-dtype nf4 is for the blocks' matrices, and none of those is frozen. Leave it out.")
     if settings.balancing is not None:
         if not chosen.model.config.experts:
@@ -195,11 +197,12 @@ def _load_tokenizer(name: str, revision: str | None, channel: Channel) -> zoo.To
         return zoo.load_tokenizer(name, revision=revision)
 
 
-def _checkpoint(
+def load_checkpoint(
     settings: ModelSettings,
     tokens: tuple[str, ...],
     channel: Channel,
     where: dict[str, Any],
+    dtypes: Callable[[zoo.Model], Dtypes],
 ) -> ModelChoice:
     name, longer = settings.model, (settings.context_length, settings.rope_scaling)
     try:
@@ -210,7 +213,7 @@ def _checkpoint(
             params: Params = {}
         else:
             how: dict[str, Any] = {"revision": revision, "max_length": longer[0], "rope_scaling": longer[1]}
-            model, params = load_as(lambda model: _frozen_dtypes(settings, model), name, channel=channel, **how | where)
+            model, params = load_as(dtypes, name, channel=channel, **how | where)
     except InputError as error:
         hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
         raise InputError(f"{error}{hint}") from None
@@ -222,7 +225,7 @@ def _checkpoint(
     return ModelChoice(model, tokenizer, lambda: params, 5e-5)
 
 
-def _frozen_dtypes(settings: ModelSettings, model: zoo.Model) -> Dtypes:
+def frozen_dtypes(settings: ModelSettings, model: zoo.Model) -> Dtypes:
     """For the checkpoint's model, without adapters."""
     if not isinstance(settings, TrainingModelSettings):
         return {}
@@ -233,7 +236,10 @@ def _frozen_dtypes(settings: ModelSettings, model: zoo.Model) -> Dtypes:
 
 def _check_frozen_flags(settings: TrainingModelSettings) -> None:
     if settings.frozen_dtype and not settings.has_frozen_weights:
-        raise InputError("--frozen-dtype is for a checkpoint's weights under --lora-rank or --freeze. Leave it out.")
+        raise InputError(
+            "--frozen-dtype is for a checkpoint's weights under --lora-rank or --freeze, or for those of --dpo's "
+            "reference or a --teacher. Leave it out."
+        )
 
 
 def _unfrozen(settings: TrainingModelSettings, model: zoo.Model) -> list[str]:

@@ -29,6 +29,8 @@ _OTHER_NAMES = {
     "lr_scheduler_type": "lr_schedule",
     "modules_to_save": "unfreeze",
     "special_tokens": "add_tokens",
+    "ref_model": "reference",
+    "teacher_model": "teacher",
 }
 _LISTS = "--stop", "--add-tokens", "--unfreeze", "--lengths", "--depths", "--keys"  # other programs have them repeated
 _LENGTHS = {"steps", "epochs"}  # two ways to say one thing

@@ -7,7 +7,8 @@ from functools import partial
 from zoo._cli import settings as training
 from zoo._cli.data import check_data, training_data
 from zoo._cli.model import choose_model
-from zoo._data.tokenize.examples import example, histogram
+from zoo._data.pack.preferences import Preferences
+from zoo._data.tokenize.examples import histogram
 from zoo._errors import printable
 from zoo._training.run.upgrade import has_old_reading, reading_notice
 
@@ -30,14 +31,16 @@ def run(settings: Settings) -> None:
         training_data, settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate
     )
     out = settings.out and settings.out.expanduser()
-    data = read(released=bool(out and has_old_reading(out)))
+    data = read(released=bool(out and not settings.dpo and has_old_reading(out)))
     if out and data.batches._is_released and (notice := reading_notice(out, data.batches, lambda: read().batches)):
         print(printable(notice), file=sys.stderr)
     longest_row = max(data.identity["the list of row lengths"])
+    unit = "pair" if settings.dpo else "document"
     for name, corpus in data.corpora:
         count = min(settings.examples, corpus.documents)
         for index in (n * corpus.documents // count for n in range(count)):
-            title = f"{printable(name)}, document {index + 1:,} of {corpus.documents:,}"
-            print(example(corpus, index, chosen.tokenizer, _SHOWN, title), end="\n\n")
-        print(histogram(corpus._lengths, longest_row), end="\n\n")
+            title = f"{printable(name)}, {unit} {index + 1:,} of {corpus.documents:,}"
+            print(corpus.example(index, chosen.tokenizer, _SHOWN, title), end="\n\n")
+        lengths = corpus.sizes if isinstance(corpus, Preferences) else corpus._lengths
+        print(histogram(lengths, longest_row, f"{unit}s"), end="\n\n")
     print(data.summary)

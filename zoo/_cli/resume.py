@@ -82,6 +82,8 @@ def new_folder(settings: Settings) -> Path:
 
 def may_have_old_reading(settings: Settings) -> bool:
     """Whether the run to resume was begun by version 0.1. Without --out, whether one under runs/ could be this one."""
+    if settings.dpo:  # which that version did not have
+        return False
     if settings.out:
         return has_old_reading(settings.out.expanduser())
     waiting = (out for out in _numbered(settings).values() if not read_record(out).get("exported"))
@@ -106,7 +108,8 @@ def _is_unfinished_run_of(settings: Settings, out: Path) -> bool:
     names = {field.name for kind in (TrainingDataSettings, TrainingModelSettings) for field in dataclasses.fields(kind)}
     names |= {*_HYPERPARAMETERS, "seed", "optimizer"} - ({"steps"} if settings.epochs else set())
     differ = (given[name] is not None and stored.get(name, given[name]) != given[name] for name in names)
-    is_same = stored.get("lora_rank") == settings.lora_rank and _rates(stored) == _rates(given)
+    is_same = all(stored.get(name) == given[name] for name in ("lora_rank", "teacher", "reference"))
+    is_same = is_same and stored.get("dpo", False) == settings.dpo and _rates(stored) == _rates(given)
     return "frozen_dtype" not in stored and is_same and not any(differ)
 
 

@@ -10,6 +10,7 @@ from zoo._cli.data import TrainingDataSettings
 from zoo._cli.flags import check_numbers, flag
 from zoo._cli.machine import MachineSettings
 from zoo._cli.model import TrainingModelSettings
+from zoo._data.pack.batches import refuse_for_preferences
 from zoo._errors import InputError
 from zoo._training.run.loop import KEEP, MAX_SKIPS
 from zoo._training.run.trackers import chosen_trackers
@@ -29,6 +30,14 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     """A TOML file of settings, such as a run's settings.toml. Flags override it."""
     out: Path | None = None
     """The run's folder; a run in it is resumed. By default under runs/: this command's unfinished run, or a new one."""
+    beta: float | None = None
+    """For --dpo: a larger one keeps the model nearer to its reference. By default 0.1."""
+    reference: str | None = None
+    """For --dpo: a checkpoint of the same model to compare with. By default --model, as it is before the run."""
+    teacher: str | None = None
+    """Distil this checkpoint, which has the same tokenizer: the loss is the KL divergence from its predictions."""
+    temperature: float | None = None
+    """For --teacher: both models' logits are divided by it. By default 1."""
     steps: int = 300
     """The step to end at. The data repeats if it runs out. A larger number extends a finished run."""
     epochs: float | None = None
@@ -36,7 +45,8 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     optimizer: Literal["adamw", "muon"] = "adamw"
     """With muon, the matrices of the blocks get Muon, at AdamW's scale, and all else gets AdamW."""
     lr: float | None = None
-    """The peak learning rate. By default 5e-5 for a checkpoint, 2e-4 with LoRA, and 0.4 / width for new weights."""
+    """The peak learning rate. By default 5e-5 for a checkpoint, 2e-4 with LoRA, and 0.4 / width for new weights.
+    With --dpo the first two are 1e-6 and 1e-5."""
     lr_schedule: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: a cosine to a tenth; or wsd, which stays at the peak and then falls in a line to 0."""
     warmup_steps: int | None = None
@@ -94,8 +104,13 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     check: bool = False
     """Compare each newly compiled step with torch's own kernels, and stop if they differ. It is not saved."""
 
+    @property
+    def has_frozen_weights(self) -> bool:
+        return super().has_frozen_weights or self.dpo or self.teacher is not None
+
     def validate(self) -> None:
         check_numbers(self)
+        self._check_loss()
         for name in "dropout", "lora_dropout":
             if (getattr(self, name) or 0) >= 1:
                 raise InputError(f"{flag(name)} is a share, so it must be less than 1, got {getattr(self, name)}.")
@@ -129,6 +144,19 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
                 f"--epochs does not go with {flag(unknown[0])}: {_WITHOUT_EPOCHS[unknown[0]]}. Use --steps."
             )
         chosen_trackers(tensorboard=self.tensorboard, wandb=self.wandb, mlflow=self.mlflow)
+
+    def _check_loss(self) -> None:
+        for name, needed in {"beta": "dpo", "reference": "dpo", "temperature": "teacher"}.items():
+            if getattr(self, name) is not None and not getattr(self, needed):
+                raise InputError(f"{flag(name)} is for {flag(needed)}. Add that, or leave it out.")
+        if "" in (self.reference, self.teacher):
+            raise InputError("--reference and --teacher name a checkpoint, but one is empty. Name it, or leave it out.")
+        if self.temperature == 0:
+            raise InputError("--temperature must be positive, such as 1 or 2.")
+        if self.dpo and self.teacher:
+            raise InputError("--dpo and --teacher are two different losses. Leave one out; DPO has --reference.")
+        if self.dpo:
+            refuse_for_preferences({flag(name): getattr(self, name) for name in _WITHOUT_EPOCHS})
 
     def _with_frozen_dtype(self, gpu: bool, earlier: Any = None) -> "Settings":
         """With the default filled in. Products in bfloat16 would round the weights to that anyway."""

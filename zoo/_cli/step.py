@@ -9,7 +9,7 @@ from zoo._cli import lean, resume
 from zoo._cli.model import ModelChoice
 from zoo._cli.settings import Settings
 from zoo._models.matrices import is_hidden_matrix, is_matrix
-from zoo._training.step.api import TrainStep
+from zoo._training.step.api import Loss, TrainStep
 from zoo.lora._layer import is_adapter
 
 
@@ -29,13 +29,16 @@ def _for_muon(name: str, weight: Tensor) -> bool:
     return weight.ndim == 2 if is_adapter(name) else is_hidden_matrix(name, weight)
 
 
-def make_step(settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh) -> TrainStep:
+def make_step(
+    settings: Settings, model: zoo.Model, optimizer: zoo.optim.Optimizer, mesh: parallel.Mesh, loss: Loss | None
+) -> TrainStep:
     needs_trace = settings.memory_limit is not None or settings.remat in OFFLOADING or settings.offload_optimizer
     mode = settings.compile_mode(mesh) or ((needs_trace or settings.host_memory_limit is not None) and "trace")
     return zoo.train_step(
         model.with_options(layout=settings.layout, strategy=settings.strategy),
         optimizer,
         mesh if mesh.size > 1 else None,
+        loss=loss,
         remat="none" if settings.remat == "auto" and not mode else settings.remat,
         memory_limit=settings.memory_limit,
         precision=lean.precision(settings, mesh),

@@ -3,18 +3,16 @@
 import dataclasses
 import functools
 import shlex
-import zlib
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import parallel
 import zoo
-from layers._core import Params, nf4, some
-from parallel._internal import Channel, agree, share
-from zoo._cli import lean, resume
+from layers._core import some
+from parallel._internal import Channel, agree
+from zoo._cli import lean, losses, resume
+from zoo._cli.checksum import weights_checksum
 from zoo._cli.choices import telling_choices
 from zoo._cli.data import Data, check_data, training_data
 from zoo._cli.epochs import in_steps
@@ -31,11 +29,9 @@ from zoo._pretrained.save import check_savable
 from zoo._training.checkpoint.identity import model_identity
 from zoo._training.checkpoint.manifest import saved_steps
 from zoo._training.checkpoint.ranks import on_rank_zero
-from zoo._training.run.divergence import not_finite
 from zoo._training.run.folder import locked, read_record
 from zoo._training.run.upgrade import reading_notice
 from zoo._training.step.fitted import Fitted
-from zoo.lora._layer import is_adapter
 
 
 def run(settings: Settings) -> None:
@@ -57,7 +53,10 @@ def run(settings: Settings) -> None:
         if settings.has_frozen_weights and asked is None:
             earlier = on_rank_zero(channel, lambda: resume.earlier_frozen_dtype(settings))
             settings = settings._with_frozen_dtype(mesh.device.type == "cuda", earlier)
-        chosen = choose_model(settings, settings.seed, channel, **settings.where(mesh), **lean.loading(settings))
+        loading = settings.where(mesh) | lean.loading(settings)
+        chosen = choose_model(settings, settings.seed, channel, **loading)
+        frozen = losses.load_frozen(settings, chosen, channel, **loading)
+        chosen = losses.with_loss(settings, chosen, frozen, channel)
         model = chosen.model
         on_rank_zero(channel, lambda: check_savable(model, (given or Path("runs", "new")) / "final", chosen.tokenizer))
         epochs, (out, data, settings, identity) = settings.epochs, _find_run(settings, chosen, mesh, channel)
@@ -72,6 +71,8 @@ def run(settings: Settings) -> None:
         where = f"{mesh.device.type}, {mesh}" if mesh.size > 1 else mesh.device.type
         where += f", the frozen ones in {settings.frozen_dtype}" * bool(settings.frozen_dtype)
         say(mesh, f"model: {settings.model}, {size:,} parameters, on {where}")
+        if loss_in_words := losses.description(settings, frozen):
+            say(mesh, loss_in_words)
         say(mesh, f"{data.summary}\nfolder: {out}")
         if settings.offload_optimizer and mesh.device.type == "cpu":
             say(mesh, "warning: --offload-optimizer saves nothing on a CPU, whose memory is the host's.")
@@ -91,7 +92,9 @@ def run(settings: Settings) -> None:
         # Without run.json, only the loop finds out whether the checkpoints are this model's.
         on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
         optimizer = make_optimizer(settings, chosen)
-        step = make_step(settings, model, optimizer, mesh)
+        state = _first_state(settings, chosen, optimizer, data, mesh)
+        loss = losses.make_loss(settings, model, frozen or losses.first_weights(settings, model, state))
+        step = make_step(settings, model, optimizer, mesh, loss)
         if isinstance(step._step, Fitted):
             step._step.advise = functools.partial(advice_for_run, settings, mesh)
         same_names = (
@@ -107,7 +110,7 @@ def run(settings: Settings) -> None:
         )
         state = zoo.train(
             step,
-            _first_state(settings, chosen, optimizer, data, mesh),
+            state,
             data.batches,
             held_out=data.held_out,
             eval_every=settings.eval_every if data.held_out else None,
@@ -181,9 +184,7 @@ def _identity(
     identity = model_identity(chosen.model) | {name: x for name, x in identity.items() if name != "the model"}
     if settings.has_new_weights:
         return identity
-    if broken := not_finite(params := chosen.params(), channel):
-        raise InputError(f"{settings.model} has weights whose norm is not finite: {some(broken)}. Choose another.")
-    return identity | {"the checksum of --model's weights": _checksum(params, channel)}
+    return identity | {"the checksum of --model's weights": weights_checksum(settings.model, chosen.params(), channel)}
 
 
 def _unused(settings: Settings, chosen: ModelChoice, data: Data) -> list[str]:
@@ -198,13 +199,3 @@ def _unused(settings: Settings, chosen: ModelChoice, data: Data) -> list[str]:
             for n in set(part[part >= first].tolist()):
                 unseen.pop(n, None)
     return list(unseen.values())
-
-
-def _checksum(params: Params, channel: Channel) -> str:
-    """Identifies the first weights. It sums their bits as integers, which gives the same on any mesh."""
-    names = sorted(name for name in params if not is_adapter(name))
-    rows = (share(params[name], channel.rank, channel.size)[1] for name in names)
-    # Devices may round a weight to different codes, but find the same scales.
-    shares = ((nf4.scales_of(x) if nf4.is_packed(x) else x).reshape(-1) for x in rows)
-    sums = [sum(int(part.view(torch.int16).sum()) for part in x.split(2**24)) if len(x) else 0 for x in shares]
-    return f"{zlib.crc32(repr([sum(each) for each in zip(*channel.exchange(sums), strict=True)]).encode()):08x}"

@@ -9,16 +9,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from parallel import Buckets
 from zoo._data.pack.base import Batches
 from zoo._data.pack.epochs import Epochs
+from zoo._data.pack.preferences import PreferenceEpochs, Preferences, read_preferences
 from zoo._data.pack.windows import Windows
 from zoo._data.read import limits
 from zoo._data.read.columns import Columns
 from zoo._data.read.records import Reading
 from zoo._data.read.sources import open_sources
 from zoo._data.tokenize.corpus import Corpus, tokenize
-from zoo._data.tokenize.examples import first_example
 from zoo._data.tokenize.streams import Stream, sample_of
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
@@ -45,6 +47,9 @@ def batches(
     schedule: Mapping[int, int] | None = None,
     allow_dropped: bool = False,
     pairs_as_chats: bool = False,
+    preferences: bool = False,
+    chosen_column: str | None = None,
+    rejected_column: str | None = None,
 ) -> Batches:
     """The documents of `dataset`, tokenized and packed into steps of `buckets.tokens_per_step` tokens.
 
@@ -65,6 +70,9 @@ def batches(
         schedule: step -> the longest bucket that is used from then on, such as {0: 512, 1000: 2048}.
         allow_dropped: go on, with a warning, where the chat template drops or changes a part of a chat.
         pairs_as_chats: write each pair of strings with the chat template, as a question and its answer.
+        preferences: each row has a prompt, a chosen and a rejected answer. The batches are then `Groups` of
+            (prompt, [chosen, rejected]), for `dpo_loss`.
+        chosen_column, rejected_column: which columns hold those, where their names do not tell.
 
     >>> batches([[1, 2, 3], [4]], Tokenizer.bytes(), Buckets([8]))[0].targets
     tensor([[   2,    3,  256, -100,  256, -100, -100, -100]])
@@ -78,22 +86,27 @@ def batches(
     if epochs is not None and operator.index(epochs) < 1:
         raise InputError(f"epochs must be at least 1, or None for no end, got {epochs}.")
     given = [dataset]
+    if preferences:
+        refuse_for_preferences({"weights": weights is not None, "streaming": streaming, "schedule": schedule})
     if weights is not None:
         if not isinstance(dataset, list | tuple):
             raise InputError("With weights, pass a list of sources, one for each weight.")
         given = list(dataset)
     shares, phases = shares_of(weights, len(given)), phases_of(schedule, buckets)
     columns = Columns(text_column, prompt_column, completion_column, pairs_as_chats)
+    columns = columns._replace(preferences=preferences, chosen=chosen_column, rejected=rejected_column)
 
     def read(reading: Reading) -> Batches:
         sources: list[Corpus | Stream] = [
-            (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
+            read_preferences(each, tokenizer, tokenizer.vocab_size, buckets.lengths[-1])
+            if preferences
+            else (Stream if streaming or each.only_streams else tokenize)(each, tokenizer, tokenizer.vocab_size)
             for each in open_sources(given, columns, reading)
         ]
         return arrange(sources, shares, phases, operator.index(seed), epochs, pack, tokenizer, reading == "released")
 
     found = read("lenient" if allow_dropped else "strict")
-    found._as_released = partial(read, "released")
+    found._as_released = None if preferences else partial(read, "released")
     return found
 
 
@@ -117,11 +130,31 @@ def arrange(
             )
     found: Epochs | Windows
     if len(sources) == len(phases) == 1 and isinstance(sources[0], Corpus):
-        found = Epochs(sources[0], phases[0], seed, epochs, packed)
+        found = epochs_for(sources[0])(sources[0], phases[0], seed, epochs, packed)
     else:
         found = Windows(sources, shares, phases, seed, epochs, packed)
-    found._example, found._is_released = first_example(list(map(sample_of, sources)), tokenizer), released
+    found._example, found._is_released = _first_example(list(map(sample_of, sources)), tokenizer), released
     return found
+
+
+def epochs_for(corpus: Corpus) -> type[Epochs]:
+    return PreferenceEpochs if isinstance(corpus, Preferences) else Epochs
+
+
+def _first_example(corpora: list[Corpus], tokenizer: Tokenizer) -> str | None:
+    """A short view of the first chat or pair, if there is one."""
+    for corpus in corpora:
+        if corpus.has_answers:
+            first = 0 if corpus._ignored is None else corpus._ignored.argmax()
+            index = np.searchsorted(corpus._starts, first, side="right") - 1
+            return corpus.example(max(int(index), 0), tokenizer, most=256)
+    return None
+
+
+def refuse_for_preferences(options: Mapping[str, Any]) -> None:
+    """`options` are the weights, streaming and schedule, under the names by which the user gives them."""
+    if given := [name for name, x in options.items() if x]:
+        raise InputError(f"{given[0]} cannot serve preference pairs, which are packed once and whole. Leave it out.")
 
 
 def shares_of(weights: Sequence[float] | None, sources: int) -> list[float]:

@@ -50,7 +50,10 @@ class Epochs(Batches):
         latest = self._latest
         if latest is None or latest[0] != number:
             latest = self._latest = number, self._layout.shuffle(self._seed, number, longest_first=number == 0)
-        return self._layout.batch(latest[1], step, self._corpus.read)
+        return self._batch(latest[1], step)
+
+    def _batch(self, order: Order, step: int) -> Batch:
+        return self._layout.batch(order, step, self._corpus.read)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{steps:,} of {self._buckets.rows(n)}×{n}" for n, steps in self.steps_by_length.items())

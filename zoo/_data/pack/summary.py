@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from parallel import Buckets
 from zoo._data.pack.epochs import Epochs
+from zoo._data.pack.preferences import Preferences
 from zoo._data.pack.steps import StepPlan
 from zoo._data.pack.windows import Windows
 from zoo._data.tokenize.corpus import Corpus
@@ -14,11 +15,14 @@ from zoo._errors import printable
 def sources_table(rows: Sequence[tuple[str, Corpus | Stream, float | None]], longest: int) -> str:
     """For each (name, source, share of the mixture). Columns that say nothing are left out."""
     lines = [["data", "documents", "tokens", "with a loss", "over a row", "empty records", "share"]]
+    if isinstance(rows[0][1], Preferences):
+        lines = [["data", "pairs", "tokens", "with a loss", "left out: over a row", "left out: unusable", ""]]
     for name, source, share in rows:
         corpus = sample_of(source)
         name = printable(name)
         name = name if len(name) <= 40 else f"...{name[-37:]}"
-        counts = corpus.documents, corpus.tokens, int((corpus._lengths > longest).sum()), corpus.empty_records
+        over = corpus.too_long if isinstance(corpus, Preferences) else int((corpus._lengths > longest).sum())
+        counts = corpus.documents, corpus.tokens, over, corpus.empty_records
         documents, tokens, long, empty = (f"{count:,}" if count else "" for count in counts)
         answers = f"{corpus.targets / corpus.tokens:.1%}" if corpus.has_answers else ""
         name += " (the stream's start)" * isinstance(source, Stream)

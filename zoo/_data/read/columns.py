@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
 from zoo._data.read.media import media_check
-from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error
+from zoo._data.read.preference_rows import PROMPTS, Names, answer_columns, preferences_of
+from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error, without_repeats
 from zoo._data.read.records import Chat, Pair, Record
-from zoo._data.read.rows import chat_of, is_chat, pair_of, parsed, plain, token_ids
-from zoo._data.read.side_columns import texts_in, with_notes, with_reasoning, with_usual_names
+from zoo._data.read.rows import MESSAGES, chat_of, is_chat, messages_in, pair_of, plain, token_ids
+from zoo._data.read.side_columns import with_notes, with_reasoning, with_usual_names
 from zoo._errors import InputError, warn
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
@@ -19,7 +20,6 @@ _NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNOR
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS, _PROMPTS, _COMPLETIONS = ("text", "input_ids", *_CHATS), ("prompt",), ("completion", "response")
 _ANSWERS = (*OUTPUTS, "completion", "completions")
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 Row = Mapping[str, Any]
 
@@ -32,6 +32,9 @@ class Columns(NamedTuple):
     completion: str | None = None
     as_chats: bool = False  # a pair of strings is a question and its answer
     released: bool = False  # read the rows as version 0.1 did
+    preferences: bool = False  # each row has a chosen and a rejected answer
+    chosen: str | None = None
+    rejected: str | None = None
 
     @property
     def given(self) -> tuple[str | None, str | None, str | None]:
@@ -40,10 +43,14 @@ class Columns(NamedTuple):
     @property
     def key(self) -> list[Any]:
         """For the cache."""
-        return [*self.given, *["as chats"] * self.as_chats]
+        return [*self.given, *["as chats"] * self.as_chats, *[[self.chosen, self.rejected]] * self.preferences]
 
     def check(self, plain_source: str | None) -> None:
         """`plain_source` describes the data if none of it has columns."""
+        if self.preferences:
+            return self._check_for_preferences(plain_source)
+        if self.chosen is not None or self.rejected is not None:
+            raise InputError("--chosen-column and --rejected-column are for --dpo (in Python, preferences=True).")
         if (self.prompt is None) != (self.completion is None):
             raise InputError("--prompt-column and --completion-column go together. Give both.")
         if self.as_chats and (plain_source or self.text is not None):
@@ -56,9 +63,27 @@ class Columns(NamedTuple):
                     f"--{kind}-column is {name!r}, but there are no columns in {plain_source}. Leave it out."
                 )
 
+    def _check_for_preferences(self, plain_source: str | None) -> None:
+        if plain_source:
+            raise InputError(
+                f"Preference data has columns such as prompt, chosen and rejected, but there are none in {plain_source}"
+                ". Name a table with --data; in Python, a list of dicts serves too."
+            )
+        for kind in "text", "completion":
+            if getattr(self, kind) is not None:
+                raise InputError(
+                    f"--{kind}-column does not go with --dpo (preferences=True). The columns of a pair are named by "
+                    "--prompt-column, --chosen-column and --rejected-column."
+                )
+        if (self.chosen is None) != (self.rejected is None):
+            raise InputError("--chosen-column and --rejected-column go together. Give both.")
+
     def names(self) -> set[str]:
         """The column names by which a line is recognised as the header."""
-        given = {plain(name) for names in self.given if names is not None for name in _listed(names)}
+        named = *self.given, self.chosen, self.rejected
+        given = {plain(name) for names in named if names is not None for name in _listed(names)}
+        if self.preferences:
+            return given | {*PROMPTS, "chosen", "rejected"}
         return given or {*_TEXTS, *_PROMPTS, *_COMPLETIONS, INSTRUCTION}
 
 
@@ -74,18 +99,23 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
             break
     if not sample:
         return
+    if columns.preferences:
+        names = _choose_for_preferences([row.value for row in sample], origin, columns)
+        how = columns.prompt is not None, columns.as_chats, typed
+        yield from preferences_of(itertools.chain(sample, rows), origin, names, *how)
+        return
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
     check = answer_check([row.value for row in sample], column)
     check_media = media_check(origin, (*prompt, column), named=columns.text is not None)
     cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
-    only_chats = any(is_chat(value) or (isinstance(value, str) and _MESSAGES.match(value)) for value in cells)
+    only_chats = any(is_chat(value) or (isinstance(value, str) and MESSAGES.match(value)) for value in cells)
     if not (prompt or holds_ids or holds_chats or columns.text or columns.released):
         _warn_of_answers(sample[0].value, column, origin)
     for given, where, size in itertools.chain(sample, rows):
         row, value = given, given[column] if column in given else _missing(given, column, where)
         if not columns.released:
-            value = _messages_in(value, column, where) if prompt or not typed or plain(column) == "chosen" else value
+            value = messages_in(value, column, where) if prompt or not typed or plain(column) == "chosen" else value
             row = with_usual_names(row) if prompt or holds_chats or is_chat(value) else row
         place = where if prompt else f"{where}, column {column!r}"
         if prompt:
@@ -124,7 +154,7 @@ def _answered(row: Row, column: str, prompt: Any, answer: Any, where: str, colum
     """The document of a row with two columns, of which `column` is the prompt's."""
     if columns.released:
         return pair_of(row, prompt, answer, where)
-    prompt = _messages_in(prompt, column, where)
+    prompt = messages_in(prompt, column, where)
     if plain(column) == INSTRUCTION and not is_chat(prompt) and not is_chat(answer):
         if columns.prompt is None or columns.as_chats:
             return instruction_chat(row, prompt, answer, where)
@@ -132,34 +162,8 @@ def _answered(row: Row, column: str, prompt: Any, answer: Any, where: str, colum
     if isinstance(prompt, str) and (columns.as_chats or is_chat(answer)):
         prompt = [{"role": "user", "content": prompt}]
     if is_chat(prompt) and is_chat(answer):
-        prompt, answer = _without_repeats(prompt, answer)
+        prompt, answer = without_repeats(prompt, answer)
     return pair_of(row, prompt, answer, where)
-
-
-def _without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Preference data often has the whole chat as each answer, and all or the end of it again as the prompt."""
-    asked, said = ([_said(message) for message in each] for each in (prompt, answer))
-    end = next((n for n in reversed(range(1, len(said))) if said[n - 1] == asked[-1]), 0)
-    opens_with_answer = plain(answer[0].get("role") or answer[0].get("from")) not in (
-        "system",
-        "developer",
-        "user",
-        "human",
-    )
-    if not end or opens_with_answer:
-        return list(prompt), list(answer)
-    missing = [message for message, text in zip(prompt, asked, strict=True) if text not in said[:end]]
-    return [*missing, *answer[:end]], list(answer[end:])
-
-
-def _said(message: Any) -> str:
-    content = message.get("content", message.get("value")) if isinstance(message, Mapping) else message
-    return "".join(text for text in texts_in(content) if text != "text").strip()
-
-
-def _messages_in(value: Any, column: str, where: str) -> Any:
-    """CSV holds a list of messages as JSON in a string."""
-    return parsed(value, column, where) if isinstance(value, str) and _MESSAGES.match(value) else value
 
 
 def _listed(names: str) -> list[str]:
@@ -219,6 +223,25 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
     if not typed and len(present) > 1:
         texts = [name for name in texts if not all(_NUMBER.fullmatch(row[name]) for row in rows)]
     return (only(texts),)
+
+
+def _choose_for_preferences(rows: list[Row], origin: str, columns: Columns) -> Names:
+    present = list(dict.fromkeys(name for row in rows for name in row))
+
+    def first(names: Sequence[str]) -> str | None:
+        alike = (each for name in names for each in (name, *present) if each in present and plain(each) == plain(name))
+        return next(alike, None)
+
+    def named(kind: str) -> str:
+        if (found := first(_listed(names := getattr(columns, kind)))) is None:
+            raise InputError(
+                f"{origin} has no column {names!r}. Its columns are {', '.join(map(repr, present)) or 'none'}. "
+                f"Name one of them with --{kind}-column."
+            )
+        return found
+
+    answers = answer_columns(present, origin) if columns.chosen is None else (named("chosen"), named("rejected"))
+    return Names(first(PROMPTS) if columns.prompt is None else named("prompt"), *answers)
 
 
 def _missing(row: Row, column: str, where: str) -> Any:

@@ -1,32 +1,35 @@
-"""Preference data looks like chats, but trained on as such it teaches the bad answers, or only the history."""
+"""Recognise preference data. It looks like chats, but as such it teaches the bad answers, or only the history."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zoo._data.read.rows import cell, is_blank, is_chat, plain
+from zoo._data.read.side_columns import texts_in
 from zoo._errors import InputError
 
 _VERDICTS, _BETTER = ("label", "kto_tag"), ("chosen", "accepted", "preferred")
+_RANKS = (*((word, "rejected") for word in _BETTER), ("preferred", "non_preferred"))
 # What marks a bad answer, and a good one. Among any other values, 0 or -1 is a class.
 _OPPOSITES = (("0", "0.0"), ("1", "1.0")), (("-1",), ("1",)), (("bad",), ("good",))
 
 
-def ranked_columns(names: Sequence[Any]) -> tuple[Any, Any] | None:
-    """The columns of the better and the worse answer, such as `chosen_response` and `rejected_response`."""
+def ranked_pairs(names: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Columns of a better and a worse answer, such as `chosen_response` and `rejected_response`, shortest first."""
     by_name = {plain(name): name for name in names}
-    for name in sorted(by_name, key=len):
-        for word in _BETTER:
-            if word in name and (other := name.replace(word, "rejected")) in by_name:
-                return by_name[name], by_name[other]
-    return None
+    others = ((name, name.replace(*words)) for name in sorted(by_name, key=len) for words in _RANKS if words[0] in name)
+    return [(by_name[name], by_name[other]) for name, other in others if other in by_name]
+
+
+def ranked_columns(names: Sequence[Any]) -> tuple[Any, Any] | None:
+    return next(iter(ranked_pairs(names)), None)
 
 
 def ranked_error(where: str, ranked: tuple[Any, Any]) -> InputError:
     chosen, rejected = ranked
     return InputError(
-        f"{where} is preference data: it has the columns {chosen!r} and {rejected!r}. To fine-tune on the chosen "
-        f"answers alone, pass --prompt-column NAME --completion-column {chosen}, or --text-column {chosen} if that "
-        "holds whole chats."
+        f"{where} is preference data: it has the columns {chosen!r} and {rejected!r}. To train on the pairs, pass "
+        "--dpo (in Python, preferences=True). To fine-tune on the chosen answers alone, pass --prompt-column NAME "
+        f"--completion-column {chosen}, or --text-column {chosen} if that holds whole chats."
     )
 
 
@@ -49,6 +52,25 @@ def answer_check(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[
             raise ranked_error(where, ranked)
 
     return check
+
+
+def without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Preference data often has the whole chat as each answer, and all or the end of it again as the prompt."""
+    asked, said = ([_said(message) for message in each] for each in (prompt, answer))
+    end = next((n for n in reversed(range(1, len(said))) if said[n - 1] == asked[-1]), 0)
+    if not end or opens_with_answer(answer):
+        return list(prompt), list(answer)
+    missing = [message for message, text in zip(prompt, asked, strict=True) if text not in said[:end]]
+    return [*missing, *answer[:end]], list(answer[end:])
+
+
+def opens_with_answer(messages: Sequence[Any]) -> bool:
+    return plain(messages[0].get("role") or messages[0].get("from")) not in ("system", "developer", "user", "human")
+
+
+def _said(message: Any) -> str:
+    content = message.get("content", message.get("value")) if isinstance(message, Mapping) else message
+    return "".join(text for text in texts_in(content) if text != "text").strip()
 
 
 def _names_the_class(sample: Sequence[Mapping[str, Any]], column: str) -> bool:

@@ -34,12 +34,19 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class Preference:
+    sides: tuple[Pair | Chat, ...] = ()  # one prompt, with the chosen answer and with the rejected one
+    fault: str = ""  # why there are none
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Labelled:
     ids: np.ndarray  # [T]
     ignored: np.ndarray  # [T], true for a token that is not to be predicted
 
 
-Document: TypeAlias = str | np.ndarray | Pair | Chat | Labelled
+Document: TypeAlias = str | np.ndarray | Pair | Chat | Labelled | Preference
 # "lenient" goes on where a chat template drops a piece. "released" reads as version 0.1 did, for the runs it began.
 Reading: TypeAlias = Literal["strict", "lenient", "released"]
 
@@ -48,7 +55,7 @@ def document(value: Any, where: str) -> Document | None:
     """`value` as one of the kinds of document, or None if it is empty."""
     if isinstance(value, str):
         return check_text(value, where) if value and not value.isspace() else None
-    if value is None or isinstance(value, Pair | Chat | Labelled):
+    if value is None or isinstance(value, Pair | Chat | Labelled | Preference):
         return value
     if isinstance(value, float) and np.isnan(value):  # pandas writes a missing value so
         return None

@@ -1,6 +1,7 @@
 """Documents that take more than one value of a row: ids with labels, pairs and chats."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the names of that field, in data and in templates
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _BESIDE_A_CHAT = ("chat_template_kwargs", "tools", "system")
 
 
@@ -107,6 +109,11 @@ def cell(row: Mapping[str, Any], wanted: str) -> Any:
 def is_blank(value: Any) -> bool:
     """pandas writes a missing value as NaN."""
     return value is None or (isinstance(value, str) and not value.strip()) or (type(value) is float and value != value)
+
+
+def messages_in(value: Any, column: str, where: str) -> Any:
+    """CSV holds a list of messages as JSON in a string."""
+    return parsed(value, column, where) if isinstance(value, str) and MESSAGES.match(value) else value
 
 
 def parsed(value: Any, name: str, where: str) -> Any:

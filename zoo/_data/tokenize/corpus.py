@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,15 +13,18 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from zoo._data.indices import permutation, ranges
-from zoo._data.read.records import Record
+from zoo._data.read.records import Reading, Record
 from zoo._data.read.sources import Documents
 from zoo._data.tokenize.cache import RELEASED_FORMAT, Entry, Summary, cached, stored, write_ids
 from zoo._data.tokenize.encoding import Group, check_id, encode
+from zoo._data.tokenize.examples import example
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError, warn
 from zoo._models.batch import NO_TARGET
 
 _FEWEST_HELD_OUT = 16  # tokens
+
+Encode = Callable[[Iterable[Record], Tokenizer, int, Reading], Iterable[Group]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +100,12 @@ class Corpus:
         targets[np.cumsum(lengths)[self._starts[documents] + self._lengths[documents] == ends] - 1] = NO_TARGET
         return self._ids[places], targets
 
+    def example(self, index: int, tokenizer: Tokenizer, most: int, title: str = "example") -> str:
+        """One document. See `examples.example`."""
+        span = slice(self._starts[index], self._starts[index] + self._lengths[index])
+        trained = np.ones(self._lengths[index], bool) if self._ignored is None else ~self._ignored[span]
+        return example(self._ids[span], trained, tokenizer, most, title)
+
     def _spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Corpus":
         return replace(self, _starts=starts[lengths > 0], _lengths=lengths[lengths > 0])
 
@@ -104,7 +113,7 @@ class Corpus:
         return f"Corpus({self.documents:,} documents, {self.tokens:,} tokens, {self.empty_records:,} empty records)"
 
 
-def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+def tokenize(source: Documents, tokenizer: Tokenizer, vocab_size: int, encode: Encode = encode) -> Corpus:
     def write(*files: BinaryIO) -> Summary:
         with closing(_with_progress(source.read(), source.size)) as records:  # the bar ends before an error is shown
             return write_ids(encode(records, tokenizer, vocab_size, source.reading), vocab_size, *files)

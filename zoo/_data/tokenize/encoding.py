@@ -10,7 +10,7 @@ from zoo._data.read.records import Chat, Labelled, Pair, Reading, Record, check_
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
 
-_GROUP_SIZE, _GROUP_RECORDS = 1 << 20, 4096
+GROUP_SIZE, GROUP_RECORDS = 1 << 20, 4096
 
 
 class Group(NamedTuple):
@@ -112,7 +112,7 @@ def _groups(records: Iterable[Record], tokenizer: Tokenizer, reading: Reading) -
         if length > limits.RECORD:
             raise limits.too_large(where)
         size += length
-        if size >= _GROUP_SIZE or len(group) == _GROUP_RECORDS:
+        if size >= GROUP_SIZE or len(group) == GROUP_RECORDS:
             yield group
             group, size = [], 0
     if group:

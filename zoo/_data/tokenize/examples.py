@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 
-from zoo._data.tokenize.corpus import Corpus
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import printable
 
@@ -13,13 +12,12 @@ _CONTEXT = 8  # tokens decoded before a stretch, as some tokenizers drop a text'
 _BAR = 40  # characters
 
 
-def example(corpus: Corpus, index: int, tokenizer: Tokenizer, most: int, title: str = "example") -> str:
-    """One document, with each stretch of targets in brackets. Of a long one, about `most` tokens are shown."""
-    start, length = int(corpus._starts[index]), int(corpus._lengths[index])
-    ids = corpus._ids[start : start + length]
-    trained = np.ones(length, bool) if corpus._ignored is None else ~corpus._ignored[start : start + length]
+def example(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer, most: int, title: str, begin: int = 0) -> str:
+    """The ids [T] from `begin` on, with those that are `trained` [T] in brackets. About `most` tokens are shown."""
+    length = len(ids)
     trained[0] = False  # nothing comes before it to predict it from
     stretches = list(itertools.pairwise([0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), length]))
+    stretches = [(first, end) for first, end in stretches if first >= begin]
     side = length if length <= most else max(most // len(stretches) // 2, 16)
 
     def text(first: int, end: int) -> str:
@@ -46,20 +44,11 @@ def example(corpus: Corpus, index: int, tokenizer: Tokenizer, most: int, title: 
     return "\n  | ".join([heading, *printable("".join(parts)).split("\n")])
 
 
-def first_example(corpora: list[Corpus], tokenizer: Tokenizer) -> str | None:
-    """A short view of the first chat or pair, if there is one."""
-    for corpus in corpora:
-        if corpus._ignored is not None:
-            index = np.searchsorted(corpus._starts, corpus._ignored.argmax(), side="right") - 1
-            return example(corpus, max(int(index), 0), tokenizer, most=256)
-    return None
-
-
-def histogram(lengths: np.ndarray, longest_row: int) -> str:
+def histogram(lengths: np.ndarray, longest_row: int, unit: str = "documents") -> str:
     """Of the documents' lengths [documents], in ranges that double. One of them ends at the longest row."""
     ends = sorted({*(1 << n for n in range(int(lengths.max()).bit_length() + 1)), longest_row})
     counts = np.bincount(np.searchsorted(ends, lengths))
-    lines = [f"{'tokens':>19} {'documents':>11}"]
+    lines = [f"{'tokens':>19} {unit:>11}"]
     for i in range(int(np.flatnonzero(counts)[0]), len(counts)):
         span, bar = f"{ends[i - 1] + 1 if i else 1:,}-{ends[i]:,}", "#" * -(-_BAR * counts[i] // counts.max())
         over = " over a row" * bool(counts[i] and ends[i] > longest_row)

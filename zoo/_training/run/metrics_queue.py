@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo._models.batch import Batch
+from zoo._models.groups import Groups
 from zoo._training.run.metrics import BEFORE
 
 _RESERVED = f"step tokens length tokens_per_second compiles seconds skipped held_out_loss {BEFORE} format"
@@ -50,7 +51,7 @@ class MetricsQueue:
         if taken := [name for name in metrics if name in _RESERVED.split()]:
             raise ValueError(f"A run records {taken[0]!r} itself. Give that metric another name.")
         facts, tensors = {"step": step, "compiles": compiles}, dict(metrics)
-        if isinstance(batch, Batch):
+        if isinstance(batch, Batch | Groups):
             facts["length"], tensors["tokens"] = batch.tokens.shape[-1], (batch.segments >= 0).sum()
         copies = {name: x.to("cpu", non_blocking=True, copy=True) for name, x in tensors.items()}
         start, self._latest = self._latest, _Timestamp(self._device)

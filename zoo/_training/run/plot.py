@@ -8,7 +8,7 @@ import numpy as np
 
 from zoo._atomic import write_file
 from zoo._errors import InputError, printable
-from zoo._training.run.metrics import BEFORE, METRICS, read_metrics
+from zoo._training.run.metrics import METRICS, read_metrics
 
 _POINTS = 40  # a longer curve is drawn faintly, under its means in about this many bins
 
@@ -25,7 +25,7 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
     axes = figure.subplots()
     names = [(run.parent if run.is_file() else run).resolve().name for run in runs]
     names = names if len(set(names)) == len(names) else list(map(str, runs))
-    held_out = False
+    held_out, unit = False, "token"
     for number, (run, name) in enumerate(zip(runs, names, strict=True)):
         colour, curves = f"C{number}", _curves(run, metric, against)
         x, y = curves[metric]
@@ -36,14 +36,15 @@ def plot(runs: Sequence[Path], path: Path, metric: str = "loss", against: str = 
                 np.r_[np.geomspace(1, 4 * width, 12).astype(int) - 1, np.arange(5 * width, len(y), width)]
             )
             x, y = (np.add.reduceat(values, starts) / np.diff(starts, append=len(values)) for values in (x, y))
-        label = "training" if len(runs) == 1 and metric == "loss" else name
+        label = "training" if len(runs) == 1 and (metric == "loss" or f"held_out_{metric}" in curves) else name
         axes.plot(x, y, color=colour, linewidth=1.5, marker="." if len(y) < 20 else None, label=_plain(label))
-        if metric == "loss" and "held_out_loss" in curves:
-            axes.plot(*curves["held_out_loss"], "o", color=colour, markerfacecolor="white", markersize=5, zorder=3)
+        unit = "pair" if "margin" in curves else unit  # as DPO reports it
+        if f"held_out_{metric}" in curves:
+            axes.plot(*curves[f"held_out_{metric}"], "o", color=colour, markerfacecolor="white", markersize=5, zorder=3)
             held_out = True
     if held_out:
         axes.plot([], [], "o", color="grey" if len(runs) > 1 else "C0", markerfacecolor="white", label="held out")
-    axes.set(xlabel=against, ylabel="loss (nats a token)" if metric == "loss" else _plain(metric.replace("_", " ")))
+    axes.set(xlabel=against, ylabel=f"loss (nats a {unit})" if metric == "loss" else _plain(metric.replace("_", " ")))
     axes.set(yscale="log" if log else "linear")
     if log:
         axes.yaxis.set_major_formatter("{x:g}")
@@ -64,17 +65,18 @@ def _plain(label: str) -> str:
 
 
 def _curves(run: Path, metric: str, against: str) -> dict[str, np.ndarray]:
-    """[2, points] for the metric, and for the held-out loss if there is one."""
+    """[2, points] for the metric, and where there are any, for its held-out values and for "margin"."""
     path = run if run.is_file() else run / METRICS
     if not path.is_file():
         raise InputError(f"There is no {path}. Name the folder of a run.")
-    points: dict[str, list[tuple[float, float]]] = {metric: [], "held_out_loss": []}
+    held_out = f"held_out_{metric}"
+    points: dict[str, list[tuple[float, float]]] = {metric: [], held_out: [], "margin": []}
     seen, x = set(), 0.0
     for line, _ in read_metrics(path):
         if not isinstance(line.get(against), int | float):
             raise InputError(f"{path} does not record {against}. Plot against the step.")
-        if isinstance(line.get(BEFORE), float):
-            points["held_out_loss"].append((line["step"] - 1 if against == "step" else x, line[BEFORE]))
+        if isinstance(before := line.get(f"{held_out}_before"), float):
+            points[held_out].append((line["step"] - 1 if against == "step" else x, before))
         x = line["step"] if against == "step" else x + line[against]
         seen |= (numbers := {name for name, y in line.items() if isinstance(y, int | float)})
         for name in numbers & points.keys():

@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo._errors import printable
 from zoo._models.batch import Batch
+from zoo._models.groups import Groups
 
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
 
@@ -46,7 +47,7 @@ class Report:
 
     def compiled(self, batch: Any, seconds: float, remat: str | None = None) -> None:
         """`remat` is the policy that remat="auto" chose."""
-        shape = " × ".join(map(str, batch.tokens.shape)) if isinstance(batch, Batch) else "a new shape"
+        shape = " × ".join(map(str, batch.tokens.shape)) if isinstance(batch, Batch | Groups) else "a new shape"
         policy = "" if remat in (None, "none") else f", with remat {remat}"
         self.say(f"compiled the step for {shape} in {seconds:.1f} s{policy}")
 
@@ -65,6 +66,8 @@ class Report:
             result = ", so it changed nothing" * self._skips
             self.say(f"warning: step {line['step']} is not finite (loss {line['loss']:.4g}{norm}){result}")
         text = f"step {line['step']}{f'/{self._steps}' if self._steps else ''}  loss {line['loss']:.4f}"
+        if all(isinstance(line.get(name), float) for name in ("accuracy", "margin")):  # as DPO reports them
+            text += f"  accuracy {line['accuracy']:.2f}  margin {line['margin']:.3f}"
         if self._recent:
             tokens, seconds = map(sum, zip(*self._recent, strict=True))
             text += f"  {tokens / seconds:,.0f} tokens/s" if tokens else ""

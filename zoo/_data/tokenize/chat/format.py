@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -60,6 +61,11 @@ class ChatFormat:
         for note in sorted(each.note for each in repairs if each.note):
             warn(f"In the prompt, {note}, as the template needs.")
         return rendered.text
+
+    def before_answer(self, chat: Chat, where: str) -> str:
+        """Its prompt, as for generation. It is not checked, as `render` does that for the whole chat."""
+        asked = replace(chat, messages=chat.messages[: chat.prompt])
+        return self._best(asked, where, prompted=True)[1].rendered.text
 
     def continued(self, chat: Chat, where: str) -> str:
         """The text up to the end of the last message's content, for the model to go on with."""

@@ -1,0 +1,175 @@
+"""Rows of preference data, each as a prompt with a chosen and a rejected answer."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from zoo._data.read.instructions import INSTRUCTION, instruction_chat, instruction_prompt
+from zoo._data.read.media import media_check
+from zoo._data.read.preferences import opens_with_answer, ranked_pairs, without_repeats
+from zoo._data.read.records import Chat, Pair, Preference, Record, check_text
+from zoo._data.read.rows import cell, is_blank, is_chat, messages_in, pair_of, parsed, plain
+from zoo._data.read.side_columns import with_notes, with_usual_names
+from zoo._errors import InputError
+
+Row = Mapping[str, Any]
+
+# In order of precedence. Only the first is TRL's, whose strings are joined as they are. The others hold a question.
+PROMPTS = ("prompt", INSTRUCTION, "question", "query", "conversations", "conversation", "messages", "input")
+EMPTY, NO_PROMPT = "an answer is empty", "the answers have no prompt in common"
+_ABOUT = re.compile(r"model|score|rating|reward|rank|source|name|label|len|logp|(\b|_)ids?\b")  # beside an answer
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in the transcripts of Anthropic's HH
+_OBJECT = re.compile(r'\s*\{.*"(role|from|messages)"\s*:.*\}\s*', re.DOTALL)
+
+
+class Names(NamedTuple):
+    """Of the columns."""
+
+    prompt: str | None
+    chosen: str
+    rejected: str
+
+
+def answer_columns(present: Sequence[str], origin: str) -> tuple[str, str]:
+    """The columns of the two answers, where the user has named none."""
+    pairs = [pair for pair in ranked_pairs(present) if not _ABOUT.search(plain(pair[0]))]
+    if len(pairs) == 1 or (pairs and plain(pairs[0][0]) == "chosen"):
+        return pairs[0]
+    raise InputError(
+        f"Cannot tell which columns of {origin} hold the chosen and the rejected answer. Its columns are "
+        f"{', '.join(map(repr, present)) or 'none'}. Name them with --chosen-column and --rejected-column (in Python, "
+        "chosen_column= and rejected_column=)."
+    )
+
+
+def preferences_of(
+    rows: Iterable[Record], origin: str, names: Names, named_prompt: bool, as_chats: bool, typed: bool
+) -> Iterator[Record]:
+    """Unless `typed`, as in CSV, a message is JSON in a string."""
+    check_media = media_check(origin, [name for name in names if name], named=False)
+    for given, where, size in rows:
+        prompt, *answers = (_cell(given, name, where, typed) for name in names)
+        row, column = with_usual_names(given), plain(names.prompt)
+        if isinstance(prompt, Mapping) and "messages" in prompt:  # OpenAI's form
+            row, prompt = {**row, **prompt}, prompt["messages"]
+        prompt, *answers = (_text_or_chat(x, name, where) for x, name in zip([prompt, *answers], names, strict=True))
+        has_prompt = names.prompt is not None and column in map(plain, given)
+        if not all(answers) or (has_prompt and not prompt and not any(map(is_chat, answers))):
+            _check_columns(given, names, where)
+            yield Record(Preference(fault="the prompt is empty" if all(answers) else EMPTY), where, size)
+            continue
+        if as_chats and (transcripts := _transcripts(prompt, answers)):
+            prompt, answers = "", transcripts
+        is_whole = all(is_chat(each) and not opens_with_answer(each) for each in answers)
+        # Beside whole chats, a text or a column such as `messages` only repeats a part of them.
+        is_spare = is_whole and not (is_chat(prompt) and (named_prompt or column == "prompt"))
+        if is_spare or not prompt:
+            pair = _implicit(row, answers[0], answers[1], where, as_chats)
+        elif is_chat(prompt) or any(map(is_chat, answers)):
+            pair = _chats(row, prompt, answers, where)
+        elif as_chats or not (named_prompt or column == "prompt"):
+            pair = _questions(row, column, prompt, answers, where, template_optional=not as_chats)
+        else:
+            prompt = instruction_prompt(row, prompt, where) if column == INSTRUCTION else prompt
+            notes = ("both answers repeat the prompt, which then stands twice",)
+            pair = _ranked([Pair(prompt, x) for x in answers], notes * all(x.startswith(prompt) for x in answers))
+        if pair.fault == NO_PROMPT and not has_prompt and not any(map(is_chat, answers)):
+            raise InputError(
+                f"{where} has no prompt: its answers do not start alike, and none of the columns "
+                f"{', '.join(map(repr, given))} is known as one. Name it with --prompt-column (prompt_column=)."
+            )
+        for side in pair.sides:
+            check_media(given, side, where)
+        if pair.sides:
+            used = [name for name in given if plain(name) in map(plain, names[is_spare:])]
+            pair = replace(pair, notes=pair.notes + with_notes(given, used, pair.sides[0]).notes)
+        yield Record(pair, where, size)
+
+
+def _check_columns(row: Row, names: Names, where: str) -> None:
+    """A row of another shape is not an empty one."""
+    absent = [name for name in names[1:] if plain(name) not in map(plain, row)]
+    if absent and any(not is_blank(x) for name, x in row.items() if plain(name) not in map(plain, names)):
+        raise InputError(
+            f"{where} has no column {absent[0]!r}, only {', '.join(map(repr, row))}. "
+            "Give every record that column; null marks an empty one."
+        )
+
+
+def _cell(row: Row, name: str | None, where: str, typed: bool) -> Any:
+    if name is None:
+        return None
+    value = messages_in(row[name] if name in row else cell(row, plain(name)), name, where)
+    return parsed(value, name, where) if not typed and isinstance(value, str) and _OBJECT.fullmatch(value) else value
+
+
+def _text_or_chat(value: Any, name: str | None, where: str) -> Any:
+    """A list of messages or a text, which is "" for an empty cell."""
+    if isinstance(value, Mapping):
+        return [value]
+    if is_chat(value):
+        return list(value)
+    if is_blank(value) or (isinstance(value, list | tuple) and not value):
+        return ""
+    if isinstance(value, str) or type(value) is int:
+        return check_text(str(value), where)
+    raise InputError(
+        f"{where} has {value!r:.60} in the column {name!r}, but a prompt or an answer is a string, a message or a "
+        "list of messages. Mend it, or name other columns with --prompt-column, --chosen-column and --rejected-column."
+    )
+
+
+def _transcripts(prompt: Any, answers: list[Any]) -> list[list[dict[str, str]]] | None:
+    """The messages of each, if both are texts in which "Human:" and "Assistant:" take turns."""
+    if not all(isinstance(text, str) for text in (prompt, *answers)):
+        return None
+    parts = [_SPEAKER.split(prompt + answer) for answer in answers]
+    if any(each[0] or each[1] != "Human" or "Assistant" not in each[1::2] for each in parts):
+        return None
+    roles = {"Human": "user", "Assistant": "assistant"}
+    turns = (zip(each[1::2], each[2::2], strict=True) for each in parts)
+    return [[{"role": roles[speaker], "content": text} for speaker, text in each] for each in turns]
+
+
+def _implicit(row: Row, chosen: Any, rejected: Any, where: str, as_chats: bool) -> Preference:
+    """The prompt is what the two start with. Each keeps at least its last character or message."""
+    if is_chat(chosen) != is_chat(rejected):
+        raise InputError(f"{where} has no prompt, and one answer is a chat and the other a text. Make them alike.")
+    shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+    if shared is None:
+        shared = min(len(chosen), len(rejected)) - 1
+    elif shared and chosen[shared - 1] == " ":  # a space belongs to the word after it
+        shared -= 1
+    if not shared:
+        return Preference(fault=NO_PROMPT)
+    if as_chats and not is_chat(chosen):
+        raise InputError(
+            f"{where} has its prompt inside two texts, so --pairs-as-chats cannot tell the question from the answer. "
+            'Leave it out, or give the prompt a column. Transcripts of "Human:" and "Assistant:" need none.'
+        )
+    return _ranked([pair_of(row, chosen[:shared], each[shared:], where) for each in (chosen, rejected)])
+
+
+def _chats(row: Row, prompt: Any, answers: list[Any], where: str) -> Preference:
+    if is_chat(prompt) and all(map(is_chat, answers)):
+        parts = [without_repeats(prompt, answer) for answer in answers]
+        if all(len(rest) < len(answer) for (_, rest), answer in zip(parts, answers, strict=True)):
+            chosen, rejected = (asked + rest for asked, rest in parts)
+            return _implicit(row, chosen, rejected, where, as_chats=False)
+    asked = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+    return _ranked([pair_of(row, asked, answer, where) for answer in answers])
+
+
+def _questions(
+    row: Row, column: str, prompt: str, answers: list[str], where: str, template_optional: bool
+) -> Preference:
+    """As Alpaca's rows are read."""
+    others = {name: x for name, x in row.items() if plain(name) != column}
+    chats = filter(None, (instruction_chat(others, prompt, answer, where) for answer in answers))
+    return _ranked([replace(x, prompt=len(x.messages) - 1, template_optional=template_optional) for x in chats])
+
+
+def _ranked(sides: Sequence[Pair | Chat | None], notes: tuple[str, ...] = ()) -> Preference:
+    chosen, rejected = sides
+    return Preference(fault=EMPTY) if chosen is None or rejected is None else Preference((chosen, rejected), "", notes)
