@@ -76,6 +76,7 @@ from layers._experts.layer import SWIGLU_ALPHA, GroupedLinear, RoutedLogits, gro
 from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
 from layers._experts.rules import grouped_outer_square
 from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
+from layers._head.logits import check_divergence
 from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products

@@ -1,1 +1,1 @@
-"""The loss head: cross-entropy from hidden states, without ever holding all the logits."""
+"""The loss head: cross-entropy, divergence and entropy from hidden states, without ever holding all the logits."""

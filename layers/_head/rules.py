@@ -121,28 +121,31 @@ class Gradients(torch.autograd.Function):
 
 
 class KnownGradients(torch.autograd.Function):
-    """(total, hidden, weight, dhidden, dweight) -> total, whose gradients for hidden and weight are the last two.
+    """(total, *inputs, *gradients) -> total, which has these gradients for the inputs.
 
-    Those came from `Gradients` and are differentiable themselves, so higher orders are right too.
+    They came from a `Gradients` and are differentiable themselves, so higher orders are right too.
     """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(total: Tensor, hidden: Tensor, weight: Tensor, dhidden: Tensor, dweight: Tensor) -> Tensor:
+    def forward(total: Tensor, *tensors: Tensor) -> Tensor:
         return total.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.save_for_backward(*inputs[3:])
-        ctx.save_for_forward(*inputs[3:])
+        gradients = inputs[1 + len(inputs) // 2 :]
+        ctx.save_for_backward(*gradients)
+        ctx.save_for_forward(*gradients)
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> Any:
         wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=False)
-        return None, *((x * dtotal).to(x.dtype) if needed else None for x, needed in wanted), None, None
+        gradients = [(x * dtotal).to(x.dtype) if needed else None for x, needed in wanted]
+        return None, *gradients, *[None] * len(gradients)
 
     @staticmethod
-    def jvp(ctx: Any, ttotal: Tensor, thidden: Tensor, tweight: Tensor, *_: Tensor) -> Tensor:
-        with inside_jvp_rule(*ctx.saved_tensors) as (dhidden, dweight):
-            return (dhidden.to(ttotal.dtype) * thidden).sum() + (dweight.to(ttotal.dtype) * tweight).sum()
+    def jvp(ctx: Any, ttotal: Tensor, *tangents: Tensor) -> Tensor:
+        with inside_jvp_rule(*ctx.saved_tensors) as gradients:
+            terms = [(x.to(ttotal.dtype) * tangent).sum() for x, tangent in zip(gradients, tangents, strict=False)]
+            return functools.reduce(torch.add, terms)

@@ -1,0 +1,171 @@
+"""A model beside a teacher or reference: the distillation loss, and any measure of each token from their heads."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+import layers
+import parallel
+from layers import Context, Logits
+from layers._core import Params, RoutedLogits, check_divergence, check_params
+from zoo._errors import InputError
+from zoo._models.batch import NO_TARGET, Batch
+from zoo._models.losses import _run, each_loss, next_token_loss
+from zoo._models.model import Finish, Model, as_model
+
+
+def distillation_loss(
+    teacher: Model | nn.Module,
+    teacher_params: Mapping[str, Tensor],
+    *,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    vocab_size: int | None = None,
+) -> Callable[..., tuple[Tensor, Tensor, dict[str, Tensor]]]:
+    """A loss for `train_step`: the divergence from a frozen teacher's predictions, at each token that has a target.
+
+    It is TRL's, and like that is not multiplied by the temperature's square. The experts' balancing loss and whatever
+    the student sows are added as in `next_token_loss`, and the metric "divergence" is then the rest.
+
+    Args:
+        teacher_params: may be sharded, and in any dtype. They are no part of the state.
+        beta: 0 is KL(teacher ‖ student), 1 is KL(student ‖ teacher), and between lies the generalized Jensen-Shannon
+            divergence.
+        vocab_size: compare only so many tokens, for heads that pad one tokenizer's vocabulary to different sizes.
+
+    >>> model = Model(preset("tiny"))
+    >>> loss = distillation_loss(model, model.init(seed=1))
+    >>> loss(model, model.init(seed=1), Batch.from_tokens(torch.arange(64)))
+    (tensor(0.), tensor(63), {})
+    """
+    check_divergence(beta, temperature)
+    if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
+        raise ValueError(f"vocab_size must be a positive whole number or None, got {vocab_size!r}.")
+    check_params((frozen := as_model(teacher))._module, teacher_params)
+    weights = {name: x.detach() if x.requires_grad else x for name, x in teacher_params.items()}
+
+    def distillation(
+        model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, *, mesh: Any = None, seed: Any = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        def finish(usual: Finish, student: Logits, taught: Logits, targets: Tensor) -> Any:
+            p, q = _on_one_vocabulary(taught, student, vocab_size)
+            total = p.total_divergence(q, targets != NO_TARGET, beta=beta, temperature=temperature)
+            kind = _RoutedTotal if isinstance(student, RoutedLogits) else _Total
+            return usual(kind(**vars(student), total=total), targets)
+
+        total, count, metrics = next_token_loss(_Beside(model, (frozen, weights), finish), params, batch, mesh=mesh)
+        if "cross_entropy" in metrics:
+            if "divergence" in metrics:
+                raise InputError("The loss reports 'divergence' itself. Sow it under another name.")
+            metrics["divergence"] = metrics.pop("cross_entropy")
+        return total, count, metrics
+
+    return distillation
+
+
+def map_logits(
+    f: Callable[..., Any],
+    model: Model | nn.Module,
+    params: Mapping[str, Tensor],
+    batch: Batch,
+    mesh: Any = None,
+    *,
+    reference: tuple[Model | nn.Module, Mapping[str, Tensor]] | None = None,
+) -> Any:
+    """`f(logits, targets)` of the model's `layers.Logits`, for a tensor [..., T] or a pytree of such, from one run.
+
+    On a mesh f gets each rank's tokens, so it must treat each token alone. With `reference=(model, params)` it is
+    `f(logits, reference_logits, targets)`. The reference has no dropout, and keeps nothing for a backward pass unless
+    its parameters are differentiated.
+
+    >>> model, batch = Model(preset("tiny")), Batch.from_tokens(torch.arange(64))
+    >>> def measures(logits, reference, targets):
+    ...     return logits.token_entropies(), logits.token_divergences(reference)
+    >>> entropy, kl = map_logits(measures, model, model.init(0), batch, reference=(model, model.init(1)))
+    >>> entropy.shape, kl.shape
+    (torch.Size([64]), torch.Size([64]))
+    """
+    if reference is not None and not (isinstance(reference, tuple) and len(reference) == 2):
+        raise TypeError(f"reference must be a pair (model, params), got {type(reference).__name__}.")
+    other = None if reference is None else (as_model(reference[0]), reference[1])
+    return _run(each_loss, _Beside(model, other, lambda _, *given: f(*given)), params, batch, mesh)
+
+
+@dataclass(frozen=True, eq=False)
+class _Total(Logits):
+    """Logits whose loss is known, for `next_token_loss` to add the rest to."""
+
+    total: Tensor = dataclasses.field(kw_only=True)
+
+    def total_loss(self, targets: Tensor) -> Tensor:
+        return self.total
+
+
+@dataclass(frozen=True, eq=False)
+class _RoutedTotal(_Total, RoutedLogits):
+    pass
+
+
+class _Beside(Model):
+    """Stands for `model` in a loss, and runs `other` on each rank's tokens too, so that no hidden state travels.
+
+    `finish` takes the loss's own `Finish`, the logits of one or both, and the targets.
+    """
+
+    def __init__(
+        self, model: Model | nn.Module, other: tuple[Model, Mapping[str, Tensor]] | None, finish: Finish
+    ) -> None:
+        self._model, self._other, self._finish = as_model(model), other, finish
+        self._module, self._original, self._options = self._model._module, self._model._original, self._model._options
+
+    def _run(self, usual: Finish, *args: Any, with_aux: bool = False) -> Any:  # type: ignore[override]
+        finish, others = self._finish, [_follower(*self._other, self._model)] if self._other else []
+
+        def local(module: nn.Module, params: Params, context: Context, tokens: Tensor, targets: Tensor) -> Any:
+            # The other goes first, so that its blocks' work is over before the model's activations pile up.
+            theirs = [_lazy(run(tokens, context)) for run in others]
+            result = finish(usual, _lazy(layers.apply(module, params, tokens, context)), *theirs, targets)
+            return (result, dict(sorted(context.aux.items()))) if with_aux else result
+
+        return self._model._on_ranks(local, *args)
+
+
+def _follower(other: Model, params: Mapping[str, Tensor], leader: Model) -> Callable[[Tensor, Context], Any]:
+    """`other` as a function of the tokens and the context that a rank has for `leader`."""
+    own, given = other._options, leader._options
+    for name, default in ("layout", None), ("strategy", "auto"):
+        if own[name] not in (default, given[name]):
+            raise ValueError(
+                f"A teacher or reference runs with the model's {name}, {given[name]!r}, but its own is {own[name]!r}. "
+                "Leave its own out."
+            )
+    check_params(module := other._current(), params)
+    whole = parallel.gather({name: params[name] for name in sorted(params)})
+    if own["precision"] is None and given["precision"] in ("bfloat16", "float8"):  # as in any step on a GPU
+        other = other.with_options(precision="bfloat16")
+    changes = {"dtype": other._dtype(whole), "remat": own["remat"]}
+    return lambda tokens, context: layers.apply(module, whole, tokens, dataclasses.replace(context, aux={}, **changes))
+
+
+def _lazy(output: Any) -> Logits:
+    if not isinstance(output, Logits):
+        raise TypeError("This needs modules that return layers.Logits(hidden, weight), not the logits themselves.")
+    return output
+
+
+def _on_one_vocabulary(teacher: Logits, student: Logits, size: int | None) -> list[Logits]:
+    sizes = len(teacher.weight), len(student.weight)
+    found = f"The teacher's vocabulary has {sizes[0]} tokens, and the student's {sizes[1]}."
+    if size is None and sizes[0] != sizes[1]:
+        raise InputError(
+            f"{found} If they share a tokenizer and differ only by padding, pass vocab_size={min(sizes)}. Otherwise "
+            "choose a teacher with the student's tokenizer."
+        )
+    if size is not None and size > min(sizes):
+        raise InputError(f"{found} So vocab_size can be at most {min(sizes)}, got {size}.")
+    return [
+        x if size in (None, len(x.weight)) else Logits(x.hidden, x.weight[:size], x.softcap) for x in (teacher, student)
+    ]
