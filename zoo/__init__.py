@@ -12,6 +12,7 @@ from zoo._generation.cache import Cache
 from zoo._generation.generate import generate
 from zoo._models.batch import Batch
 from zoo._models.config import Config
+from zoo._models.distillation import distillation_loss, map_logits
 from zoo._models.losses import balancing_loss, loss, next_token_loss, token_losses
 from zoo._models.model import Model
 from zoo._models.presets import preset
@@ -41,12 +42,14 @@ __all__ = [
     "add_tokens",
     "balancing_loss",
     "batches",
+    "distillation_loss",
     "generate",
     "load",
     "load_state",
     "load_tokenizer",
     "lora",
     "loss",
+    "map_logits",
     "next_token_loss",
     "optim",
     "patch",
