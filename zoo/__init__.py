@@ -12,8 +12,10 @@ from zoo._generation.cache import Cache
 from zoo._generation.generate import generate
 from zoo._models.batch import Batch
 from zoo._models.config import Config
+from zoo._models.groups import Groups
 from zoo._models.losses import balancing_loss, loss, next_token_loss, token_losses
 from zoo._models.model import Model
+from zoo._models.preferences import completion_logprobs, dpo_loss
 from zoo._models.presets import preset
 from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
@@ -33,6 +35,7 @@ __all__ = [
     "Batch",
     "Cache",
     "Config",
+    "Groups",
     "Model",
     "Tokenizer",
     "TrainState",
@@ -41,6 +44,8 @@ __all__ = [
     "add_tokens",
     "balancing_loss",
     "batches",
+    "completion_logprobs",
+    "dpo_loss",
     "generate",
     "load",
     "load_state",

@@ -31,6 +31,7 @@ from layers._core.regions import KEEP, OFFLOADING, Loop, Mix, Remat, Shortcut, k
 from layers._core.remat import check_remat, recomputed, run_region
 from layers._core.scan.loop import accumulator
 from layers._core.state import ACTIVATION_TAPE, AMBIENT, CACHE_TAPE, COMPILER, TEMPLATE_STEPS, setting
+from layers._core.torch.asserts import require
 from layers._core.torch.dynamo import at_trace_time, in_graph, with_closed_function
 from layers._core.torch.functorch import (
     differentiating,
@@ -79,6 +80,7 @@ from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
 from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
+from layers._masks.branches import branches
 from layers._masks.mask import Node, node_of
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents

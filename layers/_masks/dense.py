@@ -39,7 +39,7 @@ def leading_shape(node: Node) -> tuple[int, ...]:
     own = (
         []
         if kind == "mask_from_fn"
-        else [x.shape[:-1] if kind in ("documents", "padding") else x.shape for x in data[:1]]
+        else [x.shape[:-1] if kind in ("documents", "padding", "branches") else x.shape for x in data[:1]]
     )
     return tuple(torch.broadcast_shapes((), *own, *map(leading_shape, parts)))
 

@@ -32,9 +32,13 @@ class Mask:
         self._node = node
 
     def __and__(self, other: "Mask") -> "Mask":
+        if "branches" in (self._node[0], _operand(other)[0]):
+            return _in_each_branch(*((self, other) if self._node[0] == "branches" else (other, self)))
         return Mask(("&", (), (), (self._node, _operand(other))))
 
     def __or__(self, other: "Mask") -> "Mask":
+        if "branches" in (self._node[0], _operand(other)[0]):
+            raise ValueError("Completions that share a prompt must not see each other. Narrow their mask with &.")
         return Mask(("|", (), (), (self._node, _operand(other))))
 
     def __bool__(self) -> bool:
@@ -63,6 +67,22 @@ def _operand(other: Any) -> Node:
     return other._node
 
 
+def _in_each_branch(branches: Mask, other: Mask) -> Mask:
+    """`other` goes inside, where its distances leave out the skipped branches."""
+    if not _is_relative(other._node):
+        raise ValueError(
+            f"{other!r} counts places in the row, which differ from positions where completions share a prompt. Use "
+            "sliding_window, or give each completion its own row of a zoo.Batch."
+        )
+    kind, static, data, (inner,) = branches._node
+    return Mask((kind, static, data, ((Mask(inner) & other)._node,)))
+
+
+def _is_relative(node: Node) -> bool:
+    kind, _, _, parts = node
+    return kind in ("&", "|", "everything", "causal", "sliding_window", "documents") and all(map(_is_relative, parts))
+
+
 def node_of(mask: Mask | None) -> Node:
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
@@ -74,6 +94,8 @@ def node_of(mask: Mask | None) -> Node:
 
 def _describe(node: Node, nested: bool = False) -> str:
     kind, static, data, parts = node
+    if kind == "branches":
+        return f"branches({_describe(parts[0])})"
     if parts:
         text = f" {kind} ".join(_describe(part, nested=part[0] != kind) for part in parts)
         return f"({text})" if nested else text

@@ -78,6 +78,13 @@ def _ranges(node: Node, grid: Grid) -> list[Interval]:
                 grid.by_row(x, kind, per_key=True)[grid.rows[:, None], q.clamp(max=grid.keys - 1)] for x in data[:2]
             )
             return [(start.long(), end.long())]
+        case "branches":
+            fork, skipped = (
+                grid.by_row(x, kind, per_key=True)[grid.rows[:, None], q.clamp(max=grid.keys - 1)] for x in data
+            )
+            ranges = _ranges(parts[0], grid._replace(positions=q - skipped))
+            in_trunk = [(lo, torch.minimum(hi, fork)) for lo, hi in ranges]
+            return in_trunk + [(torch.maximum(lo, fork) + skipped, hi + skipped) for lo, hi in ranges]
         case "&":
             left, right = (_ranges(part, grid) for part in parts)
             return [(torch.maximum(a, c), torch.minimum(b, d)) for a, b in left for c, d in right]

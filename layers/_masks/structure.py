@@ -13,6 +13,8 @@ from layers._masks.predicate import instructions, needed
 def reach(node: Node) -> tuple[float, float]:
     """At most how many positions before and after its own a query sees."""
     kind, static, _, parts = node
+    if kind == "branches":  # other branches lie between a query and the trunk
+        return math.inf, 0
     if parts:
         combine = min if kind == "&" else max
         (a, b), (c, d) = map(reach, parts)

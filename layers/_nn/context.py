@@ -14,10 +14,12 @@ from layers._core.dtypes import at_least_float32
 from layers._core.regions import Remat
 from layers._core.remat import check_remat, run_region
 from layers._core.state import COMPILER
+from layers._masks.branches import places_in_branches
 from layers._masks.mask import Mask, Node, causal, node_of
 from layers._masks.segments import check_integers, last_in_documents, positions_in_documents
 from layers._masks.structure import documents_or_dense
-from layers._recurrent.recurrence import Recurrence, Step, Summarize, each_token, zero_where
+from layers._recurrent.forks import forked, forked_shifts
+from layers._recurrent.recurrence import Forks, Recurrence, Step, Summarize, each_token, zero_where
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Context:
     _depth: Tensor  # [..., T], how many tokens of its own document come before each token
     _packed: bool  # whether `mask` ends in the documents of `segments`
     aux: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # the sums of what `sow` was given
+    _offsets: Tensor | None = field(default=None, kw_only=True)  # [..., T], where documents fork: as in `Forks`
 
     @staticmethod
     def create(
@@ -56,6 +59,8 @@ class Context:
         check_integers(tokens, "tokens")
         check_remat(remat)
         mask = causal() if mask is None else Mask(node_of(mask))
+        if mask._node[0] == "branches":
+            return _with_branches(tokens, segments, mask, positions, dtype, remat)
         packed = segments is not None
         if segments is None:
             segments = torch.zeros_like(tokens)
@@ -69,7 +74,16 @@ class Context:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         """`layers.attention` over the whole sequence, under this context's mask and, if given, `mask` too."""
-        return attention(q, k, v, self.mask if mask is None else self.mask & mask, **scores)
+        return attention(q, k, v, self._mask_for(mask, scores), **scores)
+
+    def _mask_for(self, mask: Mask | None, scores: dict[str, Any]) -> Mask:
+        for name in ("alibi", "score_mod") if self._offsets is not None else ():
+            if scores.get(name) is not None and scores[name] is not False:
+                raise ValueError(
+                    f"{name} counts places in the row, which differ from positions where completions share a prompt. "
+                    "Give each completion its own row of a zoo.Batch."
+                )
+        return self.mask if mask is None else self.mask & mask
 
     def _attend_latent(
         self, latent: Tensor, expanded: Callable[..., Tensor], absorbed: Callable[..., Tensor], expand: Any
@@ -91,7 +105,21 @@ class Context:
 
     def _shifts(self, x: Tensor, by: Sequence[int]) -> list[Tensor]:
         """`shift` by several positive distances, for the price of the longest."""
-        return [zero_where(self._depth < n, y) for n, y in zip(by, self._earlier(x, by), strict=True)]
+        if self._offsets is None:
+            earlier = self._earlier(x, by)
+        else:
+            each = [self._as_rows(y) for y in self._earlier(x, range(1, max(by) + 1))]
+            each = forked_shifts(self._forks(self._offsets), self._as_rows(x), each)
+            earlier = [each[n - 1].reshape(x.shape) for n in by]
+        return [zero_where(self._depth < n, y) for n, y in zip(by, earlier, strict=True)]
+
+    def _as_rows(self, x: Tensor) -> Tensor:
+        """[..., T, *features] -> [B, T, *features]."""
+        shape = self.positions.shape
+        return x.reshape(shape[:-1].numel(), *x.shape[len(shape) - 1 :])
+
+    def _forks(self, offsets: Tensor) -> Forks:
+        return Forks(self._as_rows(self._depth == 0), self._as_rows(offsets), self._recur)
 
     @property
     def _has_whole_rows(self) -> bool:
@@ -140,10 +168,12 @@ class Context:
             if len(inputs) != 2 or chunk_size != 1 or step is not None:
                 raise ValueError("Without `summarize`, recur takes a transition and an update, and only `matrix`.")
             summarize, inputs = each_token(matrix), (inputs[0], zero_where(self.segments < 0, inputs[1]))
-        shape = self.positions.shape
-        starts, *rows = (x.reshape(shape[:-1].numel(), *x.shape[len(shape) - 1 :]) for x in (self._depth == 0, *inputs))
-        y = self._recur(Recurrence(summarize, chunk_size, matrix, step), starts, rows)
-        return y.reshape(*shape, *y.shape[2:])
+        recurrence, rows = Recurrence(summarize, chunk_size, matrix, step), [self._as_rows(x) for x in inputs]
+        if self._offsets is None:
+            y = self._recur(recurrence, self._as_rows(self._depth == 0), rows)
+        else:
+            y = forked(recurrence, self._forks(self._offsets), rows)
+        return y.reshape(*self.positions.shape, *y.shape[2:])
 
     def _recur(self, recurrence: Recurrence, starts: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         """All are [B, T, ...]."""
@@ -151,6 +181,8 @@ class Context:
 
     def _check_causal(self) -> None:
         kind, _, _, parts = node = node_of(self.mask)
+        if kind == "branches":
+            kind, _, _, parts = node = parts[0]
         given = parts[0] if self._packed and kind == "&" and parts[1][0] == "documents" else node
         if not _is_causal(given):
             raise ValueError(
@@ -207,6 +239,19 @@ class Context:
         """For some of the tokens, with these segments [N], and for a module that treats each token alone."""
         unknown: Any = None
         return Context(unknown, segments, unknown, unknown, self.dtype, self.remat, unknown, False, aux={})
+
+
+def _with_branches(
+    tokens: Tensor, segments: Tensor | None, mask: Mask, positions: Tensor | None, dtype: torch.dtype, remat: Remat
+) -> Context:
+    """`create` for a mask that has the documents already. A shared prompt has no one length, so all have the row's."""
+    if segments is None:
+        raise ValueError("groups.mask goes with segments=groups.segments.")
+    segments = _per_token(segments, "segments", tokens)
+    skipped, offsets = (_per_token(x, "The mask", tokens) for x in places_in_branches(mask._node))
+    depth, lengths = positions_in_documents(segments) - skipped, torch.full_like(offsets, tokens.shape[-1])
+    positions = depth if positions is None else _per_token(positions, "positions", tokens)
+    return Context(positions, segments, lengths, mask, dtype, remat, depth, True, aux={}, _offsets=offsets)
 
 
 def _with_contexts(args: Any, kwargs: Any, **fields: Any) -> tuple[Any, Any]:

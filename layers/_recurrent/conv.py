@@ -31,7 +31,8 @@ class ShortConv(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         width, silu = self.weight.shape[2], self.activation == "silu"
-        if _has_kernel(x) and context._has_whole_rows and 1 < width <= _WIDEST and (silu or self.activation is None):
+        in_order = context._has_whole_rows and context._offsets is None
+        if _has_kernel(x) and in_order and 1 < width <= _WIDEST and (silu or self.activation is None):
             bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
             both, rows = torch.cat([self.weight[:, 0].T.flip(0), bias[None]]).float(), x.reshape(-1, *x.shape[-2:])
             depth = context._depth.reshape(rows.shape[:2])

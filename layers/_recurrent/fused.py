@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layers._core.torch.dynamo import at_trace_time
 from layers._recurrent import delta_chunks, ssd_chunks
+from layers._recurrent.forks import forked_delta_rule, forked_ssd
 from layers._recurrent.recurrence import Enter, WithKernels
 from layers._recurrent.rules import recur
 from layers._recurrent.sizes import LONGEST_KEY
@@ -73,5 +74,5 @@ def _ssd(starts: Tensor, inputs: Sequence[Tensor], enter: Enter) -> tuple[Tensor
     return y.to(x.dtype), final
 
 
-DELTA_RULE = WithKernels(delta_chunks.summarize, _delta_rule)
-SSD = WithKernels(ssd_chunks.summarize, _ssd)
+DELTA_RULE = WithKernels(delta_chunks.summarize, _delta_rule, forked_delta_rule)
+SSD = WithKernels(ssd_chunks.summarize, _ssd, forked_ssd)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +20,25 @@ Step = Callable[..., tuple[Tensor, Tensor]]
 Enter = Tensor | Callable[[Tensor, Tensor], Tensor] | None
 
 
+class Forks(NamedTuple):
+    """Rows whose documents fork into branches; see `forks.py`."""
+
+    starts: Tensor  # [B, T], true at a document's first token
+    offsets: Tensor  # [B, T], each token's place in its branch, and -1 in the trunk
+    run: Callable[["Recurrence", Tensor, Sequence[Tensor]], Tensor]  # a recurrence along the rows, from these starts
+
+    @property
+    def restarts(self) -> Tensor:
+        return self.starts | (self.offsets == 0)
+
+
 @dataclass(frozen=True)
 class WithKernels:
     """A `summarize` whose whole recurrence also has kernels."""
 
     summarize: Summarize
     over: Callable[..., tuple[Tensor, Tensor] | None]  # as `Recurrence.over`, or None where they do not run
+    forked: Callable[..., Tensor]  # (recurrence, forks, *inputs) -> outputs
 
     def __call__(self, *chunks: Tensor) -> Summary:
         return self.summarize(*chunks)

@@ -22,9 +22,7 @@ class ShardedContext(Context):
     _placement: Placement
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
-        return self._placement.attend(
-            q, k, v, node_of(self.mask if mask is None else self.mask & mask), Options(**scores)
-        )
+        return self._placement.attend(q, k, v, node_of(self._mask_for(mask, scores)), Options(**scores))
 
     @property
     def _has_whole_rows(self) -> bool:
@@ -59,13 +57,16 @@ def map_with_context(
 ) -> list[Tensor]:
     """`local(shared, context, blocks)` on each rank; otherwise as `map_tokens`."""
     mask, dtype, remat, packed = context.mask, context.dtype, context.remat, context._packed
+    forks = [] if context._offsets is None else [(context._offsets, -1)]
 
     def with_context(placement: Placement, shared: Any, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
         positions, segments, lengths, depth, *rest = blocks
-        sharded = ShardedContext(positions, segments, lengths, mask, dtype, remat, depth, packed, placement)
+        offsets = rest.pop(0) if forks else None
+        fields = positions, segments, lengths, mask, dtype, remat, depth, packed, placement
+        sharded = ShardedContext(*fields, _offsets=offsets)
         return local(shared, sharded, rest)
 
-    own = [(context.positions, 0), (context.segments, -1), (context.lengths, 0), (context._depth, 0)]
+    own = [(context.positions, 0), (context.segments, -1), (context.lengths, 0), (context._depth, 0), *forks]
     return map_tokens(
         with_context, mesh, node_of(mask), tuple(context.positions.shape[:-1]), [*own, *per_token], shared, **how
     )

@@ -1,19 +1,22 @@
 """The next-token loss, and the balancing loss of experts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from layers import Experts, Logits
+from layers import Experts, Logits, Mask
 from layers._core import RoutedLogits, at_least_float32, is_balancing_bias
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
+from zoo._models.groups import Groups
 from zoo._models.model import Finish, Model, as_model
 
+AnyBatch = Batch | Groups
 
-def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+
+def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: AnyBatch, mesh: Any = None) -> Tensor:
     """The mean cross-entropy over all the targets of the whole batch, in nats; 0 if there are none.
 
     >>> model = Model(preset("tiny"))
@@ -23,7 +26,7 @@ def loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, m
     return _run(total_loss, model, params, batch, mesh) / _count(batch).clamp(min=1)
 
 
-def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: AnyBatch, mesh: Any = None) -> Tensor:
     """Each token's cross-entropy [..., T], and 0 where it has no target. All the logits are never held at once.
 
     >>> model = Model(preset("tiny"))
@@ -33,7 +36,7 @@ def token_losses(model: Model | nn.Module, params: Mapping[str, Tensor], batch: 
     return _run(each_loss, model, params, batch, mesh)
 
 
-def balancing_loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any = None) -> Tensor:
+def balancing_loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch: AnyBatch, mesh: Any = None) -> Tensor:
     """How unevenly the experts are loaded, over all layers and all tokens but padding: `active_experts` if evenly.
 
     It runs the model once, without the head. `train_step`'s default loss has it already, times `config.balancing`.
@@ -46,7 +49,7 @@ def balancing_loss(model: Model | nn.Module, params: Mapping[str, Tensor], batch
 
 
 def next_token_loss(
-    model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, *, mesh: Any = None, seed: Any = None
+    model: Model | nn.Module, params: Mapping[str, Tensor], batch: AnyBatch, *, mesh: Any = None, seed: Any = None
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """`train_step`'s default loss, as a sum, a count and metrics, for your own to build on. It needs no seed.
 
@@ -59,7 +62,14 @@ def next_token_loss(
     (tensor(63), {})
     """
     (cross_entropy, *loads), aux = _run(_total_and_load, model, params, batch, mesh, with_aux=True)
-    total, count = cross_entropy, _count(batch)
+    total, metrics = with_extras(cross_entropy, count := _count(batch), loads, aux, params)
+    return total, count, metrics if total is cross_entropy else {"cross_entropy": cross_entropy, **metrics}
+
+
+def with_extras(
+    total: Tensor, count: Tensor, loads: Sequence[Tensor], aux: Mapping[str, Tensor], params: Mapping[str, Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A loss's sum with what the model adds to it, and the model's metrics. `loads` are those of `loads_of`."""
     metrics = {name: x for name, x in aux.items() if not x.dim() and name != "loss"}
     metrics |= {name: x for name, x in aux.items() if is_balancing_bias(name, params)}
     if taken := metrics.keys() & {"cross_entropy", "aux_loss", "balancing_loss"}:
@@ -71,25 +81,37 @@ def next_token_loss(
     if loads:
         balance, weighted = (Experts.balancing_loss(load) * count for load in loads)  # the step divides by the count
         total, metrics["balancing_loss"] = total + weighted, balance
-    return total, count, metrics if total is cross_entropy else {"cross_entropy": cross_entropy, **metrics}
+    return total, metrics
 
 
-def _count(batch: Batch) -> Tensor:
+def _count(batch: AnyBatch) -> Tensor:
     return (batch.targets != NO_TARGET).sum()
 
 
 def _run(
-    finish: Finish, model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, mesh: Any, **how: bool
+    finish: Finish,
+    model: Model | nn.Module,
+    params: Mapping[str, Tensor],
+    batch: AnyBatch,
+    mesh: Any,
+    targets: Tensor | None = None,
+    **how: bool,
 ) -> Any:
-    tokens, targets, segments, positions = checked(batch)
-    summed = finish is not each_loss
-    return as_model(model)._run(finish, params, tokens, segments, mesh, None, positions, targets, summed, **how)
+    """`targets` [..., T, ...] go to `finish` in place of the batch's."""
+    tokens, own, segments, positions = checked(batch)[:4]
+    targets, how = own if targets is None else targets, {"summed": finish is not each_loss} | how
+    return as_model(model)._run(finish, params, tokens, segments, mesh, mask_of(batch), positions, targets, **how)
 
 
-def checked(batch: Batch) -> Batch:
-    if not isinstance(batch, Batch):
+def mask_of(batch: AnyBatch) -> Mask | None:
+    return batch.mask if isinstance(batch, Groups) else None
+
+
+def checked(batch: AnyBatch) -> AnyBatch:
+    if not isinstance(batch, Batch | Groups):
         raise TypeError(
-            f"batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), got {type(batch).__name__}."
+            "batch must be a zoo.Batch, as from zoo.Batch.from_tokens(tokens), or zoo.Groups, got "
+            f"{type(batch).__name__}."
         )
     tokens, targets = batch[:2]
     if targets.shape != tokens.shape:
@@ -119,8 +141,12 @@ def _load(output: Logits | Tensor, targets: Tensor) -> Tensor:
 
 
 def _total_and_load(output: Logits | Tensor, targets: Tensor) -> list[Tensor]:
+    return [total_loss(output, targets), *loads_of(output)]
+
+
+def loads_of(output: Logits | Tensor) -> list[Tensor]:
     if not isinstance(output, RoutedLogits):
-        return [total_loss(output, targets)]
+        return []
     # Only sums leave a mesh, so the weight travels in a second load. The loss is linear in its first row.
     chosen, probabilities = output.load
-    return [total_loss(output, targets), output.load, torch.stack([chosen * output.balancing, probabilities])]
+    return [output.load, torch.stack([chosen * output.balancing, probabilities])]

@@ -23,6 +23,7 @@ from layers._core import (
     with_places,
 )
 from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, check_strategy, map_with_context
+from zoo._errors import InputError
 from zoo._head_start import head_start
 from zoo._models.batch import NO_TARGET
 from zoo._models.config import Config
@@ -185,6 +186,8 @@ class Model:
         params = params if torch.compiler.is_dynamo_compiling() else parallel.gather(params)
         dtype = self._dtype(params)
         context = Context.create(tokens, segments, mask=mask, positions=positions, dtype=dtype, remat=options["remat"])
+        if context._offsets is not None and isinstance(module, Decoder):
+            _check_shared_prompts(module.config, tokens.shape[-1])
         per_token = [(tokens, 0)] if targets is None else [(tokens, 0), (targets, NO_TARGET)]
         if drops := isinstance(self, _Dropping):
             module, places = self._seeded(module, tokens)
@@ -210,6 +213,9 @@ class Model:
     def _from_place(self, first: Tensor) -> "Model":
         """For a part of a batch that begins at its token number `first` [], and must get the same dropout."""
         return self
+
+    def _without_dropout(self) -> "Model":
+        return self._plain if isinstance(self, _Dropping) else self
 
     def _current(self) -> nn.Module:
         if self._original is None or torch.compiler.is_dynamo_compiling():
@@ -261,6 +267,16 @@ class _Dropping(Model):
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("torch.compile cannot trace a model's dropout. Use parallel.jit.")
         return with_seeds(module, self._seed.to(tokens.device), *self._rates), places_of(tokens) + self._first_place
+
+
+def _check_shared_prompts(config: Config, length: int) -> None:
+    for rope in config._ropes():
+        if rope and rope.scaling in ("dynamic", "longrope") and length > rope.original_length:
+            raise InputError(
+                f'Beyond {rope.original_length:,} tokens, "{rope.scaling}" RoPE reads a prompt in a way that depends '
+                f"on its completion's length, so completions cannot share it, and these rows have {length:,}. Use "
+                "shorter rows, or give each completion its own document in a zoo.Batch."
+            )
 
 
 def as_model(model: Model | nn.Module) -> Model:
