@@ -1,0 +1,151 @@
+"""The DPO loss, against TRL's trainer and against separate runs."""
+
+import copy
+import dataclasses
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad
+from torch.testing import assert_close
+
+import parallel
+import zoo
+from tests.ranks import run_ranks
+from tests.zoo.small import raw_gradient, small_model
+from tests.zoo.test_families import case, cases, gradient_of  # noqa: F401
+from tests.zoo.test_groups import drawn, sums_separately
+from zoo._errors import InputError
+
+PAIRS = drawn((11, 6, 3), (1, 3, 2), (2, 1, 5), (7, 2, 2), (4, 4, 1))
+GROUPS = zoo.Groups.from_ids(PAIRS, parallel.Buckets([32], 64))
+ADAPTERS = "*", "!*.lora_?"
+
+
+def nudged(params, only=""):
+    generator = torch.Generator().manual_seed(1)
+    return {
+        name: x + (only in name) * 0.02 * torch.randn(x.shape, generator=generator, dtype=x.dtype)
+        for name, x in params.items()
+    }
+
+
+def expected_gradient(model, params, before, beta=0.1):
+    def loss(params):
+        chosen, rejected = (sums_separately(model, params, PAIRS) - before).view(-1, 2).T
+        return -F.logsigmoid(beta * (chosen - rejected)).mean()
+
+    return grad(loss)(params)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3_next", "mixtral"])
+@pytest.mark.quick("mistral")
+def test_loss_metrics_and_gradient_equal_those_of_trl(case, name, tmp_path):  # noqa: F811
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(11)}, "10"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="9", pad_token="10")
+    pairs = [(prompt, [[*answer, 9] for answer in answers]) for prompt, answers in PAIRS]
+    texts = [["".join(f" {n}" for n in ids) for ids in (prompt, *answers)] for prompt, answers in PAIRS]
+    data = datasets.Dataset.from_list([dict(zip(["prompt", "chosen", "rejected"], x, strict=True)) for x in texts])
+    reference = copy.deepcopy(case.oracle)
+    for key, x in nudged(dict(reference.named_parameters())).items():
+        reference.get_parameter(key).data = x.detach()
+    reference.save_pretrained(tmp_path / "reference")
+    # TRL counts a prompt twice in the experts' load, so its balancing loss is another number.
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "router_aux_loss_coef": 0.0}
+    args, logged = trl.DPOConfig(tmp_path, beta=0.3, report_to=[], **options), {}
+
+    def their_loss(oracle):
+        trainer = trl.DPOTrainer(oracle, reference, args, train_dataset=data, processing_class=tokenizer)
+        loss = trainer.compute_loss(oracle.train(), trainer.data_collator(list(trainer.train_dataset)))
+        logged.update({key: x[0] for key, x in trainer._metrics["train"].items()}, loss=loss.item())
+        return loss
+
+    theirs = gradient_of(case.oracle, their_loss, tmp_path / "gradient")
+    model = zoo.Model(dataclasses.replace(case.model.config, balancing=0.0)) if name != "mistral" else case.model
+    loss = zoo.dpo_loss(zoo.load(tmp_path / "reference")[1], beta=0.3)
+    ours, metrics = raw_gradient(model, case.params, zoo.Groups.from_ids(pairs), loss=loss, compile=False)
+    assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
+    names = {"margin": "margins", "accuracy": "accuracies", "chosen_reward": "chosen", "rejected_reward": "rejected"}
+    for our_name, their_name in {"loss": "loss", **{a: f"rewards/{b}" for a, b in names.items()}}.items():
+        assert metrics[our_name].item() == pytest.approx(logged[their_name], abs=1e-4)
+    assert metrics["count"] == 5 and 0 < metrics["accuracy"] < 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accumulate": 2, "remat": "auto"},
+        {"mesh": parallel.Mesh.simulated(data=2, seq=2), "compile": False},
+        {"compile": True, "remat": "full"},
+    ],
+    ids=["accumulate", "mesh", "inductor"],
+)
+@pytest.mark.quick("accumulate", "mesh")
+def test_a_step_has_the_gradient_of_separate_runs(options):
+    model, params = small_model(windows=(5, None))
+    reference = nudged(params)
+    found, _ = raw_gradient(model, params, GROUPS, loss=zoo.dpo_loss(reference), **options)
+    assert_close(found, expected_gradient(model, params, sums_separately(model, reference, PAIRS)))
+
+
+def sharded_reference():
+    mesh, (model, params) = parallel.Mesh(seq=2), small_model()
+    reference = nudged(params)
+    loss = zoo.dpo_loss(parallel.shard(reference, mesh))
+    found, _ = raw_gradient(model, params, GROUPS, mesh, shard=True, loss=loss)
+    assert_close(found, expected_gradient(model, params, sums_separately(model, reference, PAIRS)))
+
+
+def test_a_sharded_reference_on_real_ranks():
+    run_ranks(sharded_reference, 2)
+
+
+def test_with_lora_the_base_is_the_reference():
+    plain, base = small_model()
+    model, params = zoo.lora.add(plain, base)
+    params = nudged(params, only="lora_b")
+    expected = expected_gradient(model, params, sums_separately(plain, base, PAIRS))
+    for loss in zoo.dpo_loss(), zoo.dpo_loss(base):
+        found, _ = raw_gradient(model, params, GROUPS, loss=loss, freeze=ADAPTERS, compile=False)
+        assert_close(found, {name: x * ("lora" in name) for name, x in expected.items()})
+    with pytest.raises(InputError, match="base cannot be the reference while"):
+        raw_gradient(model, params, GROUPS, loss=zoo.dpo_loss(), freeze=["blocks.*", "!*.lora_?"])
+    with pytest.raises(InputError, match="needs a reference"):
+        raw_gradient(plain, base, GROUPS, loss=zoo.dpo_loss())
+
+
+def test_the_reference_has_no_dropout():
+    model, params = small_model()
+    dropping = model.with_dropout(0, 0.3)
+    rewards = zoo.completion_logprobs(dropping, params, GROUPS)[:10] - sums_separately(model, params, PAIRS)
+    assert_close(zoo.dpo_loss(params, beta=1)(dropping, params, GROUPS)[2]["chosen_reward"], rewards[::2].sum())
+
+
+def test_experts_keep_their_balancing_loss():
+    model, params = small_model(experts=4, active_experts=2, balancing=0.5)
+    total, count, metrics = zoo.dpo_loss(params)(model, params, GROUPS)
+    balance = zoo.balancing_loss(model, params, GROUPS)
+    assert_close((total / count, metrics["balancing_loss"] / count), (math.log(2) + 0.5 * balance, balance))
+
+
+@pytest.mark.parametrize("compile", [False, "trace", True])
+@pytest.mark.quick("trace")
+def test_an_odd_number_of_completions_is_refused(compile):
+    model, params = small_model(layers=1)
+    groups = zoo.Groups.from_ids(drawn((3, 1, 2, 3), (2, 2)))
+    with pytest.raises(RuntimeError, match=r"\[chosen, rejected\]"):
+        raw_gradient(model, params, groups, loss=zoo.dpo_loss(params), compile=compile)
+
+
+def test_a_reference_that_shares_memory_with_a_donated_state_is_refused():
+    (model, params), optimizer = small_model(layers=1), zoo.optim.sgd(0.1)
+    step = zoo.train_step(model, optimizer, loss=zoo.dpo_loss(params), donate=True, compile="trace")
+    with pytest.raises(ValueError, match="donat"):
+        step(zoo.TrainState.create(params, optimizer), GROUPS)
