@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits
-from layers._core import Params, RoutedLogits, check_divergence, check_params
+from layers._core import Params, Remat, RoutedLogits, check_divergence, check_params, needs_gradient
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 from zoo._models.losses import _run, each_loss, next_token_loss
@@ -146,8 +146,17 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model) -> Call
     whole = parallel.gather({name: params[name] for name in sorted(params)})
     if own["precision"] is None and given["precision"] in ("bfloat16", "float8"):  # as in any step on a GPU
         other = other.with_options(precision="bfloat16")
-    changes = {"dtype": other._dtype(whole), "remat": own["remat"]}
+    remat = own["remat"] if needs_gradient(*whole.values()) else _frozen_policy(own["remat"], given["remat"])
+    changes: dict[str, Any] = {"dtype": other._dtype(whole), "remat": remat}
     return lambda tokens, context: layers.apply(module, whole, tokens, dataclasses.replace(context, aux={}, **changes))
+
+
+def _frozen_policy(own: Remat, leaders: Remat) -> Remat:
+    """Frozen blocks keep nothing under any policy, but under all except "none" they take long rows in tiles.
+
+    It is not the leader's, since `remat="auto"` counts the blocks that have that.
+    """
+    return "none" if own == leaders == "none" else "keep_attention" if leaders == "full" else "full"
 
 
 def _lazy(output: Any) -> Logits:
