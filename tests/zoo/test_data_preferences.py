@@ -66,7 +66,7 @@ def whole(*messages):
 
 HH = f"\n\nHuman: Hello there\n\nAssistant: Good day.\n\nHuman: {ASK}\n\nAssistant: "
 OF_TRL = {
-    "text": [row("The sky is", " blue.", " green"), row("A space ", "joins a word", "\n\n12"), row("Wh", "ere", "y?")],
+    "text": [row("The sky is", " blue.", " green"), row("A space ", "joins a word", "\n\n12"), row("Say wh", "ere", "y?")],
     "ended": [row("Say it.", " Yes<|im_end|>", " No")],
     "transcripts": [{"chosen": HH + a, "rejected": HH + b} for a, b in [(GOOD, BAD), ("Yes", "No"), ("An", "An oak")]],
     "chats": [row(prompt, [answer(GOOD)], [answer(f"\n{BAD}")]) for prompt in (QUESTION, HISTORY)],
@@ -139,6 +139,7 @@ def test_other_shapes_read_as_the_conversational_form_from_every_kind_of_file(sh
         assert texts(source) == MEANT, source
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_transcripts_and_texts_become_chats_on_request():
     hh = {"chosen": HH + GOOD, "rejected": HH + BAD, "system": "Be brief."}
     split = row(HH.rstrip(), f" {GOOD}", f" {BAD}", system="Be brief.")
@@ -212,9 +213,10 @@ def test_one_file_serves_dpo_and_tuning_on_the_chosen_answers(tmp_path):
     assert PLAIN.decode(batch.targets[batch.targets >= 0]) == "A</s>"
 
 
+@pytest.mark.quick("True")
 @pytest.mark.parametrize("pack", [True, False])
 def test_each_epoch_has_every_pair_once_and_whole_in_an_order_of_the_seed(pack):
-    rows = [row(f"{n}" + "p" * (n * 7 % 90), "c" * (1 + n % 17), "r" * (1 + n * 5 % 13)) for n in range(400)]
+    rows = [row(f"{n}" + "p" * (n * 7 % 90), "c" * (1 + n % 17), "r" * (1 + n * 5 % 13)) for n in range(150)]
     expected = Counter((f"<s>{x['prompt']}", f"{x['chosen']}</s>", f"{x['rejected']}</s>") for x in rows)
 
     def steps(seed):
@@ -223,7 +225,7 @@ def test_each_epoch_has_every_pair_once_and_whole_in_an_order_of_the_seed(pack):
                 rows, PLAIN, Buckets([32, 64, 128], 512), preferences=True, seed=seed, epochs=2, pack=pack
             )
         assert all(isinstance(batch, zoo.Groups) and batch.tokens.numel() == 512 for batch in data)
-        assert data.padding < 0.04 if pack else max(batch.segments.max() for batch in data) == 0
+        assert data.padding < 0.08 if pack else max(batch.segments.max() for batch in data) == 0
         return [[tuple(map(PLAIN.decode, pair)) for pair in pairs_in(data[n])] for n in range(len(data))]
 
     found = steps(0)

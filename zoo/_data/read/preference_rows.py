@@ -82,8 +82,10 @@ def preferences_of(
         for side in pair.sides:
             check_media(given, side, where)
         if pair.sides:
-            used = [name for name in given if plain(name) in map(plain, names[is_spare:])]
-            pair = replace(pair, notes=pair.notes + with_notes(given, used, pair.sides[0]).notes)
+            others = {name: x for name, x in given.items() if plain(name) not in map(plain, names)}
+            others |= {name: _cell(given, name, where, typed) for name in others if plain(name) in PROMPTS}
+            others |= {names.prompt: prompt} if names.prompt and is_spare else {}
+            pair = replace(pair, notes=pair.notes + with_notes(others, [], pair.sides[0]).notes)
         yield Record(pair, where, size)
 
 
