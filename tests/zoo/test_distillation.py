@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import parallel
 import zoo
-from layers import Routing
+from layers import Rope, Routing
 from tests.zoo.small import Mixer, packed_batch, raw_gradient, small_model
 
 BATCH = packed_batch([5, 6, -2], [13], [1, 12], [2, -11])
@@ -56,7 +56,7 @@ def twins(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore:.*trl.experimental")
 @pytest.mark.parametrize("trainer", ["gkd", "distillation"])
 @pytest.mark.parametrize(("beta", "temperature"), [(0.0, 1.0), (1.0, 2.0), (0.3, 0.7)])
-@pytest.mark.quick("*-gkd")
+@pytest.mark.quick("0.3-*-gkd")
 def test_it_equals_trl(twins, trainer, beta, temperature, tmp_path):
     (model, params, student), (teacher, weights, taught) = twins
     # transformers reads each document alone.
@@ -125,6 +125,57 @@ def test_simulated_meshes(axes, strategy):
     teacher = make_teacher(heads=6, kv_heads=3, windows=(4, None))
     mesh = parallel.Mesh.simulated(**axes)
     check_step(model.with_options(strategy=strategy), params, teacher, mesh, dropout=0.2, compile=False)
+
+
+@pytest.mark.parametrize("axes", [None, {"seq": 2}])
+@pytest.mark.quick("None")
+def test_groups_equal_separate_rows(axes):
+    (model, params), prompt, completions = small_model(), [3, 1, 4, 1, 5], [[9, 2, 6], [5, 3, 5]]
+    rows = zoo.Batch.from_tokens(torch.tensor([prompt + each for each in completions]))
+    rows = rows._replace(targets=torch.where(rows.positions < len(prompt) - 1, -100, rows.targets))
+    groups, teacher = zoo.Groups.from_ids([(prompt, completions)]), make_teacher(windows=(4, None))
+    mesh = axes and parallel.Mesh.simulated(**axes)
+    actual = raw_gradient(model, params, groups, mesh, loss=zoo.distillation_loss(*teacher), compile=False)
+    assert_close(actual, raw_gradient(model, params, rows, loss=dense_loss(*teacher), compile=False))
+    stretched = make_teacher(rope=Rope(scaling="dynamic", factor=2.0, original_length=4))
+    with pytest.raises(ValueError, match="cannot share"):
+        zoo.distillation_loss(*stretched)(model, params, groups, mesh=mesh)
+
+
+def test_adapters_have_their_base_as_the_reference_in_a_step_that_donates():
+    base, weights = small_model()
+    model, params = zoo.lora.add(base, weights, rank=2)
+    params = {name: x + 0.1 * ("lora_b" in name) for name, x in params.items()}
+
+    def loss(model, params, batch, *, mesh, seed):
+        reference = base, {name: params[name] for name in base.shapes}
+        kl = zoo.map_logits(lambda p, q, _: q.token_divergences(p), model, params, batch, mesh, reference=reference)
+        return (kl * (batch.targets != -100)).sum(), (batch.targets != -100).sum(), {}
+
+    options, optimizer = {"freeze": ["*", "!*.lora_?"]}, zoo.optim.sgd(1.0)
+    expected = raw_gradient(model, params, BATCH, loss=dense_loss(base, weights), compile=False, **options)[1]
+    step = zoo.train_step(model, optimizer, loss=loss, donate=True, compile=False)
+    assert_close(step(zoo.TrainState.create(params, optimizer, **options), BATCH)[1], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_compiled_step_on_a_gpu_never_waits_and_is_near_the_cpus():
+    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, init_std=0.1)), zoo.optim.sgd(0.0)
+    batch, weights = zoo.Batch.from_tokens(torch.randint(257, (2, 256))), model.init(1, dtype=torch.bfloat16)
+    loss = dense_loss(model.with_options(precision="float32"), weights)
+    expected = raw_gradient(model, model.init(), batch, loss=loss, compile=False)[1]
+    loss = zoo.distillation_loss(model, {name: x.cuda() for name, x in weights.items()})
+    step, batch = zoo.train_step(model, optimizer, loss=loss), batch.to("cuda")
+    state = zoo.TrainState.create(model.init(device="cuda"), optimizer)
+    for _ in range(5):  # compiling, and capturing a CUDA graph, do wait
+        state, _ = step(state, batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, metrics = step(state, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(metrics, expected, rtol=0.03, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize(("student", "teacher"), [(32, 40), (40, 32)])

@@ -43,7 +43,7 @@ def equals_one_process(axes, options, folder):
         expected = raw_gradient(model, params, BATCH, loss=theirs(teacher, whole), **options | {"compile": False})
         actual = raw_gradient(model, params, BATCH, mesh, shard=True, loss=ours(teacher, shares), **options)
         assert_close(actual, expected, rtol=1.3e-6, atol=1e-5)  # torch's own for float32
-        if options.get("compile") is True:
+        if "compile" in options:  # one loss is enough for the quickest case and for the slowest
             break
 
 

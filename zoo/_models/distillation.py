@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,11 +9,12 @@ from torch import Tensor, nn
 import layers
 import parallel
 from layers import Context, Logits
-from layers._core import Params, Remat, RoutedLogits, check_divergence, check_params, needs_gradient
+from layers._core import Params, Remat, check_divergence, check_params, needs_gradient
 from zoo._errors import InputError
-from zoo._models.batch import NO_TARGET, Batch
-from zoo._models.losses import _run, each_loss, next_token_loss
-from zoo._models.model import Finish, Model, as_model
+from zoo._models.batch import NO_TARGET
+from zoo._models.decoder import Decoder
+from zoo._models.losses import AnyBatch, _count, _run, loads_of, with_extras
+from zoo._models.model import Finish, Model, _check_shared_prompts, as_model
 
 
 def distillation_loss(
@@ -47,21 +47,18 @@ def distillation_loss(
     check_params((frozen := as_model(teacher))._module, teacher_params)
     weights = {name: x.detach() if x.requires_grad else x for name, x in teacher_params.items()}
 
-    def distillation(
-        model: Model | nn.Module, params: Mapping[str, Tensor], batch: Batch, *, mesh: Any = None, seed: Any = None
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        def finish(usual: Finish, student: Logits, taught: Logits, targets: Tensor) -> Any:
-            p, q = _on_one_vocabulary(taught, student, vocab_size)
-            total = p.total_divergence(q, targets != NO_TARGET, beta=beta, temperature=temperature)
-            kind = _RoutedTotal if isinstance(student, RoutedLogits) else _Total
-            return usual(kind(**vars(student), total=total), targets)
+    def finish(student: Logits, taught: Logits, targets: Tensor) -> list[Tensor]:
+        p, q = _on_one_vocabulary(taught, student, vocab_size)
+        return [p.total_divergence(q, targets != NO_TARGET, beta=beta, temperature=temperature), *loads_of(student)]
 
-        total, count, metrics = next_token_loss(_Beside(model, (frozen, weights), finish), params, batch, mesh=mesh)
-        if "cross_entropy" in metrics:
-            if "divergence" in metrics:
-                raise InputError("The loss reports 'divergence' itself. Sow it under another name.")
-            metrics["divergence"] = metrics.pop("cross_entropy")
-        return total, count, metrics
+    def distillation(
+        model: Model | nn.Module, params: Mapping[str, Tensor], batch: AnyBatch, *, mesh: Any = None, seed: Any = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        (divergence, *loads), aux = _run(finish, _Beside(model, (frozen, weights)), params, batch, mesh, with_aux=True)
+        total, metrics = with_extras(divergence, count := _count(batch), loads, aux, params)
+        if "divergence" in metrics:
+            raise InputError("The loss reports 'divergence' itself. Sow it under another name.")
+        return total, count, metrics if total is divergence else {"divergence": divergence, **metrics}
 
     return distillation
 
@@ -70,7 +67,7 @@ def map_logits(
     f: Callable[..., Any],
     model: Model | nn.Module,
     params: Mapping[str, Tensor],
-    batch: Batch,
+    batch: AnyBatch,
     mesh: Any = None,
     *,
     reference: tuple[Model | nn.Module, Mapping[str, Tensor]] | None = None,
@@ -91,50 +88,35 @@ def map_logits(
     if reference is not None and not (isinstance(reference, tuple) and len(reference) == 2):
         raise TypeError(f"reference must be a pair (model, params), got {type(reference).__name__}.")
     other = None if reference is None else (as_model(reference[0]), reference[1])
-    return _run(each_loss, _Beside(model, other, lambda _, *given: f(*given)), params, batch, mesh)
-
-
-@dataclass(frozen=True, eq=False)
-class _Total(Logits):
-    """Logits whose loss is known, for `next_token_loss` to add the rest to."""
-
-    total: Tensor = dataclasses.field(kw_only=True)
-
-    def total_loss(self, targets: Tensor) -> Tensor:
-        return self.total
-
-
-@dataclass(frozen=True, eq=False)
-class _RoutedTotal(_Total, RoutedLogits):
-    pass
+    return _run(f, _Beside(model, other), params, batch, mesh, summed=False)
 
 
 class _Beside(Model):
     """Stands for `model` in a loss, and runs `other` on each rank's tokens too, so that no hidden state travels.
 
-    `finish` takes the loss's own `Finish`, the logits of one or both, and the targets.
+    Its `Finish` takes the logits of one or both, and the targets.
     """
 
-    def __init__(
-        self, model: Model | nn.Module, other: tuple[Model, Mapping[str, Tensor]] | None, finish: Finish
-    ) -> None:
-        self._model, self._other, self._finish = as_model(model), other, finish
+    def __init__(self, model: Model | nn.Module, other: tuple[Model, Mapping[str, Tensor]] | None) -> None:
+        self._model, self._other = as_model(model), other
         self._module, self._original, self._options = self._model._module, self._model._original, self._model._options
 
-    def _run(self, usual: Finish, *args: Any, with_aux: bool = False) -> Any:  # type: ignore[override]
-        finish, others = self._finish, [_follower(*self._other, self._model)] if self._other else []
+    def _run(  # type: ignore[override]
+        self, finish: Finish, params: Params, tokens: Tensor, *rest: Any, with_aux: bool = False, **how: Any
+    ) -> Any:
+        others = [_follower(*self._other, self._model, tokens.shape[-1])] if self._other else []
 
         def local(module: nn.Module, params: Params, context: Context, tokens: Tensor, targets: Tensor) -> Any:
             # The other goes first, so that its blocks' work is over before the model's activations pile up.
             theirs = [_lazy(run(tokens, context)) for run in others]
-            result = finish(usual, _lazy(layers.apply(module, params, tokens, context)), *theirs, targets)
+            result = finish(_lazy(layers.apply(module, params, tokens, context)), *theirs, targets)
             return (result, dict(sorted(context.aux.items()))) if with_aux else result
 
-        return self._model._on_ranks(local, *args)
+        return self._model._on_ranks(local, params, tokens, *rest, **how)
 
 
-def _follower(other: Model, params: Mapping[str, Tensor], leader: Model) -> Callable[[Tensor, Context], Any]:
-    """`other` as a function of the tokens and the context that a rank has for `leader`."""
+def _follower(other: Model, params: Mapping[str, Tensor], leader: Model, length: int) -> Callable[..., Any]:
+    """`other` as a function of the tokens and the context that a rank has for `leader`, in rows of `length`."""
     own, given = other._options, leader._options
     for name, default in ("layout", None), ("strategy", "auto"):
         if own[name] not in (default, given[name]):
@@ -148,7 +130,13 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model) -> Call
         other = other.with_options(precision="bfloat16")
     remat = own["remat"] if needs_gradient(*whole.values()) else _frozen_policy(own["remat"], given["remat"])
     changes: dict[str, Any] = {"dtype": other._dtype(whole), "remat": remat}
-    return lambda tokens, context: layers.apply(module, whole, tokens, dataclasses.replace(context, aux={}, **changes))
+
+    def run(tokens: Tensor, context: Context) -> Any:
+        if context._offsets is not None and isinstance(module, Decoder):
+            _check_shared_prompts(module.config, length)
+        return layers.apply(module, whole, tokens, dataclasses.replace(context, aux={}, **changes))
+
+    return run
 
 
 def _frozen_policy(own: Remat, leaders: Remat) -> Remat:
