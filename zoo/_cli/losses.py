@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import parallel
 import zoo
 from layers._core import Params
 from parallel._internal import Channel
@@ -112,7 +113,7 @@ class _Dpo:
 
     def __call__(self, model: zoo.Model, params: Params, groups: zoo.Groups, **how: Any) -> Any:
         base = {name: x for name, x in params.items() if not is_adapter(name)}
-        return zoo.dpo_loss(base | self.own, beta=self.beta)(model, params, groups, **how)
+        return zoo.dpo_loss(base | parallel.gather(self.own), beta=self.beta)(model, params, groups, **how)
 
 
 def description(settings: Settings, frozen: Frozen | None) -> str | None:
