@@ -68,7 +68,7 @@ def margins(trained, reference, beta):
     return beta * torch.stack([gain(question, good) - gain(question, bad) for question, good, bad in HELD])
 
 
-@pytest.mark.quick("whole", "unfrozen")
+@pytest.mark.quick("whole")
 @pytest.mark.parametrize(
     "flags",
     [
@@ -94,6 +94,7 @@ def test_dpo_starts_at_log_2_and_a_resumed_run_still_compares_with_the_first_mod
     assert [line["loss"] for line in metrics("straight")] == [line["loss"] for line in lines]
 
 
+@pytest.mark.slow
 def test_an_epoch_counts_each_pair_once_at_dpos_own_rate():
     train(f"{DPO} --epochs 1")
     assert sum(line["count"] for line in metrics("run")) == 24
@@ -102,7 +103,7 @@ def test_an_epoch_counts_each_pair_once_at_dpos_own_rate():
     assert "held out" in Path("accuracy.svg").read_text()
 
 
-@pytest.mark.quick("whole")
+@pytest.mark.quick("lora")
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2"], ids=["whole", "lora"])
 def test_another_reference_is_used_and_belongs_to_the_run(flags, capsys):
     save("other", seed=2)
@@ -125,9 +126,15 @@ def test_another_reference_is_used_and_belongs_to_the_run(flags, capsys):
         "--add-tokens Tree --lora-rank 2",
         "--add-tokens Tree --reference model --rope-scaling yarn --context-length 2048",
         "--model hybrid --tokenizer model",
+        "--model experts --precision bfloat16 --frozen-dtype bfloat16",
+        "--model experts --reference experts --balancing 0.5",
+        "--model wide --lora-rank 2 --frozen-dtype nf4 --unfreeze blocks.0.mlp.up.* --precision bfloat16",
+        "--model wide --lora-rank 2 --frozen-dtype nf4 --reference wide",
     ],
 )
 def test_the_reference_equals_the_first_model_in_every_form(flags):
+    save("experts", experts=4, family="mixtral")
+    save("wide", dim=64, head_dim=32)
     train(f"{DPO} --steps 2 --lr 1e-2 {flags}")
     first, second = metrics("run")
     assert first["margin"] == 0 != second["margin"]

@@ -66,7 +66,11 @@ def whole(*messages):
 
 HH = f"\n\nHuman: Hello there\n\nAssistant: Good day.\n\nHuman: {ASK}\n\nAssistant: "
 OF_TRL = {
-    "text": [row("The sky is", " blue.", " green"), row("A space ", "joins a word", "\n\n12"), row("Say wh", "ere", "y?")],
+    "text": [
+        row("The sky is", " blue.", " green"),
+        row("A space ", "joins a word", "\n\n12"),
+        row("Say wh", "ere", "y?"),
+    ],
     "ended": [row("Say it.", " Yes<|im_end|>", " No")],
     "transcripts": [{"chosen": HH + a, "rejected": HH + b} for a, b in [(GOOD, BAD), ("Yes", "No"), ("An", "An oak")]],
     "chats": [row(prompt, [answer(GOOD)], [answer(f"\n{BAD}")]) for prompt in (QUESTION, HISTORY)],
@@ -162,7 +166,7 @@ def test_without_a_template_a_question_is_plain_text():
         (row("Q", "A", " "), "an answer is empty"),
         (row("Q", None, "B"), "an answer is empty"),
         (row(QUESTION, [answer("")], [answer(BAD)]), "an answer is empty"),
-        ({"chosen": HH + GOOD, "rejected": HH}, "an answer is empty"),
+        ({"chosen": "The A", "rejected": "The B"}, "the prompt is empty"),
         (row("", "The A", "The B"), "the prompt is empty"),
         (whole(*QUESTION) | {"rejected": [user("Other?"), answer(BAD)]}, "no prompt in common"),
         (whole(*HISTORY) | {"rejected": [system("Be brief."), user("Other?"), answer(BAD)]}, "not an answer"),

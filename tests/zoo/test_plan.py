@@ -61,6 +61,7 @@ def test_it_takes_a_quantised_config_by_any_name_and_counts_no_buffers(title):
     assert "parameters," in title(dict(TEXT, model_type="llama"), "--lora-rank 2 --add-tokens <call>")
 
 
+@pytest.mark.slow
 def test_the_state_counts_a_reference_or_teacher(planned, tmp_path):
     keys = LLAMA | {"num_hidden_layers": 7, "tie_word_embeddings": True}
     (tmp_path / "teacher").mkdir()
@@ -91,7 +92,7 @@ def test_the_state_counts_a_reference_or_teacher(planned, tmp_path):
         (LLAMA, 2, "--max-length 65536 --mesh seq=28 --strategy ring", ["full"]),
         (BIASED, 8, "--max-length 512", ["full"]),
         (LLAMA, 8, "--max-length 1024 --dpo --mesh data=2", ["none", "full"]),
-        (LLAMA, 8, "--max-length 1024 --dpo --lora-rank 4 --unfreeze *norm.* --mesh seq=2", ["none"]),
+        (LLAMA, 8, "--max-length 1024 --dpo --lora-rank 4 --unfreeze *norm.*", ["none"]),
         (LLAMA, 8, "--max-length 1024 --teacher . --mesh data=2", ["none", "full"]),
         (HYBRID, 15, "--max-length 4096", ["none", "full"]),
         (SHARING, 21, "--max-length 4096", ["none", "keep_attention"]),

@@ -145,11 +145,7 @@ def _check_tokenizers(flag: str, name: str, theirs: zoo.Tokenizer, ours: zoo.Tok
 
 
 def _check_reference(name: str, reference: zoo.Model, model: zoo.Model) -> None:
-    # These do not change what a model computes.
-    same = {"max_length": reference.config.max_length, "balancing": reference.config.balancing}
-    config = dataclasses.replace(model.config, **same)
-    if config.routing and reference.config.routing:
-        routing = dataclasses.replace(config.routing, bias_rate=reference.config.routing.bias_rate)
-        config = dataclasses.replace(config, routing=routing)
-    if found := differences(model_identity(zoo.Model(config)), model_identity(reference)):
+    ignored = "max_length", "balancing", "bias_rate"  # which do not change what a model computes
+    ours, theirs = ({k: x for k, x in model_identity(m).items() if not k.endswith(ignored)} for m in (model, reference))
+    if found := differences(ours, theirs):
         raise InputError(f"--reference must be the same model with other weights. In {name}, {found}.")

@@ -73,7 +73,7 @@ def _remedies(settings: Settings) -> Iterator[_Remedy]:
             yield _Remedy([(0, {"frozen_dtype": "nf4"})], "rounds the base to 4 bits")
     cuts = [2**n for n in range(1, length.bit_length()) if length % 2**n == 0 and length >> n >= _SHORTEST]
     shorter = [(1 / n, {"max_length": length // n, "tokens_per_step": rows * length // n}) for n in cuts]
-    yield _Remedy(shorter, "shorter rows")
+    yield _Remedy(shorter, "shorter rows" + ", which may leave out pairs" * settings.dpo)
     times = [2**n for n in range(1, 7) if 2**n * math.prod(axes.values()) <= _MOST_RANKS]
     meshes = [(1 / n, axes | {"seq": n * axes.get("seq", 1)}) for n in times]
     named = [(share, {"mesh": ",".join(f"{axis}={size}" for axis, size in mesh.items())}) for share, mesh in meshes]

@@ -54,8 +54,7 @@ def preferences_of(
         if isinstance(prompt, Mapping) and "messages" in prompt:  # OpenAI's form
             row, prompt = {**row, **prompt}, prompt["messages"]
         prompt, *answers = (_text_or_chat(x, name, where) for x, name in zip([prompt, *answers], names, strict=True))
-        has_prompt = names.prompt is not None and column in map(plain, given)
-        if not all(answers) or (has_prompt and not prompt and not any(map(is_chat, answers))):
+        if not all(answers) or (names.prompt is not None and not prompt and not any(map(is_chat, answers))):
             _check_columns(given, names, where)
             yield Record(Preference(fault="the prompt is empty" if all(answers) else EMPTY), where, size)
             continue
@@ -74,7 +73,7 @@ def preferences_of(
             prompt = instruction_prompt(row, prompt, where) if column == INSTRUCTION else prompt
             notes = ("both answers repeat the prompt, which then stands twice",)
             pair = _ranked([Pair(prompt, x) for x in answers], notes * all(x.startswith(prompt) for x in answers))
-        if pair.fault == NO_PROMPT and not has_prompt and not any(map(is_chat, answers)):
+        if pair.fault == NO_PROMPT and not any(map(is_chat, answers)):
             raise InputError(
                 f"{where} has no prompt: its answers do not start alike, and none of the columns "
                 f"{', '.join(map(repr, given))} is known as one. Name it with --prompt-column (prompt_column=)."
@@ -122,7 +121,7 @@ def _text_or_chat(value: Any, name: str | None, where: str) -> Any:
     )
 
 
-def _transcripts(prompt: Any, answers: list[Any]) -> list[list[dict[str, str]]] | None:
+def _transcripts(prompt: Any, answers: list[Any]) -> list[Any] | None:
     """The messages of each, if both are texts in which "Human:" and "Assistant:" take turns."""
     if not all(isinstance(text, str) for text in (prompt, *answers)):
         return None

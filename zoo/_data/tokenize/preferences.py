@@ -18,7 +18,6 @@ from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
 
 PARTS = 3  # a pair is stored as so many documents: the prompt, the chosen answer and the rejected one
-_EQUAL = "the two answers are equal"
 
 
 class _Written(NamedTuple):
@@ -95,9 +94,9 @@ def _encoded(group: list[_Written], tokenizer: Tokenizer, vocab_size: int) -> Gr
         if texts and not is_chat:
             ids = [each[tokenizer._once(each)] for each in ids]
             ids[1:] = (_ended(each, tokenizer.eos_id) for each in ids[1:])
-        split = _split(*ids) if texts else []
-        if isinstance(split, str):
-            split, own = [], [_left_out(split)]
+        split, fault = _split(*ids) if texts else ([], "")
+        if fault:
+            own = [_left_out(fault)]
         elif is_chat and len(split[0]) < len(ids[0]) - 1:
             own = [*own, "the template writes the prompt otherwise before an answer than for generation"]
         parts += split or [np.zeros(0, "<u4")]
@@ -113,13 +112,15 @@ def _ended(ids: np.ndarray, end: int) -> np.ndarray:
     return ids if len(ids) and ids[-1] == end else np.append(ids.astype("<u4"), end)
 
 
-def _split(prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> list[np.ndarray] | str:
-    """The three parts, or why there are none."""
+def _split(prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> tuple[list[np.ndarray], str]:
+    """The three parts, or else none and the reason."""
     if np.array_equal(chosen, rejected):
-        return _EQUAL
+        return [], "the two answers are equal"
     most = min(map(len, (prompt, chosen, rejected)))
     differ = (prompt[:most] != chosen[:most]) | (prompt[:most] != rejected[:most])
     shared = int(differ.argmax()) if differ.any() else most
     if not shared:
-        return NO_PROMPT
-    return EMPTY if shared in (len(chosen), len(rejected)) else [prompt[:shared], chosen[shared:], rejected[shared:]]
+        return [], NO_PROMPT
+    if shared in (len(chosen), len(rejected)):
+        return [], EMPTY
+    return [prompt[:shared], chosen[shared:], rejected[shared:]], ""
