@@ -226,17 +226,23 @@ def test_values_that_float16_cannot_hold_are_refused(capsys):
         ("full/checkpoints/best", "zoo export /.*full --step best --out"),
         ("shape", "config.json.* no weights.*zoo train --model shape --from-scratch --tokenizer"),
         ("shape/config.json", "is a file.*--from-scratch"),
-        ("classifier", r"a classifier \(LlamaForSequenceClassification\)"),
+        ("classifier", r"a classifier \((LlamaForSequenceClassification|labels=2)\), which has no head for the next"),
+        ("tagger", r"a classifier \(LlamaForTokenClassification\)"),
     ],
 )
 def test_a_folder_that_is_no_model_is_called_what_it_is(folder, message, capsys):
     config = transformers.LlamaConfig(**SIZES)
     config.save_pretrained("shape")
-    if folder == "classifier":
-        transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    classes = {
+        "classifier": transformers.LlamaForSequenceClassification,
+        "tagger": transformers.LlamaForTokenClassification,
+    }
+    if folder in classes:
+        classes[folder](config).save_pretrained(folder)
         zoo.Tokenizer.bytes().save(folder)
-    with pytest.raises(InputError, match=message):
-        zoo.load(folder)
+    if folder != "classifier":  # which only the command line refuses
+        with pytest.raises(InputError, match=message):
+            zoo.load(folder)
     for command, flags in [("train", "--config run.toml"), ("eval", "--no-compile"), ("generate", "--prompt a")]:
         if (command, folder) == ("eval", "lora"):  # a finished run stands for its model, and an unfinished one does not
             write_record(Path(folder), exported=None)

@@ -219,7 +219,7 @@ def test_keys_that_warn(original, folder, keys, message):
     [
         ({"model_type": "bert"}, 'unknown family "bert".*llama'),
         ({"model_type": None}, "model_type"),
-        ({"funczoo_format": 2}, "funczoo_format 2.*Upgrade"),
+        ({"funczoo_format": 3}, "funczoo_format 3.*Upgrade"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"sliding_window": 4}, "sliding_window"),

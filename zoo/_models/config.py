@@ -27,7 +27,7 @@ LARGEST = 3.4e38  # float32's
 _MOST = {
     **dict.fromkeys(("heads", "kv_heads", "head_dim", "experts", "conv_width"), 1 << 16),
     **dict.fromkeys(("mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"), 1 << 16),
-    **dict.fromkeys(("dim", "mlp_dim", "expert_dim", "shared_expert_dim"), 1 << 20),
+    **dict.fromkeys(("dim", "mlp_dim", "expert_dim", "shared_expert_dim", "labels"), 1 << 20),
     **dict.fromkeys(("vocab_size", "learned positions"), 1 << 28),
     **dict.fromkeys(("max_length", "windows"), 2**63 - 1),
     "layers": 4096,
@@ -133,6 +133,8 @@ class Config:
         dt_limit: Mamba-2's time steps are clamped to (low, high).
         init_std: of the normal distribution that new weights are drawn from.
         max_length: the context that the weights were trained for; only `learned_positions` makes it a limit.
+        labels: makes it a classifier, with a head for so many scores in place of the language head; 1 for a reward
+            model. `tie_embeddings` and `logit_softcap` belong to the language head, and are then only recorded.
         family: the `model_type` that `zoo.save` writes.
         extras: what a checkpoint recorded beside the maths, such as special token ids. `zoo.save` writes it back.
 
@@ -188,6 +190,7 @@ class Config:
     dt_limit: tuple[float, float] = (0.0, math.inf)
     init_std: float = 0.02
     max_length: int = 8192
+    labels: int | None = None
     family: str = "llama"
     extras: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -202,6 +205,8 @@ class Config:
         for name in ("expert_dim", "shared_expert_dim", "mixer_heads", "mixer_groups", "mixer_head_dim", "state_dim"):
             if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
                 raise InputError(f"{name} must be a positive whole number or None, got {value!r}.")
+        if self.labels is not None and (type(self.labels) is not int or self.labels < 1):
+            raise InputError(f"labels must be the number of scores, such as 1, or None, got {self.labels!r}.")
         for name in ("attention_scale", "attention_softcap", "logit_softcap", "swiglu_limit"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and 0 < value <= LARGEST):

@@ -9,13 +9,14 @@ from layers import Context, Embedding, Experts, Linear, Logits
 from zoo._models.block import Block
 from zoo._models.config import Config, Part
 from zoo._models.experts import EXPERT_LOAD, name_load
+from zoo._models.score_head import RoutedScores, ScoreHead, Scores
 from zoo._models.specs import layer_spec, norm_spec
 
 Angles = tuple[Tensor, Tensor] | None
 
 
 class Decoder(nn.Module):
-    """Tokens [..., T] -> their logits."""
+    """Tokens [..., T] -> their logits, or with `config.labels` their scores."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -26,7 +27,8 @@ class Decoder(nn.Module):
         self.position_embed = Embedding(config.max_length, dim, std=std) if config.learned_positions else None
         self.blocks = nn.ModuleList(self._block(n) for n in range(config.layers))
         self.norm = norm_spec(config).build(dim)
-        self.head = None if config.tie_embeddings else Linear(dim, config.vocab_size, std=std)
+        self.head = None if config.tie_embeddings or config.labels else Linear(dim, config.vocab_size, std=std)
+        self.score = ScoreHead(dim, config.labels, std) if config.labels else None
         # Blocks are handed their angles, so those that differ only in their RoPE are of one kind.
         ropes = [(rope, config._rope_dim(n)) for n, rope in enumerate(config._ropes())]
         self.ropes = tuple(dict.fromkeys(ropes))
@@ -41,9 +43,13 @@ class Decoder(nn.Module):
         if self._is_constant:  # None of our blocks reads the lengths, so `jit` can drop the work of finding them.
             context = dataclasses.replace(context, lengths=None)  # type: ignore[arg-type]
         x = self._through_blocks(x, tokens, context, [angles[which] for which in self.rope_of_block])
+        load = context.aux.pop(EXPERT_LOAD, None)
+        if self.score is not None:
+            hidden = self.norm(x)
+            fields = {"hidden": hidden.to(context.dtype), "values": self.score(hidden)}
+            return Scores(**fields) if load is None else RoutedScores(**fields, load=load, balancing=config.balancing)
         head = self.embed if self.head is None else self.head
         logits = Logits(self._for_head(x, context), head.weight, config.logit_softcap)
-        load = context.aux.pop(EXPERT_LOAD, None)
         return logits if load is None else Experts.balanced(logits, load, config.balancing)
 
     def _block(self, layer: int) -> Block:

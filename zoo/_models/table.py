@@ -20,6 +20,8 @@ def describe(config: Config) -> str:
         parts.append(f"mixing by {' / '.join(map(str, config.mixers))}")
     if config.experts:
         parts.append(f"{config.active_experts} of {config.experts} experts")
+    if config.labels:
+        parts.append(f"a head for {config.labels} score{'s' * (config.labels > 1)}")
     return ", ".join([*parts, f"a vocabulary of {config.vocab_size:,}", f"a context of {config.max_length:,}"])
 
 

@@ -11,6 +11,7 @@ import torch
 
 from zoo._errors import InputError, warn
 from zoo._models.config import Config
+from zoo._pretrained.classifiers import OF_LABELS, as_classifier
 from zoo._pretrained.families import find_family
 from zoo._pretrained.quantised import QUANTISED, block_sizes, unquantised
 from zoo._pretrained.rope import simplest
@@ -20,7 +21,7 @@ from zoo._pretrained.wrappers import TOKEN_IDS, WRAPPERS, text_settings, wrapped
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
-FORMAT = 1
+FORMAT = 2  # of a classifier; a language model has 1
 CARRIED = "funczoo_carried"  # in `Config.extras`: where the weights are that were not loaded
 
 _DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "hidden_dropout", "resid_pdrop", "router_jitter_noise")
@@ -34,7 +35,7 @@ _BOILERPLATE = """
     _attn_implementation_autoset _commit_hash _from_model_config _name_or_path architectures chunk_size_feed_forward
     cross_attention_hidden_size dtype finetuning_task gradient_checkpointing id2label label2id output_attentions
     output_hidden_states prefix problem_type return_dict task_specific_params tf_legacy_loss tie_encoder_decoder
-    tokenizer_class torch_dtype torchscript transformers_version transformers.js_config use_bfloat16
+    tokenizer_class torch_dtype torchscript transformers_version transformers.js_config use_bfloat16 num_labels
     bad_words_ids begin_suppress_tokens decoder_start_token_id diversity_penalty do_sample early_stopping
     encoder_no_repeat_ngram_size exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id is_decoder
     length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences
@@ -87,7 +88,7 @@ def write_config(
         beside: the config.json of the checkpoint whose other weights are saved with this model's.
     """
     family, dtype_name = find_family(config.family, "The config"), str(dtype).removeprefix("torch.")
-    about = {"dtype": dtype_name, "torch_dtype": dtype_name, "funczoo_format": FORMAT}
+    about = {"dtype": dtype_name, "torch_dtype": dtype_name, "funczoo_format": FORMAT if config.labels else 1}
     keys = _own_keys(config, eos_id)
     about_family = {"architectures": [family.architecture], "model_type": config.family}
     if clash := sorted(config.extras.keys() & (family.write_config(config) | about | about_family).keys()):
@@ -96,6 +97,7 @@ def write_config(
         keys = wrapped(unquantised(beside), _own_keys(config_of(beside), None), keys, dtype_name) | about
     else:
         keys |= about | about_family | {key: x for key, x in (beside or {}).items() if re.search("mtp|nextn", key)}
+    keys = as_classifier(keys, config) if config.labels else keys
     generation = config.extras.get("generation_config")
     files = {CONFIG: keys} | ({} if generation is None else {GENERATION: generation})
     try:
@@ -106,7 +108,7 @@ def write_config(
     # Reading it back catches any option that the family cannot express, including options added after the family.
     written = json.loads(texts[CONFIG])
     stored = _effective(config_of(written) if beside else _parse(written, "the config to save"))
-    wanted = _effective(config)
+    wanted = _effective(dataclasses.replace(config, labels=None))  # the weights give that number
     if lost := [f"{name}={getattr(config, name)!r}" for name in wanted if wanted[name] != stored[name]]:
         raise InputError(
             f'A "{config.family}" checkpoint cannot express {", ".join(lost)}, so it would load as another model. '
@@ -120,7 +122,8 @@ def _own_keys(config: Config, eos_id: int | None) -> dict[str, Any]:
     extras = dict.fromkeys(TOKEN_IDS) | config.extras
     if extras["eos_token_id"] is None:
         extras["eos_token_id"] = eos_id
-    extras = {key: x for key, x in extras.items() if key not in ("generation_config", CARRIED)}
+    apart = "generation_config", CARRIED, *(OF_LABELS if config.labels else ())
+    extras = {key: x for key, x in extras.items() if key not in apart}
     return find_family(config.family, "The config").write_config(config) | extras
 
 

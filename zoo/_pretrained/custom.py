@@ -49,7 +49,7 @@ def add_family(
 
     def read_config(settings: Settings) -> dict[str, Any]:
         own = dict(read(_Keys(settings))) if read else {}
-        allowed = {field.name for field in dataclasses.fields(Config)} - {"family", "extras"}
+        allowed = {field.name for field in dataclasses.fields(Config)} - {"family", "extras", "labels"}
         if unknown := sorted(own.keys() - allowed):
             raise InputError(f'`read` of "{model_type}" gives {", ".join(unknown)}. Return fields of zoo.Config.')
         return base.read_config(settings) | own
@@ -70,7 +70,8 @@ def add_family(
 
 
 def _links(names: Mapping[tuple[str, ...], str], config: Config) -> Iterator[Link]:
-    shapes = Model(dataclasses.replace(config, tie_embeddings=False)).shapes  # a tied head may be stored too
+    untied = dataclasses.replace(config, tie_embeddings=False, labels=None)  # a head that is not used may be stored too
+    shapes = Model(untied).shapes
     for parts, stored in names.items():
         for n in map(str, range(config.layers if "*" in stored else 1)):
             for suffix in ("", ".weight", ".bias"):

@@ -11,6 +11,7 @@ from torch import Tensor
 from layers._core import some
 from zoo._errors import InputError
 from zoo._models.config import Config
+from zoo._models.score_head import SCORE
 from zoo._pretrained.settings import Settings
 
 
@@ -55,7 +56,8 @@ class Family:
 
     def links(self, config: Config, shapes: Mapping[str, torch.Size]) -> list[Link]:
         """The links that cover the parameters `shapes`."""
-        links = [link for link in self.weights(config) if all(name in shapes for name in link.params)]
+        links = [*self.weights(config), Link((SCORE,), (SCORE,))]
+        links = [link for link in links if all(name in shapes for name in link.params)]
         if unmapped := sorted(shapes.keys() - {name for link in links for name in link.params}):
             raise InputError(f'The family "{config.family}" has no place for {some(unmapped)}. Choose one that has.')
         return links

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import layers
 from layers import Rope
 from layers._core import dtype_for
 from parallel._internal import Channel, agree, as_mesh, from_own_rows
-from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
+from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
 from zoo._head_start import head_start
 from zoo._models.frozen import Dtypes, check_nf4, narrow_dtypes, stored_as
 from zoo._models.model import Model, place, sharding_mesh
+from zoo._models.score_head import SCORE, no_language_head
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.copies import agreed_revision, check_same_weights, readers_of
 from zoo._pretrained.extend import extended
@@ -38,6 +39,7 @@ def load(
     max_length: int | None = None,
     rope_scaling: str | Rope | None = None,
     quantize: Literal["nf4"] | None = None,
+    labels: int | None = None,
 ) -> tuple[Model, dict[str, Tensor]]:
     """The model and the parameters in a folder, or on the Hugging Face Hub at the branch, tag or commit `revision`.
 
@@ -48,6 +50,9 @@ def load(
     A checkpoint with vision gives its text model, and weights in FP8 or MXFP4 are dequantised. With
     `quantize="nf4"`, the blocks' matrices are packed into 4 bits as they are read. They can take adapters, but cannot
     be trained themselves.
+
+    With `labels`, a language model becomes a classifier for `zoo.scores`: a new head for so many scores, as `init`
+    draws it, takes the place of its own. A sequence classifier's checkpoint loads with the head that it has.
 
     >>> model, params = load("HuggingFaceTB/SmolLM2-135M", dtype=torch.bfloat16)
     >>> params["embed.weight"].shape
@@ -62,7 +67,7 @@ def load(
         narrow = narrow_dtypes(model._module, model.shapes, quantize) if quantize else {}
         return {key: x for key, x in narrow.items() if x == torch.uint8}
 
-    return load_as(packed, name, dtype, device, revision, mesh, max_length, rope_scaling)
+    return load_as(packed, name, dtype, device, revision, mesh, max_length, rope_scaling, labels=labels, any_head=True)
 
 
 def load_as(
@@ -75,8 +80,14 @@ def load_as(
     max_length: int | None = None,
     rope_scaling: str | Rope | None = None,
     channel: Channel | None = None,
+    *,
+    labels: int | None = None,
+    any_head: bool = False,
 ) -> tuple[Model, dict[str, Tensor]]:
-    """`load`, with other dtypes for some parameters. `channel` has the ranks that load it, by default the mesh's."""
+    """`load`, with other dtypes for some parameters. `channel` has the ranks that load it, by default the mesh's.
+
+    Without `any_head`, the caller needs a language model, and a classifier is refused before any weight is read.
+    """
     try:
         first_stop = torch.empty(0, device=device or "cpu").device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -89,11 +100,13 @@ def load_as(
     with channel.patiently():
         source = find(name, revision, CONFIG)
         try:
-            model, plan = match(extended(read_config(source), max_length, rope_scaling), source)
+            model, plan = match(extended(read_config(source), max_length, rope_scaling), source, labels)
         except InputError as error:
             if found := other_head(source.name, source.read_json(CONFIG)):
                 raise InputError(f"{found} {error}") from None
             raise
+    if model.config.labels and not any_head:
+        raise no_language_head(f"{source.name} is a classifier ({source.read_json(CONFIG)['architectures'][0]})")
     if channel.mesh is not None:
         agree(channel.mesh, {"the model": repr(model.config)})
     check_same_weights(source, (each for _, stored in plan for each in stored), channel)
@@ -123,6 +136,9 @@ def load_as(
         for link, stored in plan:
             params |= zip(link.params, placed(link, stored), strict=True)
             advance(sum(each.nbytes for each in stored))
+    if model.config.labels and SCORE not in params:
+        new = layers.init(nn.ModuleDict({"score": model._module.get_submodule("score")}), dtype=dtypes[SCORE])
+        params[SCORE] = place(new[SCORE], device, mesh)
     return model, {key: params[key] for key in model.shapes}
 
 
@@ -136,11 +152,7 @@ def load_tokenizer(
     >>> load_tokenizer("HuggingFaceTB/SmolLM2-135M").encode("Hello world")
     [19556, 905]
     """
-    source = find(name, revision, "tokenizer.json")
-    for file in sorted(source.files):
-        if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
-            source.fetch(file)
-    tokenizer = Tokenizer._from_folder(source.folder, source.name)
+    tokenizer = find(name, revision, "tokenizer.json").read_tokenizer()
     return tokenizer if chat_template is None else tokenizer._with_template(chat_template)
 
 

@@ -11,7 +11,9 @@ from layers._core import some
 from zoo._errors import InputError
 from zoo._models.config import Config
 from zoo._models.model import Model
+from zoo._models.score_head import SCORE
 from zoo._pretrained.carried import carried_in, is_carried, noting
+from zoo._pretrained.classifiers import is_classifier, with_new_head, with_stored_head
 from zoo._pretrained.config_file import CONFIG
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Family, Link
@@ -25,8 +27,11 @@ from zoo._pretrained.wrappers import tie_is_in_doubt, wrapper_of
 Plan = list[tuple[Link, list[Weight]]]
 
 
-def match(config: Config, source: Source) -> tuple[Model, Plan]:
-    """The model, whose config notes what stays on disk, and what to read for each of its links."""
+def match(config: Config, source: Source, labels: int | None = None) -> tuple[Model, Plan]:
+    """The model, whose config notes what stays on disk, and what to read for each of its links.
+
+    With `labels`, a language model gets a new head for scores, which has no link.
+    """
     family, keys, stored = find_family(config.family, source.name), source.read_json(CONFIG), find_tensors(source)
     found = _of_text_model(stored, family, config, keys, source.name)
     tables = {link.params[0]: link.stored[0] for link in family.weights(config)}
@@ -35,9 +40,13 @@ def match(config: Config, source: Source) -> tuple[Model, Plan]:
     if tie_is_in_doubt(keys, config.family) and embed in found:
         tied = head not in found or (config.tie_embeddings and found[embed].equals(found[head]))
         config = dataclasses.replace(config, tie_embeddings=tied)
+    if has_head := is_classifier(keys, found):
+        config = with_stored_head(config, keys, found[SCORE].shape[0], labels, source.name)
+    elif labels is not None:
+        config = with_new_head(config, labels, source)
 
     model = Model(config)
-    links = family.links(config, model.shapes)
+    links = [link for link in family.links(config, model.shapes) if has_head or SCORE not in link.params]
     blanks = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
     wanted = {name: tuple(blank.shape) for link in links for name, blank in link.store(blanks).items()}
     spellings = {in_memory(name): name for name in wanted}
@@ -53,7 +62,10 @@ def match(config: Config, source: Source) -> tuple[Model, Plan]:
             f"{source.name} ties its embeddings, but {twin.name} differs from {first.name}. "
             f'To use both, set "tie_word_embeddings" to false in its {CONFIG}.'
         )
-    _check(found, wanted, (wrapper_of(keys) or family).architecture, source.name)
+    if config.labels:
+        found = {name: x for name, x in found.items() if name not in (head, in_memory(head))}
+    kind = keys["architectures"][0] if has_head else (wrapper_of(keys) or family).architecture
+    _check(found, wanted, kind, source.name)
     return model, [(link, [found[name] for name in link.stored]) for link in links]
 
 

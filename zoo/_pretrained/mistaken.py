@@ -11,7 +11,7 @@ from zoo._errors import warn
 from zoo._parsing import load_json
 
 ADAPTER_CONFIG = "adapter_config.json"
-_OTHER_HEAD = re.compile(r"For(\w*Classification|QuestionAnswering|MultipleChoice)$|RewardModel$")
+_OTHER_HEAD = re.compile(r"For((?!Sequence)\w*Classification|QuestionAnswering|MultipleChoice)$|RewardModel$")
 
 
 def what_it_holds(name: str, files: Collection[str], folder: Path | None, needed: str) -> str | None:
@@ -48,13 +48,13 @@ def from_scratch(name: str, files: Collection[str]) -> str:
 
 
 def other_head(name: str, config: Mapping[str, Any]) -> str | None:
-    """For a checkpoint that does not load, if it says that it is no language model."""
+    """For a checkpoint that does not load, if it says that its head is of a kind that funczoo lacks."""
     classes = config.get("architectures")
     if not (found := [x for x in (classes if isinstance(classes, list) else ()) if _OTHER_HEAD.search(str(x))]):
         return None
     return (
-        f"{name} is a classifier ({found[0]}), which has no head for the next token. Give --model (or zoo.load) the "
-        "causal language model that it was made from."
+        f"{name} is a classifier ({found[0]}), whose head is neither for the next token nor that of a sequence "
+        "classifier. Give --model (or zoo.load) the causal language model that it was made from."
     )
 
 

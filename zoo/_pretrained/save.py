@@ -22,6 +22,7 @@ from zoo._errors import InputError
 from zoo._models.frozen import Dtypes
 from zoo._models.model import Model
 from zoo._pretrained.carried import Carried, follow_save, to_carry
+from zoo._pretrained.classifiers import padding_as, warn_of_transformers
 from zoo._pretrained.config_file import CONFIG, GENERATION, write_config
 from zoo._pretrained.families import find_family
 from zoo._pretrained.family import Link
@@ -52,7 +53,8 @@ def save(
     """Write a checkpoint that `zoo.load` and transformers load. It replaces one in `folder`; other files stay.
 
     What `load` left in the model's checkpoint, such as a vision tower, is copied from there. `carry` names another
-    checkpoint to take it from, and False saves the text model alone.
+    checkpoint to take it from, and False saves the text model alone. A model with `labels` is saved as a sequence
+    classifier.
 
     >>> import os, tempfile
     >>> model = zoo.Model(zoo.preset("tiny"))
@@ -105,12 +107,14 @@ def _write(
             for name, text in texts.items():
                 (new / name).write_text(text)
             if tokenizer:
-                tokenizer.save(new)
+                padding_as(model.config, tokenizer).save(new)
             if carried:
                 carried.copy_files(new)
             write_weights(pieces, new, f"Saving {folder}")
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
+    if model.config.labels:
+        warn_of_transformers(model.config, carried and carried.keys)
 
 
 def check_savable(model: Model, folder: Path, tokenizer: Tokenizer | None = None) -> None:

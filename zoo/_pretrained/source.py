@@ -3,9 +3,11 @@
 import os
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from zoo._data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer
 from zoo._errors import InputError, warn
 from zoo._parsing import load_json
 from zoo._pretrained.mistaken import from_scratch, what_it_holds
@@ -30,6 +32,12 @@ class Source:
 
     def read_json(self, file: str) -> dict[str, Any]:
         return read_json(self.fetch(file))
+
+    def read_tokenizer(self) -> Tokenizer:
+        for file in sorted(self.files):
+            if any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES):
+                self.fetch(file)
+        return Tokenizer._from_folder(self.folder, self.name)
 
 
 def find(name: str | os.PathLike[str], revision: str | None, needed: str) -> Source:

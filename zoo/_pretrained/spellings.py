@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from zoo._errors import InputError
+from zoo._models.score_head import SCORE
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def as_text_model(name: str) -> str:
 
 def with_vision(name: str, old: bool = False) -> str:
     """The reverse. The new spelling is also that of transformers' modules."""
-    return f"language_model.{name}" if old else re.sub(r"^model\.", "model.language_model.", name)
+    return f"language_model.{name}" if old and name != SCORE else re.sub(r"^model\.", "model.language_model.", name)
 
 
 def in_memory(name: str) -> str:

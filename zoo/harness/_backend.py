@@ -27,6 +27,7 @@ from zoo._generation.stops import Stops
 from zoo._generation.stream import Request
 from zoo._models.decoder import Decoder
 from zoo._models.model import Model, as_model
+from zoo._models.score_head import no_language_head
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.source import find
 from zoo._pretrained.stops import generation_stops
@@ -67,6 +68,8 @@ class LM(TemplateLM):
     ) -> None:
         super().__init__()
         self._model, self._params = as_model(model), parallel.gather(dict(params))
+        if isinstance(self._model._module, Decoder) and (labels := self._model.config.labels):
+            raise no_language_head(f"This model is a classifier (labels={labels})")
         self._tokenizer, self._mesh, self._compile, self._seeds = tokenizer, mesh, compile, itertools.count(seed)
         self._device = next(iter(self._params.values())).device
         if max_length is None and not isinstance(self._model._module, Decoder):

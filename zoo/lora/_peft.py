@@ -18,9 +18,11 @@ from zoo._atomic import staged
 from zoo._data.tokenize.tokenizer import Tokenizer, tokenizer_files
 from zoo._errors import InputError, warn
 from zoo._models.model import Model, narrowest_matrix
+from zoo._models.score_head import SCORE
 from zoo._patterns import Patterns, matching
 from zoo._pretrained.adapter_names import for_its_class, for_text_model
-from zoo._pretrained.config_file import GENERATION
+from zoo._pretrained.classifiers import padding_as, warn_of_transformers
+from zoo._pretrained.config_file import CARRIED, GENERATION
 from zoo._pretrained.copies import agreed_revision, check_same_weights, readers_of
 from zoo._pretrained.mistaken import ADAPTER_CONFIG
 from zoo._pretrained.source import Source, find
@@ -29,13 +31,14 @@ from zoo._pretrained.tensors import StoredTensor, open_tensors
 from zoo._pretrained.vocabulary import rebuilt
 from zoo.lora._adapt import adapted, adapters_of, joined, linear_layers
 from zoo.lora._changes import changed_weights, remember_base
+from zoo.lora._head import check_head, recorded, restored, warn_of_idle_head
 from zoo.lora._layer import is_adapter
 from zoo.lora._matrices import Reader, as_one, flattened
 from zoo.lora._theirs import adapted_peft_layers, in_memory, keys_of
 from zoo.lora._whole import EMBED, cannot_store, of_experts, plan_whole, take_whole
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
-_FORMATS = "1", "2"  # adapters of linear layers alone; also whole weights, or adapters of experts
+_FORMATS = "1", "2", "3"  # adapters of linear layers alone; also whole weights or those of experts; a classifier's
 
 # Settings that the tensors' names and shapes repeat, or that matter only to training. Any other must be off.
 _HARMLESS = {
@@ -69,7 +72,7 @@ def save(
     Args:
         base, revision: name the checkpoint that they were added to.
         also: the parameters to save whole, as peft's `modules_to_save`. By default, those that have changed since
-            `add` or `load`.
+            `add` or `load`. A classifier's head is always saved.
         tokenizer: is saved too, as new tokens need, with the ids at which the model stops.
 
     >>> model = Model(preset("tiny", layers=1))
@@ -88,6 +91,10 @@ def save(
     if also is None and (experts := of_experts(model, names)):  # an error here would lose the adapters too
         warn(f"Some trained weights are left out. {cannot_store(experts)}")
         names = [name for name in names if name not in experts]
+    if labels := model.config.labels:
+        if also is None and SCORE not in names:
+            warn_of_idle_head(params)
+        names = [*names, SCORE]
     whole = plan_whole(model, names, layers)
     if sharded := [name for link in whole.links for name in link.params if is_dtensor(params[name])]:
         raise InputError(f"{sharded[0]} is a DTensor. Call parallel.gather(params) on every rank, then save on one.")
@@ -104,7 +111,7 @@ def save(
     rank, alpha = min(sizes.values())
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if labels else "CAUSAL_LM",
         "base_model_name_or_path": None if base is None else str(base),
         "r": rank,
         "lora_alpha": alpha,
@@ -120,6 +127,7 @@ def save(
     config |= {"ensure_weight_tying": True} if whole.tied else {}
     tensors, config = for_its_class(model.config, tensors, config)
     metadata = {"format": "pt", "funczoo_format": _FORMATS[bool(names or parameters)], "rope": _rope(model)}
+    metadata |= {"funczoo_format": _FORMATS[2], "classifier": recorded(model.config)} if labels else {}
     path = Path(folder).expanduser()
     stale = [file.relative_to(path).as_posix() for file in tokenizer_files(path)] if tokenizer else []
     try:
@@ -127,12 +135,15 @@ def save(
             (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
             save_file(tensors, new / WEIGHTS, metadata)
             if tokenizer:
-                tokenizer.save(new)
+                padding_as(model.config, tokenizer).save(new)
+            if tokenizer and not labels:
                 stops = {"eos_token_id": list(dict.fromkeys([*stops_of(model.config), tokenizer.eos_id]))}
                 generation = model.config.extras.get("generation_config", {}) | stops
                 (new / GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot save to {folder} ({error}). Choose a writable folder with enough space.") from error
+    if labels:
+        warn_of_transformers(model.config, model.config.extras.get(CARRIED, {}).get("config"))
 
 
 def load(
@@ -141,6 +152,7 @@ def load(
     """As `add`, with the adapters that `save` or peft wrote to a folder or to the Hugging Face Hub.
 
     Weights that were saved whole take the place of those in `params`. The model grows if they have new tokens.
+    A classifier's adapters need a model that was loaded with as many `labels`.
 
     >>> model = Model(preset("tiny", layers=1))
     >>> save(*zoo.lora.add(model, model.init(), rank=2), "adapter")
@@ -154,8 +166,12 @@ def load(
     stored, config = for_text_model(model.config, stored, config, source.name)
     linear_layers(model)  # refuses a model that can take no adapters
     stored = {in_memory(model, key): x for key, x in stored.items()}
+    check_head(model.config, stored, source.name)
     changes, whole = take_whole(model, stored, config, source.name)
-    if GENERATION in source.files:
+    if model.config.labels:
+        extras = restored(model.config, metadata.get("classifier", "{}"), source.name)
+        changes |= {} if extras == model.config.extras else {"extras": extras}
+    elif GENERATION in source.files:
         stopping = with_stops(model.config, as_ids(source.read_json(GENERATION).get("eos_token_id")))
         changes |= {} if stopping.extras == model.config.extras else {"extras": stopping.extras}
     model, base = rebuilt(model, **changes) if changes else model, dict(params)

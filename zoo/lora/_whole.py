@@ -64,7 +64,7 @@ def plan_whole(model: Model, names: Collection[str], adapted: Collection[str]) -
 
     chosen = [link for link in links if not set(link.params).isdisjoint(names) or inside & set(link.stored)]
     chosen = [Link(x.params, tuple(map(renamed, x.stored)), x.read, x.write) for x in chosen]
-    return Whole(chosen, outermost, model.config.tie_embeddings and EMBED in names)
+    return Whole(chosen, outermost, _has_tied_head(model) and EMBED in names)
 
 
 def take_whole(
@@ -90,17 +90,21 @@ def take_whole(
         saved_apart |= ours[0] in TABLES and _listed(link.stored[0], config.get("modules_to_save") or ())
 
     changes: dict[str, Any] = {}
-    if model.config.tie_embeddings and (tables := [found[name] for name in TABLES if name in found]):
+    if _has_tied_head(model) and (tables := [found[name] for name in TABLES if name in found]):
         one = len(tables) == 1 and (config.get("ensure_weight_tying") or not saved_apart)
         if one or (len(tables) == 2 and torch.equal(*tables)):
             found = {name: x for name, x in found.items() if name != HEAD} | {EMBED: tables[0]}
         else:
             changes["tie_embeddings"] = False
-    tied = changes.get("tie_embeddings", model.config.tie_embeddings)
+    tied = changes.get("tie_embeddings", model.config.tie_embeddings) or bool(model.config.labels)  # one table
     rows = {len(found[name]) if name in found else model.config.vocab_size for name in TABLES[: 2 - tied]}
     if len(rows) > 1:
         raise InputError(f"{origin} gives the embedding and the head {min(rows)} and {max(rows)} rows. Save both.")
     return changes | ({} if model.config.vocab_size in rows else {"vocab_size": rows.pop()}), found
+
+
+def _has_tied_head(model: Model) -> bool:
+    return model.config.tie_embeddings and not model.config.labels
 
 
 def _listed(key: str, modules: Sequence[str]) -> bool:
@@ -111,7 +115,7 @@ def _by_table(model: Model) -> list[tuple[Link, tuple[str, ...]]]:
     """Each link, and the names for what it reads. A tied head is read apart from the embedding."""
     family = find_family(model.config.family, "The config")
     links = [(link, link.params) for link in links_in_memory(model)]
-    if model.config.tie_embeddings:
+    if _has_tied_head(model):
         (head,) = (link for link in family.weights(model.config) if link.params == (HEAD,))
         links.append((Link((EMBED,), head.stored), (HEAD,)))
     # peft goes by the module's name. GPT-NeoX's head is embed_out in files, but lm_head in newer transformers.
