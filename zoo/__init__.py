@@ -15,6 +15,7 @@ from zoo._models.config import Config
 from zoo._models.losses import balancing_loss, loss, next_token_loss, token_losses
 from zoo._models.model import Model
 from zoo._models.presets import preset
+from zoo._models.scores import scores
 from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
@@ -55,6 +56,7 @@ __all__ = [
     "private_step",
     "save",
     "save_state",
+    "scores",
     "token_losses",
     "train",
     "train_step",
