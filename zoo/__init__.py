@@ -17,6 +17,7 @@ from zoo._models.losses import balancing_loss, loss, next_token_loss, token_loss
 from zoo._models.model import Model
 from zoo._models.preferences import completion_logprobs, dpo_loss
 from zoo._models.presets import preset
+from zoo._models.scores import scores
 from zoo._pretrained.custom import add_family
 from zoo._pretrained.load import load, load_tokenizer
 from zoo._pretrained.save import save
@@ -60,6 +61,7 @@ __all__ = [
     "private_step",
     "save",
     "save_state",
+    "scores",
     "token_losses",
     "train",
     "train_step",
