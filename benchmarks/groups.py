@@ -51,7 +51,8 @@ class Case(NamedTuple):
         return rows.to(device)
 
     def groups(self, device):
-        rows, buckets = self.rows("cpu"), parallel.Buckets([self.prompt + self.completions * self.length])
+        rows, tokens = self.rows("cpu"), self.prompt + self.completions * (self.length + 1)
+        buckets = parallel.Buckets([-(-tokens // 64) * 64])
         return zoo.Groups.from_ids([(rows[0, : self.prompt], rows[:, self.prompt :])], buckets).to(device)
 
 

@@ -30,7 +30,7 @@ def drawn(*shapes, vocab=9, seed=0):
 
 # Prompts and completions that are shorter than a convolution, and longer than a window or a chunk.
 IDS = drawn((11, 6, 1, 2, 7), (1, 3, 2), (2, 0, 5), (3, 2))
-GROUPS = zoo.Groups.from_ids(IDS, Buckets([29], 58))
+GROUPS = zoo.Groups.from_ids(IDS, Buckets([31], 62))
 
 
 def separately(logits_of, ids):
@@ -83,7 +83,7 @@ def test_every_family(case):  # noqa: F811
     if any(rope and rope.scaling in ("dynamic", "longrope") for rope in case.model.config._ropes()):
         with pytest.raises(InputError, match="cannot share it"):
             zoo.completion_logprobs(case.model, case.params, GROUPS)
-        groups = zoo.Groups.from_ids(ids := drawn((3, 2, 3), (4, 4)), Buckets([8], 16))
+        groups = zoo.Groups.from_ids(ids := drawn((3, 1, 3), (4, 4)), Buckets([8], 16))
     check(case.model, case.wide, None, ids, groups)
     with torch.no_grad():
         theirs = separately(lambda tokens: case.oracle(tokens[None]).logits[0], ids)
@@ -188,7 +188,7 @@ def test_what_counts_places_in_the_row_is_refused(mesh, options):
 
 
 def test_the_mask_serves_the_model_and_plain_attention():
-    groups = zoo.Groups.from_ids([([1, 2, 3], [[4, 5], [6, 7]])], Buckets([7]))
+    groups = zoo.Groups.from_ids([([1, 2, 3], [[4], [6]])], Buckets([7]))
     seen = [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3], [0, 1, 4], [0, 1, 4, 5], []]
     for size in 2, 3, 9:
         dense = (layers.sliding_window(size) & groups.mask).dense(7)[0]
@@ -201,10 +201,21 @@ def test_the_mask_serves_the_model_and_plain_attention():
     assert_close(logits[0, [0, 1, 4, 5]], model(params, torch.tensor([1, 2, 3, 6])))
 
 
+@pytest.mark.parametrize("pad", [None, 0])
+def test_a_reward_model_scores_each_completion(pad):
+    model, params = small_model(labels=2, windows=(5, None), extras={} if pad is None else {"pad_token_id": pad})
+    ids = [*IDS, ([4, 2, 0, 0], [[3, 0], [0], [5]]), ([0], [[0, 1], [0]]), ([0, 0], [[7], []])]
+    rows = [zoo.Batch.from_tokens(torch.tensor(prompt + each)) for prompt, completions in ids for each in completions]
+    expected = torch.stack([zoo.scores(model, params, row)[0] for row in rows])
+    found = zoo.scores(model, params, zoo.Groups.from_ids(ids, Buckets([40], 80)), Mesh.simulated(data=2, seq=2))
+    assert_close(found[: len(rows)], expected)
+    assert found.shape == (80, 2) and not found[len(rows) :].any()
+
+
 def test_new_groups_compile_nothing():
     model, params = windowed()
     f = parallel.jit(lambda groups: zoo.completion_logprobs(model, params, groups), compile="trace")
-    for ids in IDS, drawn((2, 1)), drawn(*[(3, 1, 1)] * 12):
+    for ids in IDS, drawn((2, 1)), drawn(*[(3, 1, 1)] * 10):
         expected = sums_separately(model, params, ids)
         assert_close(f(zoo.Groups.from_ids(ids))[: len(expected)], expected)
     assert f.compiles == 1

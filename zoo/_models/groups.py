@@ -29,8 +29,8 @@ class Groups(NamedTuple):
         completions: counted through all the groups, and -1 in a prompt or padding.
 
     >>> groups = Groups.from_ids([([1, 2, 3], [[4, 5], [6]])])
-    >>> groups.tokens[0, :5], groups.targets[0, :5], groups.positions[0, :5]
-    (tensor([1, 2, 3, 4, 3]), tensor([-100, -100,    4,    5,    6]), tensor([0, 1, 2, 3, 2]))
+    >>> groups.tokens[0, :7], groups.positions[0, :7]
+    (tensor([1, 2, 3, 4, 5, 3, 6]), tensor([0, 1, 2, 3, 4, 2, 3]))
     """
 
     tokens: Tensor
@@ -84,7 +84,7 @@ class Groups(NamedTuple):
 
         >>> groups = Groups.from_ids([([1, 2, 3], [[4, 5], [6]])])
         >>> groups.spread([1.0, 2.0])[0, :6], groups.spread([[1.0, 2.0], [3.0]])[0, :6]
-        (tensor([0., 0., 1., 1., 2., 0.]), tensor([0., 0., 1., 2., 3., 0.]))
+        (tensor([0., 0., 1., 1., 0., 2.]), tensor([0., 0., 1., 2., 0., 3.]))
         """
         numbers, kept = numbers_in(self).flatten(), self.targets.flatten() != NO_TARGET
         lengths = numbers[kept].bincount(minlength=int(numbers.max()) + 1).tolist()
@@ -108,8 +108,8 @@ class Groups(NamedTuple):
 
 
 def size_of(prompt_length: int, completion_lengths: Iterable[int]) -> int:
-    """The places that a group takes in a row. One stays empty, so that no separate run would be longer than the row."""
-    return prompt_length + sum(max(n, 1) for n in completion_lengths)
+    """The places that a group takes in a row."""
+    return prompt_length - 1 + sum(n + 1 for n in completion_lengths)
 
 
 def from_rows(rows: Sequence[Sequence[Group]], length: int) -> Groups:
@@ -190,8 +190,8 @@ def _laid_out(given: Sequence[tuple[Tensor, list[Tensor]]], rows: Sequence[Seque
             tokens[at : at + shared], positions[at : at + shared] = prompt[:-1], torch.arange(shared, device="cpu")
             at += shared
             for number, ids in enumerate(completions, counted[n]):
-                end = at + max(len(ids), 1)
-                tokens[at], tokens[at + 1 : end], targets[at : at + len(ids)] = prompt[-1], ids[:-1], ids
+                end = at + 1 + len(ids)
+                tokens[at], tokens[at + 1 : end], targets[at : end - 1] = prompt[-1], ids, ids
                 positions[at:end], numbers[at:end] = torch.arange(shared, shared + end - at, device="cpu"), number
                 at = end
             segments[start:at] = segment
