@@ -217,7 +217,7 @@ def test_a_compiled_run_that_is_killed_on_a_mesh_ends_as_one_process_does(flags)
             job.send(signal.SIGKILL, rank)
     assert "resuming from" in Job(run, "train", command, world=2).finish()
     for name in "loss", "held_out_loss":
-        found, expected = ([line.get(name) for line in metrics(out)] for out in ("run", "alone"))
+        found, expected = ([line[name] for line in metrics(out) if name in line] for out in ("run", "alone"))
         assert found == pytest.approx(expected, rel=2e-3)
 
 
