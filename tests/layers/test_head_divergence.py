@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import parallel
 from layers import Logits
 from layers._head import divergence_op, divergence_rules, ops
+from parallel._jit.backend import replay
 from tests.layers.battery import TRANSFORMS, assert_near, check, peak_bytes, run
 
 WHERE = torch.tensor([[1, 0, 1, 1, 1], [0, 0, 1, 1, 1]]).bool()
@@ -180,6 +181,13 @@ def test_products_keep_the_heads_dtype_and_no_value_is_read(case):
     with Watch():
         divergence_op._run(inputs, torch.ones(1, 300, device="meta"), options, [0])
     assert products == [(300, torch.bfloat16)] * (len(softcaps) + 1)
+
+
+def test_jit_knows_its_arithmetic_and_may_replay_it():
+    inputs = heads()
+    graph = parallel.jit(grad(functions(*CASES["forward"])[0], (2, 3)), compile="trace").trace(*inputs)._graph
+    assert sum(map(replay._flops, graph.nodes)) == 2 * 10 * 11 * (6 + 3 * 4)
+    assert all(replay._can_capture(node, inputs[0].device) for node in replay._operations(graph))
 
 
 P = Logits(torch.ones(2, 6), torch.ones(11, 6))

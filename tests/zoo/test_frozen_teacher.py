@@ -43,7 +43,7 @@ def equals_one_process(axes, options, folder):
         expected = raw_gradient(model, params, BATCH, loss=theirs(teacher, whole), **options | {"compile": False})
         actual = raw_gradient(model, params, BATCH, mesh, shard=True, loss=ours(teacher, shares), **options)
         assert_close(actual, expected, rtol=1.3e-6, atol=1e-5)  # torch's own for float32
-        if "compile" in options:  # one loss is enough for the quickest case and for the slowest
+        if "compile" in options:  # the other cases cover the second loss
             break
 
 
@@ -57,7 +57,7 @@ def equals_one_process(axes, options, folder):
         pytest.param({"seq": 2}, {"compile": True}, id="inductor"),
     ],
 )
-@pytest.mark.quick("eager")
+@pytest.mark.slow
 def test_a_sharded_teacher_in_bfloat16_gives_the_numbers_of_one_process(axes, options, tmp_path):
     teacher = small_model(dim=24, layers=3)[0]
     zoo.save(teacher, teacher.init(1), tmp_path)

@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -77,6 +77,9 @@ def _is_surely_long(operations: Sequence[Node]) -> bool:
 
 
 def _flops(node: Node) -> int:
+    if node.target is torch.ops.funczoo.divergence.default:  # a product for each head, and for each wanted gradient
+        heads, _, _, wanted = cast(Any, fx.map_arg(node.args, lambda x: x.meta["val"]))
+        return sum(2 * heads[i - i % 2].numel() * heads[1].shape[1] for i in (*range(0, len(heads), 2), *wanted))
     if node.target not in (aten.mm.default, *_HEAD):
         return 0
     left, right = (x.meta["val"] for x in node.args[:2])  # type: ignore[union-attr]
