@@ -12,6 +12,7 @@ from zoo._generation.cache import Cache
 from zoo._generation.generate import generate
 from zoo._models.batch import Batch
 from zoo._models.config import Config
+from zoo._models.distillation import distillation_loss, map_logits
 from zoo._models.groups import Groups
 from zoo._models.losses import balancing_loss, loss, next_token_loss, token_losses
 from zoo._models.model import Model
@@ -46,6 +47,7 @@ __all__ = [
     "balancing_loss",
     "batches",
     "completion_logprobs",
+    "distillation_loss",
     "dpo_loss",
     "generate",
     "load",
@@ -53,6 +55,7 @@ __all__ = [
     "load_tokenizer",
     "lora",
     "loss",
+    "map_logits",
     "next_token_loss",
     "optim",
     "patch",
