@@ -84,6 +84,9 @@ def _run(
     hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None, frozen: bool = False
 ) -> Any:
     """The gradient of a `frozen` weight has no rows."""
+    # A GPU would have to be waited for, to learn which tokens have a target.
+    if hidden.is_cpu and 0 < len(kept := (targets != NO_TARGET).any(0).nonzero()[:, 0]) < 0.9 * targets.shape[1]:
+        return _on_some(kept, hidden, weight, targets, weights, softcap, frozen)
     dtype = at_least_float32(hidden.dtype)
     losses = hidden.new_empty(targets.shape, dtype=dtype)
     if weights is not None:
@@ -105,6 +108,16 @@ def _run(
             add_product_(dweight[group], dlogits.T, rows, first=tokens.start == 0)
         del dlogits
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
+
+
+def _on_some(kept: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, *rest: Any) -> Any:
+    """`_run` on the tokens `kept` [n], and zeros for the others, such as those of a long prompt."""
+
+    def among_all(x: Tensor) -> Tensor:
+        return x.new_zeros(*targets.shape, *x.shape[2:]).index_copy_(1, kept, x)
+
+    found = _run(hidden[:, kept], weight, targets[:, kept], None if weights is None else weights[:, kept], *rest)
+    return among_all(found) if weights is None else (among_all(found[0]), among_all(found[1]), found[2])
 
 
 def _gradient_shape(weight: Tensor, frozen: bool) -> tuple[int, ...]:

@@ -198,3 +198,11 @@ def test_a_frozen_weight_costs_no_product_and_can_still_be_differentiated_from_o
     assert not any(event.name == "aten::addmm_" for event in profile.events())
     for outer, argnum in itertools.product((torch.func.jacrev, torch.func.jacfwd), (0, 1)):
         assert_close(*(outer(torch.func.grad(f), argnum)(hidden, weight) for f in (ours, dense)))
+
+
+def test_a_cpu_computes_no_logits_for_tokens_without_a_target():
+    hidden, weight = torch.randn(40, 6), torch.randn(VOCAB, 6)
+    targets = torch.where(torch.arange(40) % 10 == 3, 5, -100)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        grad(lambda hidden: layers.Logits(hidden, weight).token_losses(targets).square().sum())(hidden)
+    assert {event.input_shapes[0][0] for event in profile.events() if event.name == "aten::mm"} == {4}

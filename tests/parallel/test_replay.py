@@ -124,6 +124,7 @@ def test_a_train_step_has_only_operations_that_can_be_captured(changes):
     [
         (lambda x, at: x.isinf(), True),
         (lambda x, at: x / x.norm(), True),
+        (lambda x, at: torch._assert_async(at.any(), "None is set.") or x + 1, True),
         (lambda x, at: (x > 0)[:, at], True),
         (lambda x, at: layers.Logits(x, x).total_loss(at), True),
         (lambda x, at: layers.Logits(x.double(), x).total_loss(at), False),

@@ -103,6 +103,7 @@ def sharded_reference():
     assert_close(found, expected_gradient(model, params, sums_separately(model, reference, PAIRS)))
 
 
+@pytest.mark.slow
 def test_a_sharded_reference_on_real_ranks():
     run_ranks(sharded_reference, 2)
 
@@ -142,6 +143,8 @@ def test_an_odd_number_of_completions_is_refused(compile):
     groups = zoo.Groups.from_ids(drawn((3, 1, 2, 3), (2, 2)))
     with pytest.raises(RuntimeError, match=r"\[chosen, rejected\]"):
         raw_gradient(model, params, groups, loss=zoo.dpo_loss(params), compile=compile)
+    with pytest.raises(RuntimeError, match=r"\[chosen, rejected\]"):  # inside a loss of one's own, the graph checks
+        raw_gradient(model, params, groups, loss=lambda *x, **how: zoo.dpo_loss(params)(*x, **how), compile=compile)
 
 
 def test_a_reference_that_shares_memory_with_a_donated_state_is_refused():

@@ -198,3 +198,10 @@ def test_bad_input():
     for labels in (0, True, 2.0, ["no", "yes"], 1 << 40):
         with pytest.raises(InputError, match=r"^labels (must|is)"):
             zoo.preset("tiny", labels=labels)
+
+
+def test_freezing_all_but_adapters_warns_that_the_head_would_not_learn():
+    model = zoo.Model(zoo.preset("tiny", layers=1, labels=1))
+    params, optimizer = zoo.lora.add(model, model.init())[1], zoo.optim.sgd(0.1)
+    with pytest.warns(UserWarning, match='add "!score'):
+        zoo.TrainState.create(params, optimizer, freeze=["*", "!*.lora_?"])

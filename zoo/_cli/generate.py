@@ -21,6 +21,7 @@ from zoo._generation.sampling import Sampling
 from zoo._generation.stops import Stops, as_text
 from zoo._generation.stream import Request, check_length, stream
 from zoo._parsing import load_json
+from zoo._pretrained.load import load_as
 from zoo._pretrained.mistaken import ADAPTER_CONFIG, warn_of_another_base
 from zoo._pretrained.source import find
 from zoo._pretrained.stops import generation_stops
@@ -117,7 +118,7 @@ class _Writer:
         self._settings, self.tokenizer, self._sampling = settings, tokenizer, sampling
         device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = getattr(torch, settings.dtype or ("bfloat16" if device == "cuda" else "float32"))
-        self._model, self._params = zoo.load(settings.model, device=device, dtype=dtype, revision=settings.revision)
+        self._model, self._params = load_as(lambda _: {}, settings.model, dtype, device, settings.revision)
         if settings.adapter is not None:
             self._model, self._params = zoo.lora.load(self._model, self._params, settings.adapter)
         self._stops = [tokenizer.eos_id, *generation_stops(self._model.config)]

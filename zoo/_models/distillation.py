@@ -45,7 +45,7 @@ def distillation_loss(
     if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
         raise ValueError(f"vocab_size must be a positive whole number or None, got {vocab_size!r}.")
     check_params((frozen := as_model(teacher))._module, teacher_params)
-    weights = {name: x.detach() if x.requires_grad else x for name, x in teacher_params.items()}
+    weights = detached(teacher_params)
 
     def finish(student: Logits, taught: Logits, targets: Tensor) -> list[Tensor]:
         p, q = _on_one_vocabulary(taught, student, vocab_size)
@@ -128,7 +128,7 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model, length:
     whole = parallel.gather({name: params[name] for name in sorted(params)})
     if own["precision"] is None and given["precision"] in ("bfloat16", "float8"):  # as in any step on a GPU
         other = other.with_options(precision="bfloat16")
-    remat = own["remat"] if needs_gradient(*whole.values()) else _frozen_policy(own["remat"], given["remat"])
+    remat = own["remat"] if needs_gradient(*whole.values()) else frozen_policy(own["remat"], given["remat"])
     changes: dict[str, Any] = {"dtype": other._dtype(whole), "remat": remat}
 
     def run(tokens: Tensor, context: Context) -> Any:
@@ -139,7 +139,12 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model, length:
     return run
 
 
-def _frozen_policy(own: Remat, leaders: Remat) -> Remat:
+def detached(params: Mapping[str, Tensor]) -> Params:
+    """Only where it is needed, since a sharded tensor cannot be detached under a transform."""
+    return {name: x.detach() if x.requires_grad else x for name, x in params.items()}
+
+
+def frozen_policy(own: Remat, leaders: Remat) -> Remat:
     """Frozen blocks keep nothing under any policy, but under all except "none" they take long rows in tiles.
 
     It is not the leader's, since `remat="auto"` counts the blocks that have that.

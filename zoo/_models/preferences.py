@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from layers import Logits
 from layers._core import Params, is_balancing_bias, needs_gradient, require, some
 from zoo._errors import InputError
+from zoo._models.distillation import detached, frozen_policy
 from zoo._models.groups import Groups, first_tokens, numbers_in, sums_by
 from zoo._models.losses import _count, _run, each_loss, loads_of, with_extras
 from zoo._models.model import Model, as_model
@@ -53,7 +54,7 @@ def dpo_loss(
         raise InputError(f"beta must be a positive number, such as 0.1, got {beta!r}.")
     if reference is not None and not isinstance(reference, Mapping):
         raise TypeError(f"reference must be a dict of parameters, got {type(reference).__name__}.")
-    return _Dpo(None if reference is None else {name: x.detach() for name, x in reference.items()}, beta)
+    return _Dpo(None if reference is None else detached(reference), beta)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +67,8 @@ class _Dpo:
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         model = as_model(model)
         # First, so that its activations are gone before those that the gradient needs are made.
-        before = completion_logprobs(model._without_dropout(), self._reference_for(params), groups, mesh)
+        frozen = model._without_dropout().with_options(remat=frozen_policy("none", model._options["remat"]))
+        before = completion_logprobs(frozen, self._reference_for(params), groups, mesh)
         (now, *loads), aux = _logprobs(model, params, groups, mesh, with_aux=True)
         rewards = self.beta * (now - before.detach())
         chosen, rejected = rewards[: len(rewards) // 2 * 2].view(-1, 2).unbind(1)
@@ -78,6 +80,11 @@ class _Dpo:
         total, own = with_extras(-(F.logsigmoid(margin) * is_pair).sum(), count, loads, aux, params)
         each = {"accuracy": margin > 0, "margin": margin, "chosen_reward": chosen, "rejected_reward": rejected}
         return total, count, own | {name: x.detach().sum(dtype=margin.dtype) for name, x in each.items()}
+
+    def _check_on_host(self, groups: Any) -> None:
+        """A check that fails on a GPU takes the process's tensors with it."""
+        if isinstance(groups, Groups) and groups.tokens.is_cpu:
+            _count_pairs(groups)
 
     def _reference_for(self, params: Params) -> Params:
         adapters = {name: x.detach() for name, x in params.items() if name.endswith((".lora_a", ".lora_b"))}

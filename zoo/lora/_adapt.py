@@ -35,7 +35,8 @@ def add(
 
     A layer's weight becomes `weight + alpha / rank * lora_b @ lora_a`, with the new parameters `lora_a` [rank, inputs]
     and `lora_b` [outputs, rank]. `alpha` is `2 * rank` by default. To train only those, create the `TrainState` with
-    `freeze=["*", "!*.lora_?"]`. The default targets are all the linear layers in the blocks that peft can adapt.
+    `freeze=["*", "!*.lora_?"]`, and for a classifier's head add "!score.*".
+    The default targets are all the linear layers in the blocks that peft can adapt.
     Experts, routers and shared gates only fit a pattern that has the word, such as "*.experts.*" or "*.router". Each
     expert has an adapter of its own, along a first dimension.
 

@@ -97,6 +97,8 @@ def _can_capture(node: Node, device: torch.device) -> bool:
         return graphs.layout(graphs.source(node)).dtype != torch.float64
     if node.op != "call_function" or node.target in (*KERNELS, *expert_ops.OPERATORS, aten.linalg_vector_norm.default):
         return True
+    if node.target is aten._assert_async.msg:  # the one check that does not wait
+        return True
     if node.target in (aten.index_put.default, aten.index.Tensor):
         indices: Any = node.args[1]
         return all(x is None or graphs.layout(x).dtype not in (torch.bool, torch.uint8) for x in indices)

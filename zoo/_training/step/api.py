@@ -188,6 +188,7 @@ class TrainStep:
     ) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step, self._optimizer, self._check_host = step, recipe.optimizer, host
+        self._check_batch = getattr(recipe.loss, "_check_on_host", lambda batch: None)
         self._evaluate: Any = parallel.jit(
             lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed, training=False),
             compile=compile,
@@ -211,6 +212,7 @@ class TrainStep:
     @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """The state after one step on `batch`, and the metrics of the step."""
+        self._check_batch(batch)
         batch = _beside(state, batch)
         if self._donate and not self._compile:  # `jit` does this for a traced step
             refuse_shared(lift(state).tensors, lift((self._step, batch)).tensors)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 import parallel
 from layers._core import AttributeKey, Params, at_least_float32, nf4, register_pytree_node, some
-from zoo._errors import InputError
+from zoo._errors import InputError, warn
 from zoo._models.matrices import has_no_gradient
+from zoo._models.score_head import SCORE
 from zoo._patterns import Patterns, matching
 from zoo._training.step.balance import biases_in
 from zoo.optim import Optimizer
@@ -59,7 +60,8 @@ class TrainState:
         own |= {name: own[name].to(at_least_float32(own[name].dtype)) for name in biases_in(own)}
         own = own if mesh is None else parallel.shard(own, mesh)
         device = next(iter(own.values())).device
-        frozen = matching(freeze, own, "parameter")
+        patterns = [freeze] if isinstance(freeze, str) else list(freeze)
+        frozen = matching(patterns, own, "parameter")
         trained = {name: value for name, value in own.items() if name not in frozen and not has_no_gradient(name, own)}
         if not trained:
             raise InputError(f"Freezing {freeze!r} leaves no parameter to train.")
@@ -68,6 +70,8 @@ class TrainState:
                 f"Weights in 4 bits cannot be trained: {some(packed)}. Add adapters with zoo.lora.add, and pass "
                 'freeze=["*", "!*.lora_?"].'
             )
+        if SCORE in frozen and not any("score" in pattern for pattern in patterns):
+            warn('freeze has the head for scores too. To train it, add "!score.*"; to keep it frozen, add "score.*".')
         step, seed_tensor = (torch.full((), n, dtype=torch.int64, device=device) for n in (0, seed))
         return cls(own, optimizer.init(trained), step, seed_tensor, tuple(frozen))
 
