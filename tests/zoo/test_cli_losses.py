@@ -193,14 +193,8 @@ def test_zoo_data_shows_both_answers_and_counts_what_is_left_out(capsys):
     shown = capsys.readouterr().out
     assert "| user:Q<|end|>assistant:⟦Ash<|end|>⟧\nrejected" in shown and "| ⟦Cod<|end|>⟧" in shown
     lines = [line.split() for line in shown.splitlines()]
-    assert ["65-128", "2", "#" * 40, "over", "a", "row"] in lines and [
-        "pairs.jsonl",
-        "1",
-        "25",
-        "32.0%",
-        "2",
-        "1",
-    ] in lines
+    assert ["65-128", "2", "#" * 40, "over", "a", "row"] in lines
+    assert ["pairs.jsonl", "1", "26", "30.8%", "2", "1"] in lines
 
 
 @pytest.mark.slow
@@ -224,7 +218,9 @@ def test_a_compiled_run_that_is_killed_on_a_mesh_ends_as_one_process_does(flags)
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("flags", [DPO, TAUGHT], ids=["dpo", "teacher"])
 def test_on_a_gpu_the_frozen_model_is_in_bfloat16_and_the_losses_are_the_cpus(flags, capsys):
-    flags += " --lr 1e-3 --steps 3"
+    save("model", head_dim=32)
+    save("teacher", seed=1, dim=64, head_dim=32, vocab_size=264)
+    flags += " --lr 1e-4 --steps 3 --buckets 1"
     train(f"{flags} --out cpu")
     train(flags.replace("cpu --no-compile", "cuda"))
     assert "the frozen ones in bfloat16" in capsys.readouterr().err

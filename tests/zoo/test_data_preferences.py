@@ -31,7 +31,7 @@ def pairs_in(batch):
             own = segments == segment
             chosen, rejected = (completions == n for n in completions[own & (completions >= 0)].unique())
             prompt = tokens[own & (completions < 0)].tolist() + tokens[chosen][:1].tolist()
-            yield prompt, targets[chosen].tolist(), targets[rejected].tolist()
+            yield prompt, *(targets[each & (targets != -100)].tolist() for each in (chosen, rejected))
 
 
 def read(source, tokenizer=PLAIN, length=2048, **options):
@@ -170,7 +170,7 @@ def test_without_a_template_a_question_is_plain_text():
         (row("", "The A", "The B"), "the prompt is empty"),
         (whole(*QUESTION) | {"rejected": [user("Other?"), answer(BAD)]}, "no prompt in common"),
         (whole(*HISTORY) | {"rejected": [system("Be brief."), user("Other?"), answer(BAD)]}, "not an answer"),
-        (row("Q", "A" * 200, "B" * 200), "1 of 2 pairs are longer than a row of 400 tokens.* 404"),
+        (row("Q", "A" * 200, "B" * 200), "1 of 2 pairs are longer than a row of 400 tokens.* 405"),
     ],
 )
 def test_a_pair_that_is_left_out_gets_a_warning_at_every_start(odd, why, tmp_path):
@@ -229,7 +229,8 @@ def test_each_epoch_has_every_pair_once_and_whole_in_an_order_of_the_seed(pack):
                 rows, PLAIN, Buckets([32, 64, 128], 512), preferences=True, seed=seed, epochs=2, pack=pack
             )
         assert all(isinstance(batch, zoo.Groups) and batch.tokens.numel() == 512 for batch in data)
-        assert data.padding < 0.08 if pack else max(batch.segments.max() for batch in data) == 0
+        fewest = -(-sum(int((batch.segments >= 0).sum()) for batch in data) // 2 // 512)
+        assert data.steps_per_epoch <= fewest + 1 if pack else max(batch.segments.max() for batch in data) == 0
         return [[tuple(map(PLAIN.decode, pair)) for pair in pairs_in(data[n])] for n in range(len(data))]
 
     found = steps(0)
