@@ -188,12 +188,12 @@ def test_padded_vocabularies(student, teacher):
             zoo.distillation_loss(*teacher, vocab_size=size)(model, params, BATCH)
 
 
-def test_evaluate_gives_the_loss_without_dropout():
+def test_evaluate_gives_the_loss_without_dropout_or_balancing():
     (model, params), teacher, optimizer = small_model(**EXPERTS), make_teacher(), zoo.optim.sgd(1.0)
     step = zoo.train_step(model, optimizer, loss=zoo.distillation_loss(*teacher), dropout=0.5, compile=False)
     loss, metrics = step.evaluate(zoo.TrainState.create(params, optimizer), [BATCH], return_metrics=True)
-    total, count, expected = dense_loss(*teacher)(model, params, BATCH)
-    assert loss == pytest.approx(total / count)
+    _, count, expected = dense_loss(*teacher)(model, params, BATCH)
+    assert loss == pytest.approx(expected["divergence"] / count)
     assert_close(metrics, {name: x / count for name, x in expected.items()})
 
 

@@ -116,7 +116,7 @@ def test_with_lora_the_base_is_the_reference():
     for loss in zoo.dpo_loss(), zoo.dpo_loss(base):
         found, _ = raw_gradient(model, params, GROUPS, loss=loss, freeze=ADAPTERS, compile=False)
         assert_close(found, {name: x * ("lora" in name) for name, x in expected.items()})
-    with pytest.raises(InputError, match="base cannot be the reference while"):
+    with pytest.raises(InputError, match="reference has no copy of"):
         raw_gradient(model, params, GROUPS, loss=zoo.dpo_loss(), freeze=["blocks.*", "!*.lora_?"])
     with pytest.raises(InputError, match="needs a reference"):
         raw_gradient(plain, base, GROUPS, loss=zoo.dpo_loss())
@@ -134,6 +134,10 @@ def test_experts_keep_their_balancing_loss():
     total, count, metrics = zoo.dpo_loss(params)(model, params, GROUPS)
     balance = zoo.balancing_loss(model, params, GROUPS)
     assert_close((total / count, metrics["balancing_loss"] / count), (math.log(2) + 0.5 * balance, balance))
+    state = zoo.TrainState.create(params, optimizer := zoo.optim.sgd(0.1))
+    for loss, held_out in (zoo.dpo_loss(params), math.log(2)), (zoo.distillation_loss(model, params), 0):
+        step = zoo.train_step(model, optimizer, loss=loss, compile=False)
+        assert step.evaluate(state, [GROUPS]) == pytest.approx(held_out)
 
 
 @pytest.mark.parametrize("compile", [False, "trace", True])

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import parallel
 import zoo
 from layers._core import Params
 from parallel._internal import Channel
@@ -98,22 +97,10 @@ def make_loss(settings: Settings, model: zoo.Model, frozen: Frozen | None) -> Lo
     if frozen is None:
         return None
     if settings.dpo:
-        return _Dpo(frozen.params, settings.beta or _BETA)
+        return zoo.dpo_loss(frozen.params, beta=settings.beta or _BETA)
     # With one tokenizer, any further rows of a head are padding.
     shared = min(frozen.model.config.vocab_size, model.config.vocab_size)
     return zoo.distillation_loss(*frozen, temperature=settings.temperature or _TEMPERATURE, vocab_size=shared)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Dpo:
-    """For weights that are not among its `own`, the reference shares the model's, which must be frozen."""
-
-    own: Params
-    beta: float
-
-    def __call__(self, model: zoo.Model, params: Params, groups: zoo.Groups, **how: Any) -> Any:
-        base = {name: x for name, x in params.items() if not is_adapter(name)}
-        return zoo.dpo_loss(base | parallel.gather(self.own), beta=self.beta)(model, params, groups, **how)
 
 
 def description(settings: Settings, frozen: Frozen | None) -> str | None:

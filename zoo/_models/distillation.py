@@ -60,6 +60,7 @@ def distillation_loss(
             raise InputError("The loss reports 'divergence' itself. Sow it under another name.")
         return total, count, metrics if total is divergence else {"divergence": divergence, **metrics}
 
+    distillation._without_extras = "divergence"  # type: ignore[attr-defined]
     return distillation
 
 

@@ -40,11 +40,12 @@ def dpo_loss(
 
     A completion's reward is `beta` times what its log-probability has gained over the reference's, and a pair's loss
     is `-logsigmoid(margin)`, for the chosen reward less the rejected. The metrics are "margin", "accuracy" (how often
-    that is positive), "chosen_reward" and "rejected_reward". The model's own losses are added as in `next_token_loss`.
+    that is positive), "chosen_reward" and "rejected_reward". The model's own losses are added as in `next_token_loss`,
+    and "preference_loss" is then the rest.
 
     Args:
-        reference: frozen parameters of the same model, which may be sharded and narrower. For a model with LoRA
-            adapters, leave it out: the base is the reference.
+        reference: frozen parameters of the same model, which may be sharded and narrower. Those that the model
+            does not train may be left out, and with LoRA so may all: the base is then the reference.
 
     >>> model, groups = Model(preset("tiny")), Groups.from_ids([([1, 2, 3], [[4, 5], [6]])])
     >>> dpo_loss(model.init())(model, model.init(), groups)[:2]
@@ -61,6 +62,7 @@ def dpo_loss(
 class _Dpo:
     reference: Params | None
     beta: float
+    _without_extras = "preference_loss"
 
     def __call__(
         self, model: Model | nn.Module, params: Params, groups: Groups, *, mesh: Any = None, seed: Any = None
@@ -77,7 +79,9 @@ class _Dpo:
         # What a model sows is a sum over tokens, which is to be divided by their number and not by that of pairs.
         share = count / _count(groups).clamp(min=1)
         aux = {name: x if is_balancing_bias(name, params) else x * share for name, x in aux.items()}
-        total, own = with_extras(-(F.logsigmoid(margin) * is_pair).sum(), count, loads, aux, params)
+        loss = -(F.logsigmoid(margin) * is_pair).sum()
+        total, own = with_extras(loss, count, loads, aux, params)
+        own |= {} if total is loss else {self._without_extras: loss}
         each = {"accuracy": margin > 0, "margin": margin, "chosen_reward": chosen, "rejected_reward": rejected}
         return total, count, own | {name: x.detach().sum(dtype=margin.dtype) for name, x in each.items()}
 
@@ -89,16 +93,15 @@ class _Dpo:
     def _reference_for(self, params: Params) -> Params:
         adapters = {name: x.detach() for name, x in params.items() if name.endswith((".lora_a", ".lora_b"))}
         idle = {name: torch.zeros_like(x) if name.endswith("b") else x for name, x in adapters.items()}
-        if self.reference is not None:
-            return idle | self.reference
-        if not adapters:
+        if self.reference is None and not adapters:
             raise InputError("DPO needs a reference: pass dpo_loss a copy of the first parameters, or add LoRA.")
-        if trained := [name for name, x in params.items() if name not in adapters and needs_gradient(x)]:
+        own = idle | (self.reference or {})
+        if trained := [name for name, x in params.items() if name not in own and needs_gradient(x)]:
             raise InputError(
-                f"The base cannot be the reference while {some(trained)} is trained. Pass dpo_loss a copy of the first "
-                'parameters, or create the state with freeze=["*", "!*.lora_?"].'
+                f"The reference has no copy of {some(trained)}, which training would change. Pass dpo_loss a copy of "
+                'their first values, or freeze them, as freeze=["*", "!*.lora_?"] does.'
             )
-        return params | idle
+        return {**params, **own}
 
 
 def _count_pairs(groups: Groups) -> Tensor:

@@ -189,6 +189,7 @@ class TrainStep:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step, self._optimizer, self._check_host = step, recipe.optimizer, host
         self._check_batch = getattr(recipe.loss, "_check_on_host", lambda batch: None)
+        self._main_metric = getattr(recipe.loss, "_without_extras", "cross_entropy")
         self._evaluate: Any = parallel.jit(
             lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed, training=False),
             compile=compile,
@@ -236,15 +237,16 @@ class TrainStep:
     def evaluate(self, state: TrainState, batches: Iterable[Any], *, return_metrics: bool = False) -> Any:
         """The loss over all the batches together, without training on them.
 
-        Where the loss reports a "cross_entropy", as the default does for experts, it is that part alone. With
-        `return_metrics` the result is a pair, with a dict of the loss's own metrics, each divided by the whole count.
+        Where the loss reports a "cross_entropy", as the default does for experts, it is that part alone, and
+        `dpo_loss` and `distillation_loss` leave out the balancing loss likewise. With `return_metrics` the result is a
+        pair, with a dict of the loss's own metrics, each divided by the whole count.
         """
         total = count = 0.0
         own: dict[str, Tensor | None] = {}
         for batch in batches:
             with naming_lost_ranks(self._mesh):
                 sums = self._evaluate(state, _beside(state, batch))
-            total, count = total + float(sums.get("cross_entropy", sums["loss"])), count + float(sums["count"])
+            total, count = total + float(sums.get(self._main_metric, sums["loss"])), count + float(sums["count"])
             for name, x in sums.items() if return_metrics else ():
                 before = own.get(name, x.new_zeros(x.shape, device="cpu"))
                 own[name] = before + x.cpu().double() if before is not None and before.shape == x.shape else None
