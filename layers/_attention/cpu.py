@@ -20,13 +20,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
     rows, length, heads, _ = q.shape
     dtype, size = q.dtype, v.shape[3]
     q, k, v = _prepared(q, k, v)
-    out, lse = q.new_zeros(q.shape), q.new_full((rows, heads, length), -torch.inf)
+    wide = torch.float64 if dtype == torch.float32 and scores.score_mod is not None else q.dtype
+    out, lse = q.new_zeros(q.shape), q.new_full((rows, heads, length), -torch.inf, dtype=wide)
     begun = np.zeros((rows, length), bool)
     for r in rectangles(scores, heads):
         block = q[r.rows, r.queries], k[r.rows, r.keys], v[r.rows, r.keys]
         added = _bias(scores, r, q.dtype)
         if scores.score_mod is not None:
-            part, part_lse = _modified_forward(*block, r, scores)
+            part, part_lse = _modified_forward(*block, r, scores, wide)
         elif scores.softcap is None:
             part, part_lse = cpu_flash.forward(*block, added, r.causal, scores.scale)
             if r.seen is not None:
@@ -88,22 +89,24 @@ def _capped_forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, score
     """One row's rectangle with a softcap, which the fused kernel lacks."""
     assert scores.softcap is not None
     s = _tanh_of_products(q, k, scores).mul_(scores.softcap)
-    return _softmax_times_(s if added is None else s.add_(added[0]), v)
+    return _softmax_times_(s if added is None else s.add_(added[0]), v, s.dtype)
 
 
-def _modified_forward(q: Tensor, k: Tensor, v: Tensor, r: Rectangle, scores: Scores) -> tuple[Tensor, Tensor]:
+def _modified_forward(
+    q: Tensor, k: Tensor, v: Tensor, r: Rectangle, scores: Scores, wide: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """The same with a score_mod. Its backward pass is that of `tiles.py`."""
     row, s = r.rows.start, products(q[0] * scores.scale, k[0])
     seen = s.new_ones((), dtype=torch.bool) if r.seen is None else r.seen
     learned = None if scores.learned is None else scores.learned[row // (len(scores.lo) // len(scores.learned))]
-    return _softmax_times_(torch.where(seen, modified(scores, row, r.queries, r.keys, s, learned), -torch.inf), v)
+    return _softmax_times_(torch.where(seen, modified(scores, row, r.queries, r.keys, s, learned), -torch.inf), v, wide)
 
 
-def _softmax_times_(s: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """out and lse, from scores [H, t, s]."""
+def _softmax_times_(s: Tensor, v: Tensor, wide: torch.dtype) -> tuple[Tensor, Tensor]:
+    """out, and lse in the dtype `wide`, from scores [H, t, s]."""
     top = s.amax(-1, keepdim=True).clamp_(min=torch.finfo(s.dtype).min)
     total = _exp_(s.sub_(top)).sum(-1)  # at least 1, unless the query sees no key
-    return (weigh(s, v[0]) / total.clamp(min=1).T[..., None])[None], (top[..., 0] + total.log())[None]
+    return (weigh(s, v[0]) / total.clamp(min=1).T[..., None])[None], (top[..., 0].to(wide) + total.log())[None]
 
 
 def _tanh_of_products(q: Tensor, k: Tensor, scores: Scores) -> Tensor:

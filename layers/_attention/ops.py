@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layers._attention import tiles
 from layers._attention.block import Block
-from layers._attention.scores import GRADIENTS, Point
+from layers._attention.scores import GRADIENTS, Point, Scores
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import autocast_as
 from layers._core.kernels import register_kernel
@@ -35,22 +35,36 @@ def _module(name: str) -> Any:
 
 
 def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Softmax over the union of two sets of keys, in lse's dtype. out is [..., T, H, D] and lse is [..., H, T]."""
+    """Softmax over the union of two sets of keys, in at least float32. out is [..., T, H, D] and lse is [..., H, T]."""
     total = torch.logaddexp(lse, other_lse)
-    finite = torch.where(total == -torch.inf, 0, total)
-    share, other_share = ((x - finite).exp().mT[..., None] for x in (lse, other_lse))
+    finite, dtype = torch.where(total == -torch.inf, 0, total), at_least_float32(out.dtype)
+    share, other_share = ((x - finite).exp().to(dtype).mT[..., None] for x in (lse, other_lse))
     return out * share + other_out * other_share, total
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None, options: str, constants: Sequence[Tensor]) -> Any:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None, options: str, constants: Sequence[Tensor],
+    to_merge: bool = False,
+) -> Any:  # fmt: skip
+    """`to_merge`: the block is one of several, so float32 gets its lse in float64. `rules.py` says why."""
     first, *rest = Block(options, constants).parts(learned, k.shape[1])
+    kernels = triton_for(q) if q.dtype == torch.float32 and (rest or to_merge) else None
+
+    def part(scores: Scores) -> tuple[Tensor, Tensor]:
+        out, lse = _back_end(q).forward(q, k, v, scores)
+        return out, kernels.unrounded_lse(q, k, v, lse, scores) if kernels else lse
+
     with autocast_as(()):
-        out, lse = _back_end(q).forward(q, k, v, first)
+        out, lse = part(first)
         for scores in rest:
-            out, lse = merge(out, lse, *_back_end(q).forward(q, k, v, scores))
-    if q.dtype == torch.float32 and tiles.needs_float64(lse, first) and not triton_for(q):
-        out, lse = (x.float() for x in _forward(q.double(), k.double(), v.double(), learned, options, constants))
-    return out.to(q.dtype).contiguous(), lse.contiguous()
+            out, lse = merge(out, lse, *part(scores))
+    if q.dtype == torch.float32 and not triton_for(q) and tiles.needs_float64(lse, first):
+        out, lse = _forward(q.double(), k.double(), v.double(), learned, options, constants)
+    return out.to(q.dtype).contiguous(), lse.to(_dtype_of_lse(q, to_merge)).contiguous()
+
+
+def _dtype_of_lse(q: Tensor, to_merge: bool) -> torch.dtype:
+    return torch.float64 if to_merge and q.dtype == torch.float32 else at_least_float32(q.dtype)
 
 
 def _backward(
@@ -82,10 +96,12 @@ def sum_of_parts(parts: Iterable[Sequence[Tensor]], like: Sequence[Tensor]) -> t
     return tuple(x.to(y.dtype).contiguous() for x, y in zip(totals, like, strict=True))
 
 
-def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _forward_shapes(
+    q: Tensor, k: Tensor, v: Tensor, learned: Any, options: str, constants: Any, to_merge: bool = False
+) -> tuple[Tensor, Tensor]:
     rows, length, heads, _size = q.shape
     out = q.new_empty(rows, length, heads, v.shape[3])
-    return out, q.new_empty(rows, heads, length, dtype=at_least_float32(q.dtype))
+    return out, q.new_empty(rows, heads, length, dtype=_dtype_of_lse(q, to_merge))
 
 
 def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any], scratch: int = 0) -> None:
@@ -102,7 +118,8 @@ def empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 _REST = "Tensor? learned, str options, Tensor[] constants"
 _BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST})"
-define("attention", f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)", _forward, _forward_shapes)
+_FORWARD = f"(Tensor q, Tensor k, Tensor v, {_REST}, bool to_merge=False)"
+define("attention", f"{_FORWARD} -> (Tensor, Tensor)", _forward, _forward_shapes)
 # The scratch is a float32 dq, and dk and dv for every query head.
 define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]), 4)
 define(

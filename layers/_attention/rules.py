@@ -6,6 +6,8 @@ blocks of keys, so a ring adds up what these functions return for each block. `s
 
 lse is rounded, so the sum of p misses 1 by about the scores' size times the dtype's precision. That only scales a
 gradient, but beyond the gradient it leaves large terms that should cancel. So float32 sums p again and divides by it.
+Likewise, parts that are merged by their rounded lse get other shares of out than the backward pass gives them, and
+that spoils even the gradient. So float32 merges by an lse in float64.
 The half dtypes lose more than that in rounding their inputs, and float64 has digits to spare.
 """
 
@@ -35,6 +37,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, block: Block) -> tu
     # Inference skips the cost of a Function.
     ruled = transforms_active() or forward_mode_active() or needs_gradient(*inputs)
     return (_Forward.apply if ruled else _Forward.forward)(block.options, q, k, v, learned, *block.constants)
+
+
+def forward_to_merge(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, block: Block) -> tuple[Tensor, Tensor]:
+    """`forward` for one of several blocks, with no derivatives. For float32, lse is in float64."""
+    return (_Part.apply if transforms_active() else _Part.forward)(block.options, q, k, v, learned, *block.constants)
 
 
 def backward(
@@ -69,6 +76,11 @@ def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor, *again: Ten
         norm = _nonzero(again[1])
         out, weighted, total = again[0] / norm[..., None], weighted / norm[..., None], total / norm
     return (weighted - total[..., None] * out).to(out.dtype), total.mT
+
+
+def sum_of_weights(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, block: Block) -> Tensor:
+    """This block's share [B, T, H] of the sum of p, as a constant."""
+    return sums(block, Point(*(x if x is None else x.detach() for x in (q, k, v, learned, lse))))[1]
 
 
 def _nonzero(total: Tensor) -> Tensor:
@@ -106,6 +118,18 @@ class _Forward(torch.autograd.Function):
             )
 
 
+class _Part(torch.autograd.Function):
+    vmap = staticmethod(fold_into_batch(lambda *args: _Part.apply(*args)))
+
+    @staticmethod
+    def forward(options: str, q: Tensor, k: Tensor, v: Tensor, learned: Maybe, *constants: Tensor) -> Any:
+        return torch.ops.funczoo.attention(q, k, v, learned, options, constants, True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+
 @pure
 class _Backward(torch.autograd.Function):
     """The fused backward kernel. out and dlse enter it only through `dtotal_of`."""
@@ -134,7 +158,7 @@ class _Backward(torch.autograd.Function):
         gout = gdout = None
         norm = lse.new_ones(1, 1, 1)
         if ctx.whole and q.dtype == torch.float32:  # what goes back through out and lse is weighed by p a second time
-            norm = _nonzero(sums(block, Point(*(x if x is None else x.detach() for x in at[:5])))[1]).mT
+            norm = _nonzero(sum_of_weights(q, k, v, learned, lse, block)).mT
         if g.dtotal is not None:
             gdelta = -g.dtotal.mT[..., None]
             gout = (gdelta / norm.mT[..., None] * dout).to(out.dtype) if of_out else None

@@ -7,11 +7,13 @@ Every back end has the same two functions:
 
 q is [B, T, H, D] and k is [B, S, KV, D]. v, out and dout have a width of their own in place of D. All may have any
 strides. lse and dlse are [B, H, T] in float32 (float64 for float64 inputs); dlse may be None. Results are new
-contiguous tensors. A query that sees no key has out 0 and lse -inf. `backward` takes the out and lse of the *whole*
+contiguous tensors. With a score_mod, a CPU gives float32's lse in float64.
+A query that sees no key has out 0 and lse -inf. `backward` takes the out and lse of the *whole*
 softmax, of which this block may be one part, and returns this block's share of the gradients.
 
 The kernels in Triton also give what `second_order.py` describes. `learned_too` adds a result for `Point.learned`.
 
+    unrounded_lse(q, k, v, lse, scores) -> lse in float64
     tangent(at, along, scores) -> weighted, total
     hessian_product(at, along, scores, learned_too) -> for q, k, v
 """
@@ -23,6 +25,7 @@ import torch
 from torch import Tensor
 
 NARROW = 320  # keys
+LARGE = 128  # an lse beyond this is rounded too coarsely in float32; see `rules.py`
 
 
 def widest_on_gpu(dtype: torch.dtype) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layers._attention.block import Block
-from layers._attention.scores import Point, Scores
+from layers._attention.scores import LARGE, Point, Scores
 from layers._core.flat import Choice, Tensors
 from layers._core.softcap import capped
 from layers._core.tiled import SUMS, Tile, TiledSum, tiled, zeros_for_none
@@ -71,7 +71,7 @@ def needs_float64(lse: Tensor, scores: Scores) -> bool:
     """
     if lse.dtype != torch.float32 or not lse.is_cpu or scores.score_mod is not None:
         return False
-    return bool((lse.detach().nan_to_num(0, 0, 0).abs() > 128).any())
+    return bool((lse.detach().nan_to_num(0, 0, 0).abs() > LARGE).any())
 
 
 def _tile(

@@ -8,7 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers._core import COMPILER, Flat, Maybe, Tensors, inside_jvp_rule, lift, recomputed, unstacked
+from layers._core import (
+    COMPILER,
+    Flat,
+    Maybe,
+    Tensors,
+    at_least_float32,
+    inside_jvp_rule,
+    lift,
+    needs_gradient,
+    recomputed,
+    unstacked,
+)
 from layers._core import attention_rules as rules
 from parallel._sharding.exchange import under_torch_compile
 from parallel._sharding.route import PARTS_A_PASS, Arrival, Call, Ring
@@ -37,10 +48,10 @@ class _Ring(torch.autograd.Function):
         ring, parts = build(rest), []
         for number, call in enumerate(ring.travel(k, v)):
             keys, values = call.arrived
-            parts.append(rules.forward(call.cut(q), keys, values, learned, call.block))
+            parts.append(rules.forward_to_merge(call.cut(q), keys, values, learned, call.block))
             if _time_to_add(number, call, ring, q):
                 parts = [_merged(parts)]
-        return parts[0][0].to(q.dtype).contiguous(), parts[0][1]
+        return parts[0][0].to(q.dtype).contiguous(), parts[0][1].to(parts[0][0].dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -52,6 +63,8 @@ class _Ring(torch.autograd.Function):
         q, k, v, learned, out, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
         if under_torch_compile(k):  # unless they seem to need the cotangent, it saves the keys of every hop instead
             k = k + (dlse if dout is None else dout).detach().flatten()[:0].sum().to(k.dtype)  # type: ignore[union-attr]
+        if q.dtype == torch.float32 and needs_gradient(out):
+            out, lse = _Renormalised.apply(ctx.build, q, k, v, learned, out, lse, *rest)
         tensors, _, build = lift((q, k, v, learned, out, lse, dout, dlse, ctx.build(rest), ctx.needs_input_grad[4]))
         flat = Flat(None, lambda *tensors: _backward(*build(tensors)))
         # Eagerly, torch.func.grad would record this pass and keep every hop's keys.
@@ -72,6 +85,41 @@ class _Ring(torch.autograd.Function):
                 sums = [_to_length(x, q.shape[1]) for x in sums]
                 totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
             return rules.tangents_from_sums(out, *totals)
+
+
+class _Renormalised(torch.autograd.Function):
+    """out and lse as the backward pass reads them. Their cotangents are divided by the sum of the weights.
+
+    `rules.py` says why. That sum takes the keys round once more, which only a gradient of a gradient pays for.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(build: Any, q: Tensor, k: Tensor, v: Tensor, learned: Maybe, out: Tensor, lse: Tensor, *_: Any) -> Any:
+        return out.detach(), lse.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.build = inputs[0]
+        rules.save(ctx, *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, gout: Maybe, glse: Maybe) -> Any:
+        q, k, v, learned, _, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
+        total = torch.zeros_like(lse.mT)
+        for call in ctx.build(rest).travel(k.detach(), v.detach()):
+            keys, values = call.arrived
+            part = rules.sum_of_weights(call.cut(q), keys, values, learned, call.cut(lse, 2), call.block)
+            total = total + _to_length(part, q.shape[1])
+        total = torch.where(total == 0, 1, total)
+        gout, glse = (None if g is None else g / x for g, x in ((gout, total[..., None]), (glse, total.mT)))
+        return *[None] * 5, gout, glse, *[None] * len(rest)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Maybe) -> Any:
+        saved = rules.restore(ctx, ctx.saved_tensors)[4:6]
+        return tuple(torch.zeros_like(x) if t is None else t for x, t in zip(saved, tangents[5:7], strict=True))
 
 
 def _backward(
@@ -115,11 +163,11 @@ def _to_length(x: Tensor, length: int, fill: float = 0) -> Tensor:
 
 
 def _merged(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The softmax over all the parts' keys, in lse's dtype. The first part has every query."""
+    """The softmax over all the parts' keys, in at least float32. The first part has every query."""
     length = parts[0][0].shape[1]
     lses = torch.stack([_to_length(lse.mT, length, -math.inf) for _, lse in parts])
     total = lses.logsumexp(0)
-    shares = (lses - torch.where(total == -math.inf, 0, total)).exp()[..., None]
+    shares = (lses - torch.where(total == -math.inf, 0, total)).exp().to(at_least_float32(parts[0][0].dtype))[..., None]
     out = parts[0][0] * shares[0]
     for i, (part, _) in enumerate(parts[1:], 1):
         out = torch.addcmul(out, _to_length(part, length), shares[i])

@@ -67,16 +67,32 @@ def test_one_device(place, scores, transform):
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])
 @pytest.mark.parametrize("scores", [shared_offset, saturated])
-def test_a_union(scores, transform):
-    mask = layers.sliding_window(3) | layers.chunked(8) | layers.padding(torch.arange(T) < 2)
-    compare(lambda *x: layers.attention(*x, mask), mask.dense(T).view(T, T), scores, transform)
+@pytest.mark.quick("cpu-*", "kernels-shared_offset-grad")
+def test_a_union(place, scores, transform):
+    def mask(device):
+        return layers.sliding_window(3) | layers.chunked(8) | layers.padding(torch.arange(T, device=device) < 2)
+
+    device = place["device"]
+    compare(lambda *x: layers.attention(*x, mask(device)), mask("cpu").dense(T).view(T, T), scores, transform, device)
 
 
-@pytest.mark.parametrize("transform", ["jvp", "jvp(grad)", "grad(jvp)"])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])
 @pytest.mark.parametrize("scores", [shared_offset, saturated])
-@pytest.mark.quick("shared_offset-jvp(grad)")
-def test_a_ring(scores, transform):
+@pytest.mark.quick("cpu-shared_offset-*grad)", "cpu-shared_offset-grad")
+def test_a_ring(place, scores, transform):
     def ring(*x):
         return parallel.sharded_attention(*x, layers.causal(), mesh=parallel.Mesh.simulated(seq=2), strategy="ring")
 
-    compare(ring, ref.causal(T).view(T, T), scores, transform)
+    compare(ring, ref.causal(T).view(T, T), scores, transform, place["device"])
+
+
+@pytest.mark.parametrize("transform", ["grad", "grad(grad)"])
+@pytest.mark.parametrize("seq", [1, 3])
+@pytest.mark.quick("1-grad")
+def test_a_score_mod_under_a_union_and_in_a_ring(seq, transform):
+    mask, mesh = layers.sliding_window(3) | layers.chunked(8), parallel.Mesh.simulated(seq=seq)
+
+    def attention(q, k, v):
+        return parallel.sharded_attention(2 * q, k, v, mask, mesh=mesh, strategy="ring", score_mod=lambda s, *_: s / 2)
+
+    compare(attention, mask.dense(T).view(T, T), shared_offset, transform)

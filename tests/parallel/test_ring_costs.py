@@ -37,7 +37,8 @@ class Log(TorchDispatchMode):
             self.pending.remove(args[0].data_ptr())
         elif name in ("attention", "attention_backward"):
             self.order += "F" if name == "attention" else "B"
-            self.blocks += [(scores, args[1].shape[1]) for scores in Block(*args[-2:]).parts(None, args[1].shape[1])]
+            block = Block(*args[4:6] if name == "attention" else args[-2:])
+            self.blocks += [(scores, args[1].shape[1]) for scores in block.parts(None, args[1].shape[1])]
         return result
 
 

@@ -17,6 +17,6 @@
 Results are the same from run to run, but for the gradient of what a `score_mod` reads. Pointers have capitals.
 """
 
-from layers._attention.triton_kernels.launch import backward, forward, hessian_product, tangent
+from layers._attention.triton_kernels.launch import backward, forward, hessian_product, tangent, unrounded_lse
 
-__all__ = ["backward", "forward", "hessian_product", "tangent"]
+__all__ = ["backward", "forward", "hessian_product", "tangent", "unrounded_lse"]
