@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from layers._core.draws import SeedsOfCall
 from layers._core.flat import Flat, Tensors, autocast_as, autocast_state, is_inexact
 from layers._core.lift import Build, lift, lift_result
 from layers._core.python_state.effects import as_it_was, describe, moved, recording, replay, standing_in
@@ -59,6 +60,8 @@ class FlatCall:
         hidden, _, build_hidden = lift(stored := stored_in(state))
         self.tensors, count = given + hidden, len(given)
         traits, autocast = Traits.of(self.tensors, state.names), autocast_state()
+        self.seeds = seeds = SeedsOfCall(self.tensors)
+        self.tensors = seeds.placed(self.tensors, seeds.current)
         if looped:  # a carry is a closed-over tensor only in the first step
             traits = traits._replace(repeats=())
         self._built = built = list[Build]()
@@ -75,7 +78,7 @@ class FlatCall:
                 standing_in(build_hidden(inputs[count:]), stored, state),
             ):
                 f, args, kwargs, ambient = build(inputs)
-                with setting(AMBIENT, ambient), autocast_as(autocast):
+                with setting(AMBIENT, ambient), autocast_as(autocast), seeds.counting(inputs) as counters:
                     if writes or state.caches:
                         live = Survey(parts_by_name(f, args, kwargs, ambient), opaque)
                         result, written = recording(lambda: f(*args, **kwargs), live, state)
@@ -83,30 +86,34 @@ class FlatCall:
                         result, written = f(*args, **kwargs), []
                 if looped and not built:
                     _check_step(written, state)
-            writes = bool(written)
+            writes, draws = bool(written), tuple(counter.draws for counter in counters)
             if is_tracing():
-                lifted = lift_result((result, written), state.reached)
+                lifted = lift_result((result, written, draws), state.reached)
             else:
                 if differentiated and not built:
                     lift_result(result, state.reached, is_inexact)
-                lifted = lift((result, written))
+                lifted = lift((result, written, draws))
             if not built:
                 built.append(lifted.build)
             return tuple(map(without_dead_wrappers, lifted.tensors) if written else lifted.tensors)
 
         # Two calls that draw from a generator start from different states, and must not share a trace.
         drawn = *(each.saved for each in state.polled), object() if state.unwatchable else None
-        self.flat = Flat((key, autocast, state.key(), traits.key(), tuple(w.path for w in stored), drawn), fn)
+        paths = tuple(w.path for w in stored)
+        self.flat = Flat((key, autocast, state.key(), traits.key(), paths, drawn, seeds.places), fn)
 
-    def result(self, outputs: Tensors) -> tuple[Any, list[Write]]:
+    def result(self, outputs: Tensors, steps: int = 1) -> tuple[Any, list[Write]]:
         """f's result and its writes, from what `flat` gave."""
         self._finished.append(True)
         compiler = COMPILER.get()
-        return (compiler.result_builder(self.flat, self.tensors, self._built) if compiler else self._built[0])(outputs)
+        build = compiler.result_builder(self.flat, self.tensors, self._built) if compiler else self._built[0]
+        result, written, draws = build(outputs)
+        self.seeds.settle(draws, steps)
+        return result, written
 
     def finish(self, outputs: Tensors, steps: int) -> Any:
         """The result of a loop, whose tallies count each step."""
-        result, written = self.result(outputs)
+        result, written = self.result(outputs, steps)
         replay([write._replace(value=write.value * steps) for write in written], self.state)
         return result
 

@@ -19,6 +19,9 @@ COMPILER: ContextVar[Any] = ContextVar("compiler", default=None)
 # after whatever set it has ended.
 AMBIENT: ContextVar[Mapping[str, Any] | None] = ContextVar("ambient", default=None)
 
+# While a model runs with dropout, how often each layer has drawn, by the id of its seed. See `draws.py`.
+DRAWS: ContextVar[Mapping[int, Any] | None] = ContextVar("draws", default=None)
+
 # While a model generates, the running block's cache, which its context reads and extends.
 CACHE_TAPE: ContextVar[Any] = ContextVar("cache")
 

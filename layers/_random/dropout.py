@@ -1,17 +1,18 @@
 """Dropout, and how a model's dropout stays the same however its tokens are dealt to ranks, tiles and experts.
 
-A token's mask depends on the seed of the layer and on the token's place in the whole batch. The layer's seed is a
-tensor, so blocks that differ only in it compile once. The places are an ambient value, since a linear layer is handed
-no context. Whatever moves tokens moves their places too.
+A token's mask depends on the seed of the layer, on how often the layer has been called (`layers/_core/draws.py`), and
+on the token's place in the whole batch. The layer's seed is a tensor, so blocks that differ only in it compile once.
+The places are an ambient value, since a linear layer is handed no context. Whatever moves tokens moves their places.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from layers._core.draws import counting, next_seed, uncounted
 from layers._core.dtypes import at_least_float32
 from layers._core.state import AMBIENT, setting
 from layers._random.draws import Seed, as_seed, bernoulli, fold_in
@@ -49,7 +50,7 @@ class TokenDropout(NamedTuple):
     seed: Tensor  # []
 
     def __call__(self, x: Tensor) -> Tensor:
-        places = (AMBIENT.get() or {})["places"]
+        seed, places = next_seed(self.seed), (AMBIENT.get() or {})["places"]
         if x.shape[: places.dim()] != places.shape:
             if x.dim() != 2 or len(x) != places.numel():
                 raise ValueError(
@@ -57,13 +58,13 @@ class TokenDropout(NamedTuple):
                     f"{tuple(places.shape)}, got {tuple(x.shape)}. Keep that shape, or leave this layer without."
                 )
             places = places.flatten()
-        return dropout(x, self.rate, fold_in(self.seed, places))
+        return dropout(x, self.rate, fold_in(seed, places))
 
 
 class Dropout(nn.Module):
     """[..., T, *features] -> the same: where `zoo.train_step(dropout=...)` acts in a module of your own.
 
-    Anywhere else it does nothing. Its masks are the same on any mesh. Use one instance for each place that needs one.
+    Anywhere else it does nothing. Each call draws a mask of its own, which is the same on any mesh.
 
     >>> Dropout()(torch.ones(2))
     tensor([1., 1.])
@@ -76,7 +77,15 @@ class Dropout(nn.Module):
         return x if self._dropout is None else self._dropout(x)
 
 
-def with_places(places: Tensor) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def dropping(module: nn.Module, places: Tensor) -> Iterator[None]:
+    """For one forward pass of a module whose layers hold their `TokenDropout`."""
+    seeds = (x.seed for layer in module.modules() for x in vars(layer).values() if isinstance(x, TokenDropout))
+    with counting(seeds), _with_places(places):
+        yield
+
+
+def _with_places(places: Tensor) -> contextlib.AbstractContextManager[None]:
     """`places` [..., T] number the tokens at hand within the whole batch."""
     return setting(AMBIENT, {**(AMBIENT.get() or {}), "places": places})
 
@@ -84,4 +93,11 @@ def with_places(places: Tensor) -> contextlib.AbstractContextManager[None]:
 def moving_places(move: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
     """For layers that get other tokens than their caller. `move` takes the flattened places, if there are any."""
     places = None if torch.compiler.is_dynamo_compiling() else (AMBIENT.get() or {}).get("places")
-    return contextlib.nullcontext() if places is None else with_places(move(places.flatten()))
+    return contextlib.nullcontext() if places is None else _with_places(move(places.flatten()))
+
+
+@contextlib.contextmanager
+def tile_of_places(part: slice, is_last: bool) -> Iterator[None]:
+    """For layers that get their caller's tokens a part at a time. All the parts together count as one call."""
+    with moving_places(lambda places: places[part]), contextlib.nullcontext() if is_last else uncounted():
+        yield

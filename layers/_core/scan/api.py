@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layers._core.call import ChangesState, FlatCall
+from layers._core.draws import uncounted
 from layers._core.flat import Tensors
 from layers._core.regions import Loop
 from layers._core.scan.dynamo import loop_under_dynamo
@@ -57,7 +58,8 @@ def scan(
     if not length or not all(isinstance(x, Tensor) for x in leaves):
         # Only a call of the body can tell the dtype of a number, or the shapes of ys that have no rows.
         first = [x[0] if length else x.new_zeros(x.shape[1:]) for x in rows]
-        new = step.call(state, first)[0]
+        with uncounted():
+            new = step.call(state, first)[0]
         state = [x if isinstance(x, Tensor) else _number_like(x, y) for x, y in zip(leaves, new, strict=True)]
         if not length:
             results, ys_form = _run_step([*state, *first], step)
@@ -153,8 +155,9 @@ def _as_one_loop(
     call = FlatCall(_run_step, ([*state, *(x[0] for x in xs)], step), {}, looped=True)
     if COMPILER.get() is None and not needs_gradient(*call.tensors):
         return _eager(step, state, xs, length, reverse)
-    loop = Loop(call.flat, len(state), len(xs), length, reverse)
-    return call.finish(in_chunks(loop, [*state, *xs, *call.tensors[len(state) + len(xs) :]], chunk), length)
+    seeds, constants = call.seeds.current, call.tensors[len(state) + len(xs) :]
+    loop = Loop(call.seeds.carried(call.flat), len(seeds) + len(state), len(xs), length, reverse)
+    return call.finish(in_chunks(loop, [*seeds, *state, *xs, *constants], chunk)[len(seeds) :], length)
 
 
 def _under_dynamo(
