@@ -89,7 +89,7 @@ from layers._nn.float8 import MULTIPLE, Float8Linear
 from layers._nn.replace import replace_in
 from layers._nn.weights import Params, check_dtype, check_params, initial_weights, some
 from layers._random.draws import as_seed, normal_rows
-from layers._random.dropout import TokenDropout, check_rate, moving_places, with_places
+from layers._random.dropout import TokenDropout, check_rate, dropping, tile_of_places
 from layers._recurrent.conv import ShortConv
 from layers._recurrent.recurrence import Recurrence
 from layers._recurrent.state import as_one_step, pass_state

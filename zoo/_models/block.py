@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layers import Context, SelfAttention
-from layers._core import TokenDropout, moving_places
+from layers._core import TokenDropout, tile_of_places
 from zoo._models.config import Part, Spec
 from zoo._models.specs import LayerSpec
 
@@ -150,8 +150,8 @@ def _in_tiles(mlp: _Residual, tile: int | None, x: Tensor, source: Tensor | None
 
 def _each_tile(context: Context, f: Any, tile: Any, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
     """f as a block, for each run of `tile` tokens."""
-    results = []
-    for n, args in enumerate(arguments):
-        with moving_places(lambda places: places[n * tile : (n + 1) * tile]):  # noqa: B023
+    results, each = [], list(arguments)
+    for n, args in enumerate(each):
+        with tile_of_places(slice(n * tile, (n + 1) * tile), n == len(each) - 1):
             results.append(context.block(f, *args))
     return results

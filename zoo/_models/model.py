@@ -17,10 +17,10 @@ from layers._core import (
     check_dtype,
     check_params,
     check_remat,
+    dropping,
     dtype_for,
     initial_weights,
     nf4,
-    with_places,
 )
 from parallel._internal import LayoutName, Strategy, as_mesh, check_layout, check_strategy, map_with_context
 from zoo._head_start import head_start
@@ -193,7 +193,7 @@ class Model:
         def local(params: Params, context: Context, blocks: Sequence[Tensor]) -> Sequence[Any]:
             if not drops:
                 return [f(module, params, context, *blocks)]
-            with with_places(blocks[-1]):
+            with dropping(module, blocks[-1]):
                 return [f(module, params, context, *blocks[:-1])]
 
         if mesh is None:
