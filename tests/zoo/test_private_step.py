@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import parallel
 import zoo
 from tests.ranks import run_ranks
-from tests.zoo.small import Mixer, small_model
+from tests.zoo.small import Mixer, packed_batch, small_model
 from tests.zoo.test_dropout import adapted
 from zoo._privacy.sampling import PoissonSampler
 
@@ -196,3 +196,32 @@ def on_ranks(axes):
 @pytest.mark.parametrize("axis", ["data", "seq"])
 def test_the_same_step_on_two_processes(axis):
     run_ranks(on_ranks, 2, {axis: 2})
+
+
+class Pooling(Leaky):
+    """It averages over a row's tokens, which is 0 / 0 where there are none."""
+
+    def forward(self, tokens, context):
+        real = (context.segments >= 0)[..., None]
+        x = self.embed(tokens) / (tokens != 99)[..., None]
+        return self.head(x * (x * real).sum(-2, keepdim=True) / real.sum(-2, keepdim=True))
+
+
+def test_a_row_of_padding_has_the_norm_zero_whatever_the_module_makes_of_it():
+    model, batch = zoo.Model(Pooling()), packed_batch([4, -2], [-6])
+    params = model.init(dtype=torch.float64)
+    want = flat(grad(zoo.loss, 1)(model, params, batch.rows(0))).norm()
+    assert_close(zoo.per_example_norms(model, params, batch), torch.stack([want, 0 * want]))
+
+
+@pytest.mark.parametrize("how", ["eager", "mesh", "trace", "inductor"])
+@pytest.mark.quick("eager", "mesh")
+def test_rows_of_padding_add_nothing_to_a_step(how):
+    """The short bucket's only document is not finite, so that part has no row to learn from."""
+    model, texts = zoo.Model(Pooling()), [[99, 4], *DOCUMENTS[4:]]
+    params, rows = model.init(dtype=torch.float64), [torch.tensor([*ids, END]) for ids in texts[1:]]
+    each = torch.stack([flat(grad(zoo.loss, 1)(model, params, zoo.Batch.from_tokens(row))) for row in rows])
+    mesh, compile = parallel.Mesh.simulated(data=3) if how == "mesh" else None, {"trace": "trace", "inductor": True}
+    options = {"batch_size": 4, "clip": 0.1, "noise_multiplier": 1e-12, "compile": compile.get(how, False)}
+    got, _ = applied(private(model, documents(texts, buckets=(6, 9)), mesh, **options), params)
+    assert_close(flat(got), (each * (0.1 / each.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0) / 4)

@@ -18,7 +18,7 @@ from zoo._errors import warn
 from zoo._models.batch import Batch
 from zoo._models.losses import each_loss
 from zoo._models.model import Model
-from zoo._privacy.norms import PADDING, each_row, norms_and_losses
+from zoo._privacy.norms import each_row, norms_and_losses
 from zoo._training.step.api import Metrics, Recipe, trained_in, updated_state
 from zoo._training.step.state import TrainState
 from zoo.optim import global_norm
@@ -61,11 +61,12 @@ def add_part(recipe: Recipe, clip: float, sums: Sums, state: TrainState, batch: 
     params = trained_in(state)
     model = recipe.model_for(state.params, random.fold_in(seed_for(DROPOUT, state), number))
     norms, losses = norms_and_losses(model, state.params, batch, recipe.mesh, state.frozen)
-    # A row that is not finite becomes padding. Otherwise it would spoil the sum, and so give itself away.
-    finite = norms.isfinite() & losses.isfinite()
-    batch = Batch(*(torch.where(finite[:, None], x, fill) for x, fill in zip(batch, PADDING, strict=True)))
     counts = (batch.targets != NO_TARGET).sum(-1)
-    weights = torch.where(counts > 0, clip / norms.clamp(min=clip) / counts, 0)
+    counted = norms.isfinite() & losses.isfinite() & (counts > 0)
+    weights = torch.where(counted, clip / norms.clamp(min=clip) / counts, 0)
+    # A NaN would spoil the sum even with no weight, and so give its row away. A module may make one of padding too.
+    # So a row that does not count is replaced by one that does.
+    batch = Batch(*(torch.where(counted[:, None], x, x[counted.int().argmax(0, keepdim=True)]) for x in batch))
     frozen = parallel.gather({name: x for name, x in state.params.items() if name not in params})
 
     def objective(whole: Params) -> Tensor:
@@ -81,8 +82,10 @@ def add_part(recipe: Recipe, clip: float, sums: Sums, state: TrainState, batch: 
 
     grads = torch.func.grad(objective)(parallel.gather(params))
     # Sorted, so that no rank's order of names changes the order of the collectives.
-    grads = params | {name: sums.grads[name] + placed_like(grads[name], params[name]) for name in sorted(params)}
-    centred = torch.where(counts > 0, losses.clamp(0, 2 * _LOSS_BOUND) - _LOSS_BOUND, 0)
+    grads, any_row = {name: placed_like(grads[name], params[name]) for name in sorted(params)}, counted.any()
+    kept = {name: as_rows_of(x, torch.where(any_row, local_rows(x), 0)) for name, x in grads.items()}
+    grads = {name: sums.grads[name] + kept[name] for name in params}
+    centred = torch.where(counted, losses.clamp(0, 2 * _LOSS_BOUND) - _LOSS_BOUND, 0)
     return Sums(grads, sums.loss + centred.sum().float())
 
 

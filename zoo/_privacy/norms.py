@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import layers
@@ -36,7 +35,6 @@ from zoo._patterns import Patterns, matching
 from zoo._privacy.taps import Axes, Probe, by_id, listening, sum_of_squares
 from zoo._privacy.uses import Site, Uses, uses_in
 
-PADDING = 0, NO_TARGET, -1, 0  # for each field of a batch
 _NEGLIGIBLE = 1 << 26  # elements of gradients that are kept for each row
 
 
@@ -94,15 +92,16 @@ def norms_and_losses(
     # Each row's `vjp` turns gradients on for itself. Without this, an eager backward pass would be recorded too.
     with torch.no_grad():
         squares, totals = each_row(of_rows, model, batch, mesh)
-    counts = (batch.targets != NO_TARGET).sum(-1).clamp(min=1)
-    return squares.clamp(min=0).sqrt() / counts, totals / counts
+    # A row without targets has the loss 0, even where a module makes NaN of a row that is all padding.
+    counts = (batch.targets != NO_TARGET).sum(-1)
+    return torch.where(counts > 0, squares.clamp(min=0).sqrt() / counts, 0), torch.where(counts > 0, totals / counts, 0)
 
 
 def each_row(f: Callable[..., tuple[Tensor, ...]], model: Model, batch: Batch, mesh: Any) -> list[Tensor]:
     """`f(model, rows)` under `vmap`, with one row for each rank along "data". Each result [rows] comes back as [B]."""
     count, ranks = len(batch.tokens), 1 if mesh is None else as_mesh(mesh).shape.get("data", 1)
-    padded = (F.pad(x, (0, 0, 0, -count % ranks), value=fill) for x, fill in zip(batch, PADDING, strict=True))
-    groups = Batch(*(x.unflatten(0, (-1, ranks)) for x in padded))
+    filled = (torch.cat([x, x[:1].expand(-count % ranks, -1)]) for x in batch)  # padding might give NaN
+    groups = Batch(*(x.unflatten(0, (-1, ranks)) for x in filled))
     firsts = torch.arange(len(groups.tokens), device=groups.tokens.device) * groups.tokens[0].numel()
     results = torch.vmap(lambda rows, first: f(model._from_place(first), rows))(groups, firsts)
     return [y.flatten()[:count] for y in results]

@@ -10,8 +10,9 @@ from torch import Tensor
 from layers import random
 from zoo._data.pack.epochs import Epochs
 from zoo._errors import InputError
-from zoo._models.batch import Batch
-from zoo._privacy.norms import PADDING
+from zoo._models.batch import NO_TARGET, Batch
+
+_PADDING = 0, NO_TARGET, -1, 0  # for each field of a batch
 
 
 class PoissonSampler:
@@ -48,7 +49,7 @@ class PoissonSampler:
 
     def _padded(self, documents: np.ndarray, rows: int, length: int) -> Batch:
         lengths = self._corpus._lengths[documents]
-        tokens, targets, segments, positions = fields = [np.full((rows, length), x, np.int64) for x in PADDING]
+        tokens, targets, segments, positions = fields = [np.full((rows, length), x, np.int64) for x in _PADDING]
         filled = np.arange(length) < np.pad(lengths, (0, rows - len(lengths)))[:, None]
         tokens[filled], targets[filled] = self._corpus.read(self._corpus._starts[documents], lengths)
         segments[filled], positions[filled] = 0, filled.nonzero()[1]
