@@ -31,10 +31,11 @@ OPS: dict[str, Callable[..., Tensor]] = {
         ("minimum", "maximum", "where", "eq", "ne", "lt", "le", "gt", "ge"),
         ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift"),
         ("floor", "ceil", "trunc", "round", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid"),
-        ("erf",),
+        ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "hypot", "copysign"),
+        ("erf", "erfc", "erfinv", "lgamma", "i0"),
     )
     for name in group
-}
+} | {"erfcx": torch.special.erfcx, "i1": torch.special.i1}
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,6 +60,19 @@ def needed(lines: list[list[Any]]) -> list[int]:
 def reads(program: str, index: str) -> bool:
     """Whether the result can depend on "b", "h", "q" or "k"."""
     return any(op == index for op, *_ in instructions(program))
+
+
+def result_reads(program: str, index: str) -> bool:
+    """`reads`, for a program as it was recorded, which lists all four."""
+    lines = instructions(program)
+    return any(lines[number][0] == index for number in needed(lines))
+
+
+def indexed_by(program: str, tables: Sequence[Tensor], indices: str) -> list[int]:
+    """The sizes of the tables' dimensions that are read at one of these indices itself, such as "qk"."""
+    lines = instructions(program)
+    loads = [lines[number][2:] for number in needed(lines) if lines[number][0] == "load"]
+    return [tables[n].shape[dim] for n, *at in loads for dim, i in enumerate(at) if lines[i][0] in list(indices)]
 
 
 def evaluate(

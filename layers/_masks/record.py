@@ -3,7 +3,6 @@
 Dynamo traces this file when a mask is made under `torch.compile`, so it keeps to plain Python.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from layers._core.torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
 from layers._masks.arrays import Arrays, stand_in_for
+from layers._masks.decompositions import DECOMPOSITIONS, decomposes
 from layers._masks.predicate import OPS
 
 _SYNONYMS = {
@@ -22,7 +22,9 @@ _SYNONYMS = {
     "truediv": "true_divide", "floordiv": "floor_divide", "mod": "remainder", "divide": "div",
     "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs",
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne", "clip": "clamp",
-    "pos": "positive", "concat": "cat", "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
+    "pos": "positive", "concat": "cat", "expit": "sigmoid", "sgn": "sign", "fix": "trunc", "gammaln": "lgamma",
+    "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
+    "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
 }  # fmt: skip
 _BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -31,40 +33,7 @@ _CASTS = {
     "half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64,
 }  # fmt: skip
 _FILLS = ("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like")
-# Decompositions into simpler operations. `f` applies one of OPS.
-_DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
-    "square": lambda f, x: f("mul", x, x),
-    "positive": lambda f, x: f("mul", x, 1),
-    "relu": lambda f, x: f("where", f("le", x, 0), 0, x),
-    "reciprocal": lambda f, x: f("true_divide", 1, x),
-    "rsqrt": lambda f, x: f("true_divide", 1, f("sqrt", x)),
-    "isnan": lambda f, x: f("ne", x, x),
-    "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
-    "isfinite": lambda f, x: f("lt", f("abs", x), math.inf),
-    "min": lambda f, x, y: f("minimum", x, y),
-    "max": lambda f, x, y: f("maximum", x, y),
-    "frac": lambda f, x: f("sub", x, f("trunc", x)),
-    "log1p": lambda f, x: f("log", f("add", x, 1)),
-    "log10": lambda f, x: f("true_divide", f("log", x), math.log(10)),
-    "expm1": lambda f, x: f("sub", f("exp", x), 1),
-    "tan": lambda f, x: f("true_divide", f("sin", x), f("cos", x)),
-    "sinh": lambda f, x: f("mul", f("sub", f("exp", x), f("exp", f("neg", x))), 0.5),
-    "cosh": lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5),
-    "silu": lambda f, x: f("mul", x, f("sigmoid", x)),
-    "gelu": lambda f, x: f("mul", f("mul", x, 0.5), f("add", f("erf", f("mul", x, 0.5**0.5)), 1)),
-    "leaky_relu": lambda f, x, negative_slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, negative_slope)),
-    "logaddexp": lambda f, x, y: _logaddexp(f, x, y),
-    "softplus": lambda f, x: _logaddexp(f, x, 0),
-    "log_sigmoid": lambda f, x: f("neg", _logaddexp(f, f("neg", x), 0)),
-    "lerp": lambda f, x, y, weight: f("add", x, f("mul", f("sub", y, x), weight)),
-    "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
-}
 _METADATA = ("size", "dim", "numel", "is_floating_point")
-
-
-def _logaddexp(f: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
-    top = f("maximum", x, y)
-    return f("add", top, f("log", f("add", f("exp", f("sub", x, top)), f("exp", f("sub", y, top)))))
 
 
 Recorded = tuple[str, tuple[Tensor, ...]]  # the program, and the tensors that it loads from
@@ -190,7 +159,7 @@ class _Recorder(TorchFunctionMode):
     def apply(self, op: str, *operands: Any) -> Tensor:
         values = [x if isinstance(x, (bool, int, float)) else self.value(x) for x in operands]
         # Let torch decide the types, on the stand-ins.
-        samples = [x if isinstance(x, Tensor) else torch.full((), x) for x in values]
+        samples = [x if isinstance(x, Tensor) else torch.full((), 1.0 if isinstance(x, float) else x) for x in values]
         condition = [self.cast(values[0], torch.bool)] if op == "where" else []
         values, samples = values[len(condition) :], samples[len(condition) :]
         shared = samples[0].dtype if len(samples) == 1 else (samples[0] * samples[1]).dtype
@@ -216,8 +185,9 @@ class _Recorder(TorchFunctionMode):
                 "in place of `and`, `or`, `not` and `if`, and index tensors rather than lists."
             )
         args = [x.item() if isinstance(x, np.generic) else x for x in args]
-        name, in_place = full_name.strip("_"), full_name.endswith("_") and not full_name.endswith("__")
-        if name[1:] in _BINARY and name[0] in "ri":  # __rsub__, __iand__
+        name = full_name.strip("_").removeprefix("special_")
+        in_place = full_name.endswith("_") and not full_name.endswith("__")
+        if name[1:] in _BINARY and name[0] in "ri" and full_name != "rsub":  # __rsub__, __iand__
             name, args, in_place = name[1:], (args[::-1] if name[0] == "r" else args), name[0] == "i"
         elif name == "rmatmul":
             name, args = "matmul", args[::-1]
@@ -280,10 +250,8 @@ class _Recorder(TorchFunctionMode):
         kwargs = {key: x for key, x in kwargs.items() if not (key == "inplace" and x is False)}
         if name in ("add", "sub") and "alpha" in kwargs:
             args = [args[0], self.apply("mul", args[1], kwargs.pop("alpha"))]
-        if name == "leaky_relu" and "negative_slope" in kwargs:
-            args = [args[0], kwargs.pop("negative_slope")]
-        if name in _DECOMPOSITIONS and not kwargs and (name not in ("max", "min") or isinstance(args[1], Tensor)):
-            return _DECOMPOSITIONS[name](self.apply, *args)
+        if decomposes(name, *kwargs) and (name not in ("max", "min") or isinstance(args[1], Tensor)):
+            return DECOMPOSITIONS[name](self.apply, *args, **kwargs)
         if name in ("searchsorted", "bucketize") and "sorter" not in kwargs:
             table, x = args if name == "searchsorted" else args[::-1]
             return self.search(table, x, kwargs.get("right", False) or kwargs.get("side") == "right")
@@ -317,7 +285,7 @@ class _Recorder(TorchFunctionMode):
         if name not in OPS or kwargs:
             raise NotImplementedError(
                 f"Attention cannot record {name}({', '.join(kwargs)}). A {self.kind} may use arithmetic, comparisons, "
-                "logic, torch.where, clamp, casts, searchsorted, indexing, and reductions of small arrays. Compute "
-                "anything else outside, as a table."
+                "logic, the common elementwise functions, casts, searchsorted, indexing, and reductions of small "
+                "arrays. Compute anything else outside, as a table."
             )
         return self.apply(name, *args)

@@ -181,7 +181,7 @@ def test_mask_mods(name, mode):
         (lambda b, h, q, k: IDS[b] == 0, ValueError, "Index every dimension"),
         (lambda b, h, q, k: IDS[:, q] == 0, ValueError, "Index every dimension"),
         (lambda b, h, q, k: IDS[b, q, k] == 0, IndexError, "3 indices"),
-        (lambda b, h, q, k: torch.atan(q) > 0, NotImplementedError, "cannot record atan"),
+        (lambda b, h, q, k: torch.digamma(q) > 0, NotImplementedError, "cannot record digamma"),
         (lambda b, h, q, k: OFFSETS[k] > 0, IndexError, r"shape \(5,\) at each of 12 keys"),
         (lambda b, h, q, k: IDS[h, q] > 0, IndexError, "each of 3 heads"),
     ],

@@ -11,6 +11,7 @@
     tile_table    the same when there is a predicate
     codegen       a predicate as Triton source, which calls `arithmetic`
     score_mod     the same for a score's program, with its derivatives
+    special       the functions that both take from libdevice
     tuning        tile sizes
     decode        one query against a cache
 

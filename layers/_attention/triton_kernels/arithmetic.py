@@ -80,6 +80,12 @@ def share_of_larger(a, b):
 
 
 @triton.jit
+def over(a, b):
+    """a / b, or zero where b is, as in torch's derivatives."""
+    return tl.where(b == 0, 0.0, a / b)
+
+
+@triton.jit
 def times(ds, derivative):
     """Zero for a masked pair, where a score's derivative may be infinite."""
     return tl.where(ds == 0, 0.0, ds * derivative)

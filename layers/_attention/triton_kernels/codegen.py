@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layers._attention.triton_kernels import arithmetic
+from layers._attention.triton_kernels import arithmetic, special
 from layers._masks.predicate import instructions
 
 # Rows, heads and positions count things that are in memory: 2**29 tokens is far more than any mesh holds.
@@ -68,9 +68,11 @@ _FLOAT64 = {
     "pow": "float_power({0}, {1})",
     "tanh": "tanh({0})",
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
+    **special.CALLS,
 }
 # For what a score flows through, where no last bit decides anything.
 _QUICK = {**{name: _FLOAT64[name] for name in ("exp", "exp2", "true_divide", "sigmoid")}, "tanh": "tanh32({0})"}
+_QUICK |= special.CALLS
 
 Bounds = tuple[int, int]
 
@@ -269,7 +271,7 @@ def define(parameters: str, body: list[str]) -> Any:
     text, path = f"def {name}{text}", f"<funczoo {name}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)  # Triton reads the source back
     scope = {key: value for key, value in vars(arithmetic).items() if not key.startswith("__")}
-    scope |= {"tl": tl, "__name__": __name__}
+    scope |= {"tl": tl, "libdevice": special.libdevice, "__name__": __name__}
     exec(compile(text, path, "exec"), scope)
     return triton.jit(scope[name])
 

@@ -6,7 +6,7 @@ A gradient for `learned` is added with atomics, so its last bits vary from run t
 import functools
 from typing import Any
 
-from layers._attention.triton_kernels import codegen
+from layers._attention.triton_kernels import codegen, special
 from layers._masks.predicate import instructions, operands_of
 
 # For each operand, its adjoint from the result's adjoint g. The operands are a and b, and the result is y.
@@ -37,6 +37,7 @@ _ADJOINTS = {
     "tanh": ["{g} * (1 - {y} * {y})"],
     "sigmoid": ["{g} * {y} * (1 - {y})"],
     "erf": ["{g} * 1.1283791670955126 * tl.exp(-{a} * {a})"],
+    **special.ADJOINTS,
 }
 
 
@@ -51,6 +52,11 @@ def generate(program: str) -> Any:
     for number, line in enumerate(lines):
         op, dtype, operands = line[0], line[1], operands_of(line)
         sides.append(({"q", "k"} if op == "score" else {op} & {"q", "k"}).union(*(sides[i] for i in operands)))
+        if op == "lgamma" and moving & set(operands):
+            raise NotImplementedError(
+                "A GPU's kernels have no derivative for lgamma, so a score_mod cannot apply it to the score or to a "
+                "learned tensor there. Apply it outside, or detach its argument."
+            )
         if op in ("score", "learned") or (op in _ADJOINTS and "float" in dtype and moving & set(operands)):
             moving.add(number)
     values, code = codegen.translate(program, moving)
