@@ -110,7 +110,7 @@ def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options, 
     """
     scale, softcap, sinks, alibi, return_lse, score_mod = options
     if score_mod is not None and not modifies:
-        raise NotImplementedError("Attention to a cache takes no score_mod. Call the model on the whole row instead.")
+        raise NotImplementedError("Attention to a cache that is split over ranks takes no score_mod.")
     *batch, length, heads, size = q.shape
     rows, dtype = math.prod(batch), at_least_float32(q.dtype)
     if isinstance(scale, Tensor):

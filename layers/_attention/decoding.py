@@ -1,9 +1,10 @@
 """Attention of one new token to the keys before it, which are kept in a ring of slots.
 
 On a CPU it is plain tensor code, since with one query there is no square to avoid. A GPU has a kernel that reads only
-the slots in use.
+the slots in use, and takes no score_mod.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from layers._core.kernels import register_kernel
 from layers._core.softcap import capped
 from layers._masks.mask import Node
 from layers._masks.predicate import evaluate
+from layers._masks.record import Recorded
 from layers._masks.resolve import Grid, intervals, is_intervals, predicate
 from layers._masks.structure import reach
 
@@ -50,18 +52,19 @@ def store_(ring: Tensor, new: Tensor, positions: Tensor) -> None:
 
 
 def attend_next(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor, node: Node, options: Options) -> Any:
-    """`attention` for q [B, 1, H, D], and k and v [B, 1, KV, D], at positions [B]."""
+    """`attention` for q [B, 1, H, D], and k and v [B, 1, KV, D], at positions [B]. `options` are `recorded`."""
     inside = len(ring) == 1 and ring.shape[-1] == k.shape[-1]  # the values are the first elements of the keys
     if not inside:  # a latent may be wider than the kernels' heads, and no kernel ever sees it
         check_inputs(q, k, v)
-    attend = torch.ops.funczoo.attend_ring if takes_kernel(q) else _attend_ring
+    attend: Any = functools.partial(_attend_ring, score_mod=options.score_mod)
+    attend = torch.ops.funczoo.attend_ring if takes_kernel(q) and options.score_mod is None else attend
     seen = _seen(node, positions, ring.shape[3], q.shape[2])
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
         keys, values = keys_and_values(ring, k, v)
         return attend(q, k, v, keys, values, positions, *seen, slopes, scale, softcap)
 
-    return with_options(core, q, k, v, options)
+    return with_options(core, q, k, v, options, modifies=True)
 
 
 def takes_kernel(q: Tensor) -> bool:
@@ -93,6 +96,7 @@ def _seen(node: Node, positions: Tensor, slots: int, heads: int) -> tuple[Tensor
 def _attend_ring(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor, hi: Tensor,
     allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
+    score_mod: Recorded | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output [B, 1, H, D] and the log-sum-exp [B, H, 1], for keys and values [B, KV, S, D] and slopes [B, H]."""
     wide, places = at_least_float32(q.dtype), _key_positions(positions, keys.shape[2])[:, None]
@@ -102,6 +106,10 @@ def _attend_ring(
     scores = capped(torch.cat([grouped @ keys.to(wide).mT, own], -1).flatten(1, 2), softcap)
     if slopes is not None:
         scores = scores - slopes[..., None] * (positions[:, None, None] - places)
+    if score_mod is not None:
+        b, h = (torch.arange(n, device=q.device) for n in scores.shape[:2])
+        indices = b[:, None, None], h[:, None], positions[:, None, None], places.clamp(min=0)
+        scores = evaluate(score_mod[0], [x.to(q.device) for x in score_mod[1]], *indices, scores).expand_as(scores)
     scores = torch.where(seen if allowed is None else seen & allowed, scores, -math.inf)
     lse = scores.logsumexp(-1, keepdim=True)
     p = (scores - torch.where(lse == -math.inf, 0, lse)).exp().unflatten(1, (k.shape[2], -1))

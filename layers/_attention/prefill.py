@@ -64,19 +64,20 @@ def attend_chunk(
 
     def core(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, scale: float, softcap: float | None) -> Any:
         queries = Queries.resolve(node, grid, scale, softcap, slopes is not None)
+        queries, learned = queries.modified(options.score_mod, grid, slopes)
 
         def against(span: Span) -> tuple[Tensor, Tensor]:
             size, step = span.k.shape[1], span.step
             first = span.first[..., None] if isinstance(span.first, Tensor) else span.first
             lo, hi = (((x - (first - step + 1)) // step).clamp(0, size) for x in (queries.lo, queries.hi))
             key_positions = (torch.arange(0, size * step, step, device=q.device) + span.first).clamp(min=0)
-            return rules.forward(q, span.k, span.v, slopes, queries.against(lo, hi, key_positions, None))
+            return rules.forward(q, span.k, span.v, learned, queries.against(lo, hi, key_positions, None))
 
         parts = map(against, spans)  # one at a time, since a latent's keys are made as they are asked for
         out, lse = finish(*functools.reduce(lambda a, b: merge(*a, *b), parts, next(parts, None) or _no_keys(q, v)))
         return out.to(q.dtype), lse
 
-    return with_options(core, q, k, v, options)
+    return with_options(core, q, k, v, options, modifies=True)
 
 
 def _no_keys(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

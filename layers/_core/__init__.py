@@ -80,6 +80,7 @@ from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
 from layers._masks.mask import Node, node_of
+from layers._masks.predicate import indexed_by, result_reads
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents
 from layers._masks.structure import dense_form, reach, reads_rows

@@ -9,13 +9,10 @@ from torch.func import grad, vmap
 
 import layers
 import parallel
-import zoo
 from tests import reference as ref
 from tests.layers.battery import TRANSFORMS, assert_near, check
 from tests.layers.test_attention_second_order import shared_memory
 from tests.ranks import run_ranks
-from tests.zoo.small import small_model
-from zoo._generation.context import CachedContext
 
 ROWS, T, HEADS = 2, 21, 4
 IDS = torch.stack([ref.segments(15, 1, -5), ref.segments(3, 18)])
@@ -175,13 +172,6 @@ def test_bad_functions_say_why():
         layers.attention(q, q, q, score_mod=lambda s, b, h, i, j: s if i > j else -s)
     with pytest.raises(IndexError, match="each of 4 heads"):
         layers.attention(q, q, q, score_mod=lambda s, b, h, i, j: s + short[h])
-
-
-def test_generation_refuses_it(monkeypatch):
-    modifying = functools.partialmethod(CachedContext.attend, score_mod=lambda s, b, h, i, j: 2 * s)
-    monkeypatch.setattr(CachedContext, "attend", modifying)
-    with pytest.raises(NotImplementedError, match="takes no score_mod"):
-        zoo.generate(*small_model(), [[1, 2, 3]], 2)
 
 
 @pytest.mark.slow

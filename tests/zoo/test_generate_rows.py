@@ -1,6 +1,7 @@
 """Long prompts, many prompts, conversations and meshes, each against the forward pass without a cache."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,12 +21,35 @@ from zoo._models.latent_attention import Latent
 LATENT = Latent(query_rank=None, rank=6, rotary_dim=2, value_dim=3)
 LONGROPE = layers.Rope(scaling="longrope", factor=4.0, original_length=30, short_factor=(1, 1), long_factor=(3, 9))
 SCALE = torch.ones(())
+
+
+class Biased(Mixer):
+    """A learned relative bias, a table for the keys' positions, and a window whose ring wraps round."""
+
+    def __init__(self):
+        super().__init__()
+        self.relative, self.absolute = layers.weight(2, 6, std=1), layers.weight(70, std=1)
+
+    def forward(self, tokens, context):
+        def score_mod(score, b, h, i, j):
+            return (score * self.absolute[j]).atan() + self.relative[h, (i - j).clamp(max=5)] * (i % 3)
+
+        def mix(x, context):
+            q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).unbind(-3)
+            options = {"score_mod": score_mod, "softcap": 2.0, "alibi": True, "sinks": self.head.bias[:2]}
+            near = context.attend(q, k[..., :1, :], v[..., :1, :], layers.sliding_window(4), **options)
+            return x + (near + context.attend(q, k, v, score_mod=score_mod)).flatten(-2)
+
+        return self.head(context.block(mix, mix(self.embed(tokens), context), context))
+
+
 KINDS = {
     "plain": {},
     "windows": {"layers": 3, "windows": (3, None, 40), "attention_sinks": True},
     "latent": {"mixers": (LATENT,), "kv_heads": 4, "windows": (None, 5)},
     "longrope": {"rope": LONGROPE},
     "masked": Masked,
+    "biased": Biased,
     "shift": Mixer,
     "recurrent": Hybrid,
 }
@@ -91,6 +115,47 @@ def test_a_module_may_hold_a_tensor_for_each_row(monkeypatch):
     params = model.init(dtype=torch.float64)
     rows, logprobs = zoo.generate(model, params, prompt, 3, return_logprobs=True, compile=False)
     assert_close(logprobs, model(params, rows)[:, 7:-1].log_softmax(-1).amax(-1))
+
+
+@pytest.mark.parametrize("compile", [False, "trace", True])
+@pytest.mark.quick("trace")
+def test_a_score_mod_is_read_to_the_end_of_its_table_and_no_further(compile):
+    model, params = make("biased")
+    checked(model, params, prompts_of(62, 3), 9, compile=compile)
+    with pytest.raises(ValueError, match="70 positions"):
+        checked(model, params, prompts_of(62, 3), 10, compile=compile)
+
+
+def test_a_score_mod_that_a_cache_cannot_serve_is_refused():
+    class Modified(Mixer):
+        def forward(self, tokens, context):
+            q, k, v = self.qkv(x := self.embed(tokens)).unflatten(-1, (3, 2, 4)).unbind(-3)
+            return self.head(context.attend(q, k, v, score_mod=self.make(x)).flatten(-2))
+
+    def generate(make, *lengths):
+        (module := Modified()).make = make
+        checked(zoo.Model(module), layers.init(module, dtype=torch.float64), prompts_of(*lengths), 3)
+
+    for make in (
+        lambda x: lambda s, b, h, i, j: s + x[b, j, h],
+        lambda x: lambda s, b, h, i, j: s * torch.arange(x.shape[1])[i - j],
+        lambda x: lambda s, b, h, i, j: s / x.shape[1],
+    ):
+        with pytest.raises(ValueError, match="number of tokens at hand"):
+            generate(make, 5)
+    generate(by_row := lambda x: lambda s, b, h, i, j: s * (1 + b), 5)
+    with pytest.raises(ValueError, match="reads the row's index"):
+        generate(by_row, 3, 5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("count", "shortest", "longest"), [(64, 260, 400), (1000, 8, 8192)])
+def test_less_than_a_tenth_of_what_is_read_is_padding(device, count, shortest, longest):
+    draw = random.Random(0).random
+    lengths = {row: round(shortest * (longest / shortest) ** draw()) for row in range(count)}
+    groups = list(session.Session._groups(SimpleNamespace(device=torch.device(device)), lengths))
+    assert sorted(row for group in groups for row in group) == list(lengths)
+    assert sum(lengths.values()) > 0.9 * sum(len(group) * max(map(lengths.get, group)) for group in groups)
 
 
 def test_a_mask_that_reads_the_rows_index_is_refused_where_rows_move():
@@ -253,8 +318,9 @@ def on_a_mesh(axes, kinds, compile):
     with pytest.raises(RuntimeError, match="prompts' hash"):
         zoo.generate(model, params, [[mesh.rank]], mesh=mesh)
     if split > 1:
-        with pytest.warns(UserWarning, match="keeps the whole cache"):
-            checked(*make("masked"), prompts, 4, mesh=mesh)
+        for kind in "masked", "biased":
+            with pytest.warns(UserWarning, match="keeps the whole cache"):
+                checked(*make(kind), prompts, 4, mesh=mesh)
 
 
 @pytest.mark.quick("two")

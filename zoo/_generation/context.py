@@ -24,11 +24,9 @@ from layers._core import (
     decoding,
     node_of,
     prefill,
-    reads_rows,
     run_region,
     setting,
 )
-from zoo._errors import InputError
 from zoo._generation.stripes import WHOLE, Stripe, slots_needed
 from zoo._models.model import Model
 
@@ -90,15 +88,16 @@ class CachedContext(Context):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        node, ring, stripe = self._storing(stored, mask, scores.get("alibi"))
+        options = Options(**scores).recorded(q)
+        node, ring, stripe = self._storing(stored, mask, options)
         if ring is None:
             return super().attend(q, k, v, mask, **scores)
-        return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, Options(**scores))
+        return stripe.attend_next(q, k, v, ring, self.positions[:, 0], node, options)
 
-    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
+    def _storing(self, stored: _Stored, mask: Mask | None, options: Options) -> tuple[Any, Tensor | None, Stripe]:
         """Note what a layer adds, each [B, T, KV, d]. Returns its whole mask, its ring, and our share of that."""
         tape, node = CACHE_TAPE.get(), node_of(self.mask if mask is None else self.mask & mask)
-        past, most = tape.next(), slots_needed(node, alibi)
+        past, most = tape.next(), slots_needed(node, options)
         tape.new.append(Keys(decoding.ring_of(*stored, math.inf), most))
         return node, past and past.ring, self._stripe.of_ring(most)
 
@@ -124,19 +123,6 @@ class CachedContext(Context):
 
 
 @dataclass(frozen=True, eq=False)
-class ShuffledContext(CachedContext):
-    """For a trial pass, where prompts will not each keep the row of their number."""
-
-    def _storing(self, stored: _Stored, mask: Mask | None, alibi: Any) -> tuple[Any, Tensor | None, Stripe]:
-        if mask is not None and reads_rows(node_of(mask)):
-            raise InputError(
-                "This model has a mask that reads the row's index, which these prompts would not keep. Pass one at a "
-                'time, or prompts of one length without samples=, cache_bytes= or a "data" axis.'
-            )
-        return super()._storing(stored, mask, alibi)
-
-
-@dataclass(frozen=True, eq=False)
 class ChunkContext(CachedContext):
     """Of some tokens of several prompts. Shorter ones are padded in front, so that every row ends in its own state."""
 
@@ -159,10 +145,12 @@ class ChunkContext(CachedContext):
     def _attend_storing(
         self, stored: _Stored, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, **scores: Any
     ) -> Any:
-        (node, ring, stripe), expand = self._storing(stored, mask, scores.get("alibi")), scores.pop("expand", None)
-        options, (_, ranks, rank) = Options(**scores), stripe
-        if self._stripe.ranks > 1 and slots_needed(node, options.alibi) == WHOLE:
-            warnings.warn("Every rank keeps the whole cache of a layer with ALiBi or your own mask.", stacklevel=1)
+        expand, options = scores.pop("expand", None), Options(**scores).recorded(q)
+        node, ring, stripe = self._storing(stored, mask, options)
+        _, ranks, rank = stripe
+        if self._stripe.ranks > 1 and slots_needed(node, options) == WHOLE:
+            message = "Every rank keeps the whole cache of a layer with ALiBi, a score_mod or your own mask."
+            warnings.warn(message, stacklevel=1)
 
         def earlier(ring: Tensor) -> Iterator[prefill.Span]:
             for slot, part in prefill.in_order(ring, stripe.before(self._start), _EXPANDED if expand else self._start):

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 import parallel
-from layers._core import Params, at_least_float32, autocast_state, tree_map_only
+from layers._core import Params, at_least_float32, autocast_state
 from layers._core import expert_ops as experts
 from parallel._internal import as_own_rank, captured
 from zoo._errors import InputError
-from zoo._generation.context import CachedContext, ChunkContext, Entries, ShuffledContext, forward
+from zoo._generation.context import CachedContext, ChunkContext, Entries, forward
 from zoo._generation.pools import Pools
 from zoo._generation.sampling import Sampling
 from zoo._generation.stripes import Stripe
+from zoo._generation.trial import Trial, trial
 from zoo._models.model import Model
 
 Compile = bool | Literal["trace"]
@@ -29,7 +30,7 @@ Compile = bool | Literal["trace"]
 _SHORTEST_CACHE = 128
 _CHUNK = 8192  # tokens of prompts that are read at a time
 _FREE_PADDING = {"cuda": 1024, "cpu": 32}  # tokens that take about as long as one more pass through the model
-_EXAMPLES: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Tensor, Entries]]] = weakref.WeakKeyDictionary()
+_EXAMPLES: weakref.WeakKeyDictionary[nn.Module, dict[Any, Trial]] = weakref.WeakKeyDictionary()
 
 
 def is_constant(model: Model) -> bool:
@@ -60,19 +61,16 @@ class Session:
                 self._stripe = Stripe(axes, parallel.axis_size(axes), int(parallel.axis_index(axes)))
         self._replays = compile is True and self.device.type == "cuda" and self._stripe.ranks == 1
         self._graphs: dict[str, Callable[[], None]] = {}
-        self.logits, example = self._example()
+        self.logits, example, self.longest = self._example()
         self.pools, self.rows, self.capacity = Pools(example, self._stripe), 0, 0
 
-    def _example(self) -> tuple[Tensor, Entries]:
+    def _example(self) -> Trial:
         """One token shows what the model keeps, and so how many rows fit. The zoo's own decoder is asked only once."""
         model, dtype = self.model, self.model._dtype(self.params)
         known = _EXAMPLES.setdefault(model._module, {}) if is_constant(model) else {}
         key = dtype, tuple((name, x.dtype) for name, x in self.params.items()), autocast_state(), self.device
         if key not in known:
-            tokens = torch.zeros(self._together or 1, 1, dtype=torch.int64, device=self.device)
-            context = (CachedContext if self._together else ShuffledContext).of(tokens, None, dtype)
-            found = forward(model, self.params, tokens, context, None)
-            known[key] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), found)
+            known[key] = trial(model, self.params, self._together)
         return known[key]
 
     def allocate(self, rows: int, capacity: int) -> None:

@@ -85,6 +85,11 @@ def stream(
     keeps, cache = cache is not None and len(prompts) == 1, cache or Cache()
     (held, count), cache._held = cache._held, ((), 0)
     longest = max(lengths) + request.most - 1  # the last token is never read
+    if longest > session.longest:
+        raise InputError(
+            f"This model's score_mod reads a tensor with {session.longest} positions, too few for a prompt of "
+            f"{max(lengths)} and {request.most} new tokens. Ask for fewer, or make that tensor longer."
+        )
     rows = max(_rows_that_fit(session, len(prompts), longest, request), len(prompts) * together)
 
     def capacity(length: int) -> int:

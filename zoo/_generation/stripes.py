@@ -16,9 +16,10 @@ from layers._core import Node, Options, decoding, dense_form, with_options
 WHOLE = 1 << 62  # slots for a layer that keeps every key, and whose cache cannot be split
 
 
-def slots_needed(node: Node, alibi: Any) -> float:
+def slots_needed(node: Node, options: Options) -> float:
     """Infinite only for plain causal attention, since a stripe's slots are not the keys' positions."""
-    is_plain = dense_form(node, WHOLE)[0] == "causal" and (alibi is None or alibi is False)
+    reads_positions = options.score_mod is not None or not (options.alibi is None or options.alibi is False)
+    is_plain = dense_form(node, WHOLE)[0] == "causal" and not reads_positions
     return decoding.slots_needed(node) if is_plain else min(decoding.slots_needed(node), WHOLE)
 
 
