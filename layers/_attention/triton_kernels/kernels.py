@@ -8,12 +8,14 @@ from layers._attention.triton_kernels.programs import (
     INF,
     SIZES,
     other_words,
+    own_keys,
     own_queries,
     own_words,
     step,
     walk_over_keys,
+    walk_over_queries,
+    walks_over_queries,
 )
-from layers._attention.triton_kernels.schedule import count_walks, load_walk
 from layers._attention.triton_kernels.scoring import (
     LOG2_E,
     distance,
@@ -24,7 +26,6 @@ from layers._attention.triton_kernels.scoring import (
     score,
     within,
 )
-from layers._attention.triton_kernels.tile_table import listed_walk
 from layers._attention.triton_kernels.tiles import load_rows, store_rows, stream, width
 from layers._attention.triton_kernels.words import store_words, stream_word
 
@@ -153,22 +154,16 @@ def key_gradients(
     rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """Tiles here have keys along their rows, so that no product needs a transpose in registers."""
-    program, key_heads, tiles = tl.program_id(0), H // C.group, tl.cdiv(S, C.keys)
-    b, g, tile = program // key_heads // tiles, program % key_heads, program // key_heads % tiles
-    m, j = b // share, tile * C.keys
-    keys = j + tl.arange(0, C.keys)
+    b, g, m, tile, keys = own_keys(S, H, share, C)
     k_pos = load_positions(rule.KeyPositions, m, keys, S)[:, None]
     k, v = load_rows(K, b, keys, g, keys < S, C.size), load_rows(V, b, keys, g, keys < S, C.value_size)
 
-    # Query heads that have the same mask take turns within one walk, which keeps the pipeline of loads full.
     TOGETHER: tl.constexpr = 1 if C.by_head else C.group
     dk, dv = tl.full([C.keys, width(C.size)], 0, tl.float32), tl.full([C.keys, width(C.value_size)], 0, tl.float32)
-    for w in range(count_walks(Plan, m * tiles + tile) if PREDICATE is None else C.group // TOGETHER):
+    for w in range(walks_over_queries(Plan, m, tile, S, PREDICATE, C)):
         first_head = g * C.group + w * C.by_head
-        if PREDICATE is None:
-            walk = load_walk(Plan, m * tiles + tile, w)
-        else:
-            walk = listed_walk(Plan, m * H + first_head if C.by_head else m, j, S, T, C.queries)
+        walk = walk_over_queries(Plan, m, first_head, tile, w, T, S, H, PREDICATE, C)
+        if PREDICATE is not None:
             row, of_keys = row_of(rule, m), own_words(Own, m, first_head, H, keys, S, C)
         for MASKED in tl.static_range(2):
             for n in range(walk[2 + MASKED] * TOGETHER):
@@ -203,5 +198,5 @@ def key_gradients(
                 dk = tl.dot(
                     (ds * slope if MODIFY is None else times(ds, slope)).to(q.dtype), q, dk, input_precision=C.precision
                 )
-    store_rows(DK, dk * rule.scale, b, keys, g, S, key_heads, C.size)
-    store_rows(DV, dv, b, keys, g, S, key_heads, C.value_size)
+    store_rows(DK, dk * rule.scale, b, keys, g, S, H // C.group, C.size)
+    store_rows(DV, dv, b, keys, g, S, H // C.group, C.value_size)

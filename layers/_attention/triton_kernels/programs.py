@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from layers._attention.triton_kernels.schedule import key_walk, step_of
+from layers._attention.triton_kernels.schedule import count_walks, key_walk, load_walk, step_of
 from layers._attention.triton_kernels.tile_table import listed_step, listed_walk
 from layers._attention.triton_kernels.words import load_words, stream_words
 
@@ -60,6 +60,29 @@ def walk_over_keys(Plan, m, h, i, lo, hi, T, S, H, C: tl.constexpr):
         walk = key_walk(lo, hi, C.keys)
     else:
         walk = listed_walk(Plan, m * H + h if C.by_head else m, i, T, S, C.keys)
+    return walk
+
+
+@triton.jit
+def own_keys(S, H, share, C: tl.constexpr):
+    """(b, key head, row of the mask, number of the tile, its keys) of this program."""
+    program, key_heads, tiles = tl.program_id(0), H // C.group, tl.cdiv(S, C.keys)
+    b, g, tile = program // key_heads // tiles, program % key_heads, program // key_heads % tiles
+    return b, g, b // share, tile, tile * C.keys + tl.arange(0, C.keys)
+
+
+@triton.jit
+def walks_over_queries(Plan, m, tile, S, PREDICATE: tl.constexpr, C: tl.constexpr):
+    """How many. Query heads that have the same mask take turns within one, which keeps the pipeline of loads full."""
+    return count_walks(Plan, m * tl.cdiv(S, C.keys) + tile) if PREDICATE is None else C.group if C.by_head else 1
+
+
+@triton.jit
+def walk_over_queries(Plan, m, h, tile, w, T, S, H, PREDICATE: tl.constexpr, C: tl.constexpr):
+    if PREDICATE is None:
+        walk = load_walk(Plan, m * tl.cdiv(S, C.keys) + tile, w)
+    else:
+        walk = listed_walk(Plan, m * H + h if C.by_head else m, tile * C.keys, S, T, C.queries)
     return walk
 
 

@@ -17,12 +17,14 @@ from layers._attention.triton_kernels.programs import (
     INF,
     SIZES,
     other_words,
+    own_keys,
     own_queries,
     own_words,
     step,
     walk_over_keys,
+    walk_over_queries,
+    walks_over_queries,
 )
-from layers._attention.triton_kernels.schedule import count_walks, load_walk
 from layers._attention.triton_kernels.scoring import (
     LOG2_E,
     distance,
@@ -32,7 +34,6 @@ from layers._attention.triton_kernels.scoring import (
     score,
     within,
 )
-from layers._attention.triton_kernels.tile_table import listed_walk
 from layers._attention.triton_kernels.tiles import load_rows, store_rows, stream, width
 from layers._attention.triton_kernels.words import store_words, stream_word
 from layers._kernels.triton import tanh
@@ -181,22 +182,17 @@ def for_keys(
     rule, Plan, Own, Other, T, S, H, share, PREDICATE: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """The tangents of dk and dv. It walks as `kernels.key_gradients` does."""
-    program, key_heads, tiles = tl.program_id(0), H // C.group, tl.cdiv(S, C.keys)
-    b, g, tile = program // key_heads // tiles, program % key_heads, program // key_heads % tiles
-    m, j = b // share, tile * C.keys
-    keys = j + tl.arange(0, C.keys)
+    b, g, m, tile, keys = own_keys(S, H, share, C)
     k_pos = load_positions(rule.KeyPositions, m, keys, S)[:, None]
     k, tk = load_rows(K, b, keys, g, keys < S, C.size), load_rows(TK, b, keys, g, keys < S, C.size)
     v, tv = load_rows(V, b, keys, g, keys < S, C.value_size), load_rows(TV, b, keys, g, keys < S, C.value_size)
 
     TOGETHER: tl.constexpr = 1 if C.by_head else C.group
     tdk, tdv = tl.full([C.keys, width(C.size)], 0, tl.float32), tl.full([C.keys, width(C.value_size)], 0, tl.float32)
-    for w in range(count_walks(Plan, m * tiles + tile) if PREDICATE is None else C.group // TOGETHER):
+    for w in range(walks_over_queries(Plan, m, tile, S, PREDICATE, C)):
         first_head = g * C.group + w * C.by_head
-        if PREDICATE is None:
-            walk = load_walk(Plan, m * tiles + tile, w)
-        else:
-            walk = listed_walk(Plan, m * H + first_head if C.by_head else m, j, S, T, C.queries)
+        walk = walk_over_queries(Plan, m, first_head, tile, w, T, S, H, PREDICATE, C)
+        if PREDICATE is not None:
             row, of_keys = row_of(rule, m), own_words(Own, m, first_head, H, keys, S, C)
         for MASKED in tl.static_range(2):
             for n in range(walk[2 + MASKED] * TOGETHER):
@@ -226,5 +222,5 @@ def for_keys(
                     inner, tdv = _dot(v, tdout.T, inner, C), _dot(p, tdout, tdv, C)
                 dy, tdy = _through_cap(p * e, p * inner, slope, tslope, rule)
                 tdk = _dot(tdy, q, _dot(dy, tq, tdk, C), C)
-    store_rows(TDK, tdk * rule.scale, b, keys, g, S, key_heads, C.size)
-    store_rows(TDV, tdv, b, keys, g, S, key_heads, C.value_size)
+    store_rows(TDK, tdk * rule.scale, b, keys, g, S, H // C.group, C.size)
+    store_rows(TDV, tdv, b, keys, g, S, H // C.group, C.value_size)
