@@ -1,5 +1,7 @@
 """With scores in the thousands, as Pythia has, float32's derivatives are about as good as dense attention's."""
 
+import functools
+
 import pytest
 import torch
 from torch.func import grad, jvp
@@ -42,12 +44,13 @@ def derivatives(attention, transform, inputs, direction, dout):
     }[transform]()
 
 
-def compare(attention, seen, scores, transform, device="cpu"):
+def compare(attention, seen, scores, transform, device="cpu", wrap=lambda f: f):
     q, k, v, *direction, dout = torch.randn(7, T, 2, 12)
 
     def run(f, *to):
         inputs, moves = (tuple(x.to(*to) for x in xs) for xs in ((*scores(q, k), v), direction))
-        return [x.cpu() for x in derivatives(f, transform, inputs, moves, dout.to(*to))]
+        find = functools.partial(derivatives, f, transform)
+        return [x.cpu() for x in (wrap(find) if f is attention else find)(inputs, moves, dout.to(*to))]
 
     exact, plain = (run(lambda *x: dense(*x, seen), dtype) for dtype in (torch.float64, torch.float32))
     rounding = 2**-24 * torch.einsum("thd,shd->hts", *scores(q, k)).max() * 12**-0.5  # of lse; it scales a whole row
@@ -90,9 +93,18 @@ def test_a_ring(place, scores, transform):
 @pytest.mark.parametrize("seq", [1, 3])
 @pytest.mark.quick("1-grad")
 def test_a_score_mod_under_a_union_and_in_a_ring(seq, transform):
-    mask, mesh = layers.sliding_window(3) | layers.chunked(8), parallel.Mesh.simulated(seq=seq)
+    mask, mesh = layers.sliding_window(3) | layers.documents(torch.arange(T) // 6), parallel.Mesh.simulated(seq=seq)
 
     def attention(q, k, v):
         return parallel.sharded_attention(2 * q, k, v, mask, mesh=mesh, strategy="ring", score_mod=lambda s, *_: s / 2)
 
     compare(attention, mask.dense(T).view(T, T), shared_offset, transform)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", ["grad", "grad(grad)"])
+def test_a_ring_under_inductor(transform):
+    def ring(*x):
+        return parallel.sharded_attention(*x, layers.causal(), mesh=parallel.Mesh.simulated(seq=3), strategy="ring")
+
+    compare(ring, ref.causal(T).view(T, T), shared_offset, transform, wrap=parallel.jit)

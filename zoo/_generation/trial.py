@@ -43,7 +43,7 @@ def trial(model: Model, params: Params, together: int) -> Trial:
 
     found, masks, score_mods = run(1)
     by_row = any(reads_rows(node_of(x)) for x in masks) or any(result_reads(x[0], "b") for x in score_mods)
-    longest = min((size for x in score_mods for size in indexed_by(*x, "qk")), default=math.inf)
+    longest = min((size for x in score_mods for size in indexed_by(x[0], x[1], "qk")), default=math.inf)
     if score_mods and forms(score_mods) != forms(run(2)[2]):
         raise InputError(
             "This model has a score_mod that depends on the number of tokens at hand, as with a tensor that holds a "
