@@ -52,7 +52,7 @@ def _forward(
 
     def part(scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse = _back_end(q).forward(q, k, v, scores)
-        return out, kernels.unrounded_lse(q, k, v, lse, scores) if kernels else lse
+        return out, kernels.unrounded_lse(q, k, lse, scores) if kernels else lse
 
     with autocast_as(()):
         out, lse = part(first)
@@ -120,6 +120,10 @@ _REST = "Tensor? learned, str options, Tensor[] constants"
 _BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST})"
 _FORWARD = f"(Tensor q, Tensor k, Tensor v, {_REST}, bool to_merge=False)"
 define("attention", f"{_FORWARD} -> (Tensor, Tensor)", _forward, _forward_shapes)
+register_kernel(  # `unrounded_lse` runs a backward pass
+    torch.ops.funczoo.attention.default,
+    lambda gpu, q, *rest: 5 * q.nbytes * (gpu and q.dtype == torch.float32 and rest[-1] is True),
+)
 # The scratch is a float32 dq, and dk and dv for every query head.
 define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]), 4)
 define(

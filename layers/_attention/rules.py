@@ -18,10 +18,10 @@ from torch import Tensor
 
 from layers._attention import tiles
 from layers._attention.block import Block
-from layers._attention.ops import dtotal_of
+from layers._attention.ops import dtotal_of, triton_for
 from layers._attention.saving import restore, save
 from layers._attention.scores import GRADIENTS, Point
-from layers._attention.second_order import SUMS, hessian_product, sums
+from layers._attention.second_order import SUMS, hessian_product, is_fused, sums
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
@@ -80,7 +80,11 @@ def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor, *again: Ten
 
 def sum_of_weights(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, block: Block) -> Tensor:
     """This block's share [B, T, H] of the sum of p, as a constant."""
-    return sums(block, Point(*(x if x is None else x.detach() for x in (q, k, v, learned, lse))))[1]
+    return sums(block, _detached(q, k, v, learned, lse))[1]
+
+
+def _detached(*tensors: Maybe) -> Point:
+    return Point(*(x if x is None else x.detach() for x in tensors))
 
 
 def _nonzero(total: Tensor) -> Tensor:
@@ -152,18 +156,26 @@ class _Backward(torch.autograd.Function):
         q, k, v, learned, out, lse, dout, dlse, *constants = restore(ctx, ctx.saved_tensors)
         *of_inputs, of_out, of_lse, of_dout, of_dlse = ctx.needs_input_grad[3:11]
         wanted = *of_inputs, of_lse, of_dout, of_out or of_dout or of_dlse
-        at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
         block = Block(ctx.options, constants)
+        again, norm = ctx.whole and q.dtype == torch.float32, lse.new_ones(1, 1, 1)
+        # A kernel and `tiles.py` round the scores differently, and terms that should cancel must all come from one.
+        all_in_tiles = again and triton_for(q) and not is_fused(block, Point(q, k, v))
+        if again:  # what goes back through out and lse is weighed by p a second time
+            weighted, total = sums(block, _detached(q, k, v, learned, lse))
+            norm = _nonzero(total).mT
+            out = out + (weighted / norm.mT[..., None] - out.detach()) if all_in_tiles else out
+        at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
         g = hessian_product(block, at, Point(*cotangents), wanted)
         gout = gdout = None
-        norm = lse.new_ones(1, 1, 1)
-        if ctx.whole and q.dtype == torch.float32:  # what goes back through out and lse is weighed by p a second time
-            norm = _nonzero(sum_of_weights(q, k, v, learned, lse, block)).mT
         if g.dtotal is not None:
             gdelta = -g.dtotal.mT[..., None]
             gout = (gdelta / norm.mT[..., None] * dout).to(out.dtype) if of_out else None
             gdout = (g.dout + gdelta * out).to(dout.dtype) if of_dout else None
         glse = None if g.lse is None else g.lse / norm
+        if all_in_tiles and gout is not None:
+            back = at._replace(dout=gout, dtotal=dtotal_of(out, gout, glse))
+            more = tiles.derivative(block, back, [], (*of_inputs, False, False, False))
+            g, gout, glse = Point(*(b if a is None else a + b for a, b in zip(g[:4], more, strict=False))), None, None
         return None, None, None, *g[:4], gout, glse, gdout, g.dtotal if of_dlse else None, *[None] * len(constants)
 
     @staticmethod

@@ -13,7 +13,7 @@ softmax, of which this block may be one part, and returns this block's share of 
 
 The kernels in Triton also give what `second_order.py` describes. `learned_too` adds a result for `Point.learned`.
 
-    unrounded_lse(q, k, v, lse, scores) -> lse in float64
+    unrounded_lse(q, k, lse, scores) -> lse in float64
     tangent(at, along, scores) -> weighted, total
     hessian_product(at, along, scores, learned_too) -> for q, k, v
 """

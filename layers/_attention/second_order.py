@@ -33,7 +33,7 @@ def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Po
     """
     if not any(wanted) or all(x is None for x in along):
         return Point()
-    if not _fused(block, at):
+    if not is_fused(block, at):
         return tiles.derivative(block, at, [along], wanted)
     return Point(
         *replace(Point(), wanted, apply_batched(_Product, block.options, wanted, *at, *along, *block.constants))
@@ -42,14 +42,14 @@ def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Po
 
 def sums(block: Block, at: Point) -> tuple[Tensor, Tensor]:
     """p @ v [B, T, H, D] and the sum of p [B, T, H], with p rounded just as `hessian_product` rounds it."""
-    if (at.q.is_cpu and not ops.triton_for(at.q)) or not _fused(block, at):
+    if (at.q.is_cpu and not ops.triton_for(at.q)) or not is_fused(block, at):
         found = tiles.derivative(block, at, [], SUMS)
         return found.dout, found.dtotal.mT
     weighted, total = (hessian_product(block, at, Point(v=x), SUMS).dout for x in (at.v, torch.ones_like(at.v)))
     return weighted, total[..., 0]
 
 
-def _fused(block: Block, at: Point) -> bool:
+def is_fused(block: Block, at: Point) -> bool:
     too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
     return not (too_wide or block.modifies)
 

@@ -1,6 +1,7 @@
 """With scores in the thousands, as Pythia has, float32's derivatives are about as good as dense attention's."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_one_device(place, scores, transform):
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])
 @pytest.mark.parametrize("scores", [shared_offset, saturated])
-@pytest.mark.quick("cpu-*", "kernels-shared_offset-grad")
+@pytest.mark.quick("cpu-*")
 def test_a_union(place, scores, transform):
     def mask(device):
         return layers.sliding_window(3) | layers.chunked(8) | layers.padding(torch.arange(T, device=device) < 2)
@@ -89,16 +90,24 @@ def test_a_ring(place, scores, transform):
     compare(ring, ref.causal(T).view(T, T), scores, transform, place["device"])
 
 
-@pytest.mark.parametrize("transform", ["grad", "grad(grad)"])
-@pytest.mark.parametrize("seq", [1, 3])
-@pytest.mark.quick("1-grad")
-def test_a_score_mod_under_a_union_and_in_a_ring(seq, transform):
-    mask, mesh = layers.sliding_window(3) | layers.documents(torch.arange(T) // 6), parallel.Mesh.simulated(seq=seq)
+@pytest.mark.parametrize(
+    ("place", "seq", "transform"),
+    [
+        *itertools.product(["cpu"], [1, 3], ["grad", "grad(grad)"]),
+        *itertools.product(["kernels"], [1, 3], ["grad", "jvp(grad)"]),
+        ("kernels", 1, "grad(grad)"),
+    ],
+    indirect=["place"],
+)
+@pytest.mark.quick("cpu-1-grad")
+def test_a_score_mod_under_a_union_and_in_a_ring(place, seq, transform):
+    mask = layers.sliding_window(3) | layers.documents(torch.arange(T, device=place["device"]) // 6)
+    mesh = parallel.Mesh.simulated(seq=seq)
 
     def attention(q, k, v):
         return parallel.sharded_attention(2 * q, k, v, mask, mesh=mesh, strategy="ring", score_mod=lambda s, *_: s / 2)
 
-    compare(attention, mask.dense(T).view(T, T), shared_offset, transform)
+    compare(attention, mask.dense(T).view(T, T).cpu(), shared_offset, transform, place["device"])
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """The functions that `scores.py` describes: allocate the results and start the kernels."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from layers._attention.scores import LARGE, Point, Scores, widest_on_gpu
+from layers._attention.scores import Point, Scores, widest_on_gpu
 from layers._attention.triton_kernels import (
     codegen,
     kernels,
@@ -20,7 +19,7 @@ from layers._attention.triton_kernels import (
     tuning,
     words,
 )
-from layers._attention.triton_kernels.scoring import LOG2_E, make_rule
+from layers._attention.triton_kernels.scoring import make_rule
 from layers._attention.triton_kernels.tiles import aligned, described, strided, width
 from layers._kernels.triton import INTERPRETED, ceil_div, launching_on
 from layers._masks.predicate import reads
@@ -201,19 +200,6 @@ def tangent(at: Point, along: Point, scores: Scores) -> tuple[Tensor, Tensor]:
         inputs = strided(q), strided(tq), *(block.streamed(x, tiling.keys) for x in (k, tk, v, tv))
         block.over_queries(second_order.tangent, tiling, *inputs, tslopes, lse, weighted, total)
     return weighted[..., : at.v.shape[3]].contiguous(), total
-
-
-def unrounded_lse(q: Tensor, k: Tensor, v: Tensor, lse: Tensor, scores: Scores) -> Tensor:
-    """Float32's lse in float64. Where it is large, the sum of exp(score - lse) gives back the digits that it lost."""
-    if scores.score_mod is not None or q.shape[3] > widest_on_gpu(q.dtype) // 2:  # beyond the tangent's kernel
-        return lse.double()
-    large = lse.isfinite() & (lse.abs() > LARGE)
-    # The other queries are given no keys. So with ordinary scores the kernel visits no tile, and the host never waits.
-    scores = dataclasses.replace(scores, hi=torch.where(large.any(1), scores.hi, 0))
-    ones = v.new_ones(*v.shape[:3], 16)
-    total = tangent(Point(q, k, ones, lse=lse), Point(q.new_zeros(q.shape), k.new_zeros(k.shape), ones), scores)[0]
-    subtracted = (lse * LOG2_E.value).double() * math.log(2)  # the kernel rounds it again, in base 2
-    return torch.where(large, subtracted + total[..., 0].mT.log(), lse)
 
 
 def hessian_product(at: Point, along: Point, scores: Scores, learned_too: bool) -> tuple[Tensor, ...]:
