@@ -83,6 +83,7 @@ from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
 from layers._masks.branches import branches
 from layers._masks.mask import Node, node_of
+from layers._masks.predicate import indexed_by, result_reads
 from layers._masks.resolve import Grid, intervals
 from layers._masks.segments import check_integers, positions_in_documents
 from layers._masks.structure import dense_form, reach, reads_rows
@@ -92,7 +93,7 @@ from layers._nn.float8 import MULTIPLE, Float8Linear
 from layers._nn.replace import replace_in
 from layers._nn.weights import Params, check_dtype, check_params, initial_weights, some
 from layers._random.draws import as_seed, normal_rows
-from layers._random.dropout import TokenDropout, check_rate, moving_places, with_places
+from layers._random.dropout import TokenDropout, check_rate, dropping, tile_of_places
 from layers._recurrent.conv import ShortConv
 from layers._recurrent.recurrence import Recurrence
 from layers._recurrent.state import as_one_step, pass_state

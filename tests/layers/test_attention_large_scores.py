@@ -1,5 +1,8 @@
 """With scores in the thousands, as Pythia has, float32's derivatives are about as good as dense attention's."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 from torch.func import grad, jvp
@@ -42,12 +45,13 @@ def derivatives(attention, transform, inputs, direction, dout):
     }[transform]()
 
 
-def compare(attention, seen, scores, transform, device="cpu"):
+def compare(attention, seen, scores, transform, device="cpu", wrap=lambda f: f):
     q, k, v, *direction, dout = torch.randn(7, T, 2, 12)
 
     def run(f, *to):
         inputs, moves = (tuple(x.to(*to) for x in xs) for xs in ((*scores(q, k), v), direction))
-        return [x.cpu() for x in derivatives(f, transform, inputs, moves, dout.to(*to))]
+        find = functools.partial(derivatives, f, transform)
+        return [x.cpu() for x in (wrap(find) if f is attention else find)(inputs, moves, dout.to(*to))]
 
     exact, plain = (run(lambda *x: dense(*x, seen), dtype) for dtype in (torch.float64, torch.float32))
     rounding = 2**-24 * torch.einsum("thd,shd->hts", *scores(q, k)).max() * 12**-0.5  # of lse; it scales a whole row
@@ -67,16 +71,49 @@ def test_one_device(place, scores, transform):
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])
 @pytest.mark.parametrize("scores", [shared_offset, saturated])
-def test_a_union(scores, transform):
-    mask = layers.sliding_window(3) | layers.chunked(8) | layers.padding(torch.arange(T) < 2)
-    compare(lambda *x: layers.attention(*x, mask), mask.dense(T).view(T, T), scores, transform)
+@pytest.mark.quick("cpu-*")
+def test_a_union(place, scores, transform):
+    def mask(device):
+        return layers.sliding_window(3) | layers.chunked(8) | layers.padding(torch.arange(T, device=device) < 2)
+
+    device = place["device"]
+    compare(lambda *x: layers.attention(*x, mask(device)), mask("cpu").dense(T).view(T, T), scores, transform, device)
 
 
-@pytest.mark.parametrize("transform", ["jvp", "jvp(grad)", "grad(jvp)"])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "jvp(grad)", "grad(grad)", "grad(jvp)"])
 @pytest.mark.parametrize("scores", [shared_offset, saturated])
-@pytest.mark.quick("shared_offset-jvp(grad)")
-def test_a_ring(scores, transform):
+@pytest.mark.quick("cpu-shared_offset-*grad)", "cpu-shared_offset-grad")
+def test_a_ring(place, scores, transform):
     def ring(*x):
         return parallel.sharded_attention(*x, layers.causal(), mesh=parallel.Mesh.simulated(seq=2), strategy="ring")
 
-    compare(ring, ref.causal(T).view(T, T), scores, transform)
+    compare(ring, ref.causal(T).view(T, T), scores, transform, place["device"])
+
+
+@pytest.mark.parametrize(
+    ("place", "seq", "transform"),
+    [
+        *itertools.product(["cpu"], [1, 3], ["grad", "grad(grad)"]),
+        *itertools.product(["kernels"], [1, 3], ["grad", "jvp(grad)"]),
+        ("kernels", 1, "grad(grad)"),
+    ],
+    indirect=["place"],
+)
+@pytest.mark.quick("cpu-1-grad")
+def test_a_score_mod_under_a_union_and_in_a_ring(place, seq, transform):
+    mask = layers.sliding_window(3) | layers.documents(torch.arange(T, device=place["device"]) // 6)
+    mesh = parallel.Mesh.simulated(seq=seq)
+
+    def attention(q, k, v):
+        return parallel.sharded_attention(2 * q, k, v, mask, mesh=mesh, strategy="ring", score_mod=lambda s, *_: s / 2)
+
+    compare(attention, mask.dense(T).view(T, T).cpu(), shared_offset, transform, place["device"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", ["grad", "grad(grad)"])
+def test_a_ring_under_inductor(transform):
+    def ring(*x):
+        return parallel.sharded_attention(*x, layers.causal(), mesh=parallel.Mesh.simulated(seq=3), strategy="ring")
+
+    compare(ring, ref.causal(T).view(T, T), shared_offset, transform, wrap=parallel.jit)
