@@ -264,3 +264,13 @@ def test_buckets_give_the_shortest_rows_that_hold_the_groups():
 def test_bad_groups_are_named(groups):
     with pytest.raises(InputError, match="Group"):
         zoo.Groups.from_ids(groups)
+
+
+def test_private_training_refuses_groups():
+    model, params = windowed()
+    with pytest.raises(TypeError, match="one example in each row"):
+        zoo.per_example_norms(model, params, GROUPS)
+    rows = [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 4
+    pairs = zoo.batches(rows, zoo.Tokenizer.bytes(), Buckets([16]), pack=False, preferences=True)
+    with pytest.raises(InputError, match="preference pairs"):
+        zoo.private_step(model, zoo.optim.sgd(0.1), pairs, batch_size=2, clip=1, noise_multiplier=1)

@@ -50,6 +50,8 @@ def per_example_norms(
     torch.Size([4])
     """
     model, shape = as_model(model), checked(batch).tokens.shape
+    if not isinstance(batch, Batch):
+        raise TypeError("per_example_norms takes a zoo.Batch with one example in each row, and Groups pack several.")
     check_params(model._module, params)
     if torch.compiler.is_dynamo_compiling():
         raise RuntimeError("torch.compile cannot trace per_example_norms. Use parallel.jit.")

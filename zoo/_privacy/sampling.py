@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layers import random
 from zoo._data.pack.epochs import Epochs
+from zoo._data.pack.preferences import Preferences
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET, Batch
 
@@ -22,6 +23,8 @@ class PoissonSampler:
                 "A private step samples from one whole corpus: zoo.batches(..., pack=False), without streaming, "
                 f"weights or a schedule. Got {type(data).__name__}."
             )
+        if isinstance(data._corpus, Preferences):
+            raise InputError("A private step has the next-token loss, not one on preference pairs. Pass it documents.")
         if data._packed:
             raise InputError(
                 "Each document is clipped on its own, so it needs its own row. Pass zoo.batches pack=False."
