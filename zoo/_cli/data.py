@@ -39,7 +39,7 @@ class DataSettings:
     max_length: int | None = None
     """The longest row, in tokens. By default 1024."""
     tokens_per_step: int | None = None
-    """A multiple of --max-length. By default the first from 4096 on."""
+    """For the whole mesh, and a multiple of --max-length. By default the first from 4096 on."""
     buckets: int = 3
     """How many row lengths there may be: --max-length and its halves."""
     pack: bool = True

@@ -30,7 +30,7 @@ _MOST_RANKS = 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings:
     mesh: str | None = None
-    """How the processes share the work, such as data=2,seq=2. By default "data", unless srun's tasks differ."""
+    """How the processes share the work, such as data=2,seq=2. By default all on data, unless srun's tasks differ."""
     layout: LayoutName | None = None
     """Which tokens each rank holds. By default contiguous where the ranks divide the heads, and else balanced."""
     strategy: Strategy = "auto"

@@ -31,6 +31,8 @@ def main() -> None:
     command, *flags = sys.argv[1:] or [""]
     if command not in _COMMANDS:
         print(f"usage: zoo {{{','.join(_COMMANDS)}}} [flags]; zoo COMMAND --help lists them", file=sys.stderr)
+        for name, module in _COMMANDS.items():
+            print(f"  {name:10}{module.Settings.__doc__}", file=sys.stderr)
         sys.exit(0 if command in ("-h", "--help") else 2)
     run(command, flags)
 

@@ -64,13 +64,13 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     lora_dropout: float | None = None
     """The share of each adapter's input that training drops, such as 0.05."""
     seed: int = 0
-    """For a preset's weights, the order of the data and dropout."""
+    """For new weights, the order of the data and dropout."""
     accumulate: int = 1
     """Run each step's rows in this many parts, to save memory."""
     remat: Literal["auto", Remat] = "auto"
     """What the backward pass recomputes, to save memory. auto does so in as few blocks as it must."""
     host_memory_limit: float | None = None
-    """For offloading from a GPU, in GiB of the host's memory for each rank; auto keeps within it. By default most."""
+    """GiB of the host's memory that each rank may offload to from its GPU. By default most of that memory."""
     memory_limit: float | None = None
     """For --remat auto, in GiB on each rank. By default most of the device's memory."""
     weight_dtype: Literal["float32", "bfloat16"] | None = None
@@ -78,9 +78,9 @@ class Settings(MachineSettings, TrainingDataSettings, TrainingModelSettings):
     compensate: bool = False
     """Keep a further byte of each bfloat16 weight in the optimizer's state, against the noise of rounding."""
     moment_dtype: Literal["float32", "bfloat16", "int8"] | None = None
-    """In which the optimizer stores its moments, by default float32. Its arithmetic stays in float32."""
+    """The dtype of the optimizer's moments, by default float32. Its arithmetic stays in float32."""
     grad_dtype: Literal["float32", "bfloat16"] | None = None
-    """In which gradients wait for the optimizer, and --accumulate adds them up. By default that of the weights."""
+    """The dtype in which gradients wait for the optimizer, and --accumulate adds them up. By default the weights'."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory. Each step then takes it to the GPU and back."""
     eval_every: int = 100
