@@ -119,6 +119,9 @@ SHAPES = {
     | {"chosen_response": GOOD, "rejected_response": BAD},
     "ShareGPT": {"conversations": list(map(sharegpt, HISTORY))}
     | {"chosen": sharegpt(answer(GOOD)), "rejected": sharegpt(answer(BAD))},
+    "Alpaca, with messages": {"instruction": ASK, "chosen": [answer(GOOD)], "rejected": [answer(BAD)], **EARLIER},
+    "a history beside the prompt": row(ASK, answer(GOOD), answer(BAD), **EARLIER),
+    "a chat that ends in the chosen answer": {"messages": [*HISTORY, answer(GOOD)], "chosen": GOOD, "rejected": BAD},
     "OpenAI": {
         "input": {"messages": HISTORY},
         "preferred_output": [answer(GOOD)],
@@ -150,6 +153,36 @@ def test_transcripts_and_texts_become_chats_on_request():
     named = {"q": ASK, "a": BAD, "b": GOOD, **EARLIER}
     assert texts([hh], pairs_as_chats=True) == texts([split], pairs_as_chats=True) == MEANT
     assert texts([named], pairs_as_chats=True, prompt_column="q", chosen_column="b", rejected_column="a") == MEANT
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_each_row_of_a_joined_file_keeps_its_own_prompt():
+    asked = {"instruction": "Translate", "input": "Hund", "chosen": [answer("dog")], "rejected": [answer("cat")]}
+    whole_texts = [{"chosen": "Q a", "rejected": "Q b"}] * 1000  # all that the columns are chosen by
+    assert ("<s>1+1?", "It is 2</s>", "It is 3</s>") in texts([*whole_texts, row("1+1?", "It is 2", "It is 3")])
+    assert texts([row("P", "x", "y"), asked]) == [
+        ("user:Translate\n\nHund<|end|>assistant:", "dog<|end|>", "cat<|end|>"),
+        ("<s>P", "x</s>", "y</s>"),
+    ]
+
+
+def test_a_prompt_that_ends_with_another_answer_gets_a_warning():
+    with pytest.warns(UserWarning, match="the prompt ends with a message of the assistant"):
+        read([row([*QUESTION, answer("An oak")], GOOD, BAD)])
+
+
+@pytest.mark.parametrize("said", ['{"name": "Ann", "role": "nurse"}', '[{"from": "Oslo"}]', '[{"value": 3}]'])
+def test_an_answer_in_json_is_no_message(said, tmp_path):
+    def saved(chosen):
+        with open(tmp_path / "a.csv", "w", newline="") as file:
+            csv.writer(file).writerows([["prompt", "chosen", "rejected"], ["Q", chosen, "B"]])
+        return tmp_path / "a.csv"
+
+    assert texts(saved(said)) == texts([row("Q", said, "B")]) == [("<s>Q", f"{said}</s>", "B</s>")]
+    (batch,) = zoo.batches([{"prompt": "Q", "completion": said}], PLAIN, Buckets([64]))
+    assert PLAIN.decode(batch.targets[batch.targets >= 0]) == f"{said}</s>"
+    with pytest.raises(InputError, match="Write it as JSON"):
+        read(saved(answer(said)))  # as pandas writes a message
 
 
 def test_without_a_template_a_question_is_plain_text():

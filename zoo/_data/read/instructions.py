@@ -16,10 +16,16 @@ def instruction_chat(row: Mapping[str, Any], instruction: Any, output: Any, wher
     """With the columns `system` and `history`, which holds pairs of a question and an answer."""
     if is_blank(output):
         return None
-    turns = [*_history(row, where), (_request(row, instruction, where), _text(output, where))]
-    messages = [{"role": role, "content": text} for turn in turns for role, text in zip(_ROLES, turn, strict=True)]
+    messages = [*instruction_messages(row, instruction, where), {"role": "assistant", "content": _text(output, where)}]
     chat = chat_of(row, messages, where)
     return chat and replace(chat, template_optional=True)
+
+
+def instruction_messages(row: Mapping[str, Any], instruction: Any, where: str) -> list[Any]:
+    """Those before the output."""
+    turns = _history(row, where)
+    earlier = [{"role": role, "content": text} for turn in turns for role, text in zip(_ROLES, turn, strict=True)]
+    return [*earlier, {"role": "user", "content": _request(row, instruction, where)}]
 
 
 def instruction_prompt(row: Mapping[str, Any], instruction: Any, where: str) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from zoo._data.read.instructions import INSTRUCTION, instruction_chat, instruction_prompt
+from zoo._data.read.instructions import INSTRUCTION, instruction_chat, instruction_messages, instruction_prompt
 from zoo._data.read.media import media_check
-from zoo._data.read.preferences import opens_with_answer, ranked_pairs, without_repeats
+from zoo._data.read.preferences import opens_with_answer, ranked_pairs, without_answer, without_repeats
 from zoo._data.read.records import Chat, Pair, Preference, Record, check_text
-from zoo._data.read.rows import cell, is_blank, is_chat, messages_in, pair_of, parsed, plain
+from zoo._data.read.rows import cell, has_message, is_blank, is_chat, messages_in, pair_of, parsed, plain
 from zoo._data.read.side_columns import with_notes, with_usual_names
 from zoo._errors import InputError
 
@@ -20,7 +20,7 @@ PROMPTS = ("prompt", INSTRUCTION, "question", "query", "conversations", "convers
 EMPTY, NO_PROMPT = "an answer is empty", "the answers have no prompt in common"
 _ABOUT = re.compile(r"model|score|rating|reward|rank|source|name|label|len|logp|(\b|_)ids?\b")  # beside an answer
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in the transcripts of Anthropic's HH
-_OBJECT = re.compile(r'\s*\{.*"(role|from|messages)"\s*:.*\}\s*', re.DOTALL)
+_OBJECT = re.compile(r"\s*\{.*\}\s*", re.DOTALL)
 
 
 class Names(NamedTuple):
@@ -44,11 +44,12 @@ def answer_columns(present: Sequence[str], origin: str) -> tuple[str, str]:
 
 
 def preferences_of(
-    rows: Iterable[Record], origin: str, names: Names, named_prompt: bool, as_chats: bool, typed: bool
+    rows: Iterable[Record], origin: str, usual: Names, named_prompt: bool, as_chats: bool, typed: bool
 ) -> Iterator[Record]:
     """Unless `typed`, as in CSV, a message is JSON in a string."""
-    check_media = media_check(origin, [name for name in names if name], named=False)
+    check_media = media_check(origin, [name for name in usual if name], named=False)
     for given, where, size in rows:
+        names = usual if named_prompt else _with_own_prompt(given, usual)
         prompt, *answers = (_cell(given, name, where, typed) for name in names)
         row, column = with_usual_names(given), plain(names.prompt)
         if isinstance(prompt, Mapping) and "messages" in prompt:  # OpenAI's form
@@ -60,14 +61,18 @@ def preferences_of(
             continue
         if as_chats and (transcripts := _transcripts(prompt, answers)):
             prompt, answers = "", transcripts
+        is_all = named_prompt or column == "prompt"  # and not a question, to which other columns may add
         is_whole = all(is_chat(each) and not opens_with_answer(each) for each in answers)
         # Beside whole chats, a text or a column such as `messages` only repeats a part of them.
-        is_spare = is_whole and not (is_chat(prompt) and (named_prompt or column == "prompt"))
+        is_spare = is_whole and not (is_chat(prompt) and is_all)
         if is_spare or not prompt:
             pair = _implicit(row, answers[0], answers[1], where, as_chats)
         elif is_chat(prompt) or any(map(is_chat, answers)):
+            if not is_chat(prompt):
+                beside = {"history": cell(row, "history")} if is_all and not as_chats else _without(row, column)
+                prompt = instruction_messages(beside, prompt, where)
             pair = _chats(row, prompt, answers, where)
-        elif as_chats or not (named_prompt or column == "prompt"):
+        elif as_chats or not is_all:
             pair = _questions(row, column, prompt, answers, where, template_optional=not as_chats)
         else:
             prompt = instruction_prompt(row, prompt, where) if column == INSTRUCTION else prompt
@@ -88,6 +93,18 @@ def preferences_of(
         yield Record(pair, where, size)
 
 
+def _with_own_prompt(row: Row, names: Names) -> Names:
+    """Where files of several shapes were joined, a row may have its prompt under another name."""
+    if names.prompt is not None and cell(row, plain(names.prompt)) is not None:
+        return names
+    own = (name for wanted in PROMPTS for name, x in row.items() if plain(name) == wanted and not is_blank(x))
+    return names._replace(prompt=next((name for name in own if name not in names[1:]), names.prompt))
+
+
+def _without(row: Row, column: str) -> Row:
+    return {name: x for name, x in row.items() if plain(name) != column}
+
+
 def _check_columns(row: Row, names: Names, where: str) -> None:
     """A row of another shape is not an empty one."""
     absent = [name for name in names[1:] if plain(name) not in map(plain, row)]
@@ -102,7 +119,8 @@ def _cell(row: Row, name: str | None, where: str, typed: bool) -> Any:
     if name is None:
         return None
     value = messages_in(row[name] if name in row else cell(row, plain(name)), name, where)
-    return parsed(value, name, where) if not typed and isinstance(value, str) and _OBJECT.fullmatch(value) else value
+    is_message = not typed and isinstance(value, str) and _OBJECT.fullmatch(value) and has_message(value)
+    return parsed(value, name, where) if is_message else value
 
 
 def _text_or_chat(value: Any, name: str | None, where: str) -> Any:
@@ -152,22 +170,21 @@ def _implicit(row: Row, chosen: Any, rejected: Any, where: str, as_chats: bool) 
     return _ranked([pair_of(row, chosen[:shared], each[shared:], where) for each in (chosen, rejected)])
 
 
-def _chats(row: Row, prompt: Any, answers: list[Any], where: str) -> Preference:
-    if is_chat(prompt) and all(map(is_chat, answers)):
+def _chats(row: Row, prompt: list[Any], answers: list[Any], where: str) -> Preference:
+    prompt = without_answer(prompt, answers)
+    if all(map(is_chat, answers)):
         parts = [without_repeats(prompt, answer) for answer in answers]
         if all(len(rest) < len(answer) for (_, rest), answer in zip(parts, answers, strict=True)):
             chosen, rejected = (asked + rest for asked, rest in parts)
             return _implicit(row, chosen, rejected, where, as_chats=False)
-    asked = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-    return _ranked([pair_of(row, asked, answer, where) for answer in answers])
+    return _ranked([pair_of(row, prompt, answer, where) for answer in answers])
 
 
 def _questions(
     row: Row, column: str, prompt: str, answers: list[str], where: str, template_optional: bool
 ) -> Preference:
     """As Alpaca's rows are read."""
-    others = {name: x for name, x in row.items() if plain(name) != column}
-    chats = filter(None, (instruction_chat(others, prompt, answer, where) for answer in answers))
+    chats = filter(None, (instruction_chat(_without(row, column), prompt, answer, where) for answer in answers))
     return _ranked([replace(x, prompt=len(x.messages) - 1, template_optional=template_optional) for x in chats])
 
 

@@ -28,7 +28,7 @@ def ranked_error(where: str, ranked: tuple[Any, Any]) -> InputError:
     chosen, rejected = ranked
     return InputError(
         f"{where} is preference data: it has the columns {chosen!r} and {rejected!r}. To train on the pairs, pass "
-        "--dpo (in Python, preferences=True). To fine-tune on the chosen answers alone, pass --prompt-column NAME "
+        "--dpo to zoo train (in Python, preferences=True). To use the chosen answers alone, pass --prompt-column NAME "
         f"--completion-column {chosen}, or --text-column {chosen} if that holds whole chats."
     )
 
@@ -62,6 +62,17 @@ def without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[
         return list(prompt), list(answer)
     missing = [message for message, text in zip(prompt, asked, strict=True) if text not in said[:end]]
     return [*missing, *answer[:end]], list(answer[end:])
+
+
+def without_answer(prompt: list[Any], answers: Sequence[Any]) -> list[Any]:
+    """A chat that also serves supervised tuning ends in one of the answers, which the model must not be shown."""
+    said = [_said(each[0] if is_chat(each) else each) for each in answers if not is_chat(each) or len(each) == 1]
+    is_answered = len(prompt) > 1 and isinstance(prompt[-1], Mapping) and _is_assistants(prompt[-1])
+    return prompt[:-1] if is_answered and _said(prompt[-1]) in filter(None, said) else prompt
+
+
+def _is_assistants(message: Mapping[str, Any]) -> bool:
+    return plain(message.get("role") or message.get("from")) in ("assistant", "gpt")
 
 
 def opens_with_answer(messages: Sequence[Any]) -> bool:

@@ -16,6 +16,9 @@ from zoo._models.batch import NO_TARGET
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the names of that field, in data and in templates
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER = r"""["'](role|from)["']\s*:\s*["']"""
+_USUAL_SPEAKER = re.compile(rf"""{_SPEAKER}(system|user|human|assistant|gpt)["']""", re.IGNORECASE)
+_ANY_SPEAKER, _CONTENT = re.compile(_SPEAKER), re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 _BESIDE_A_CHAT = ("chat_template_kwargs", "tools", "system")
 
 
@@ -113,7 +116,13 @@ def is_blank(value: Any) -> bool:
 
 def messages_in(value: Any, column: str, where: str) -> Any:
     """CSV holds a list of messages as JSON in a string."""
-    return parsed(value, column, where) if isinstance(value, str) and MESSAGES.match(value) else value
+    is_listed = isinstance(value, str) and MESSAGES.match(value) and has_message(value)
+    return parsed(value, column, where) if is_listed else value
+
+
+def has_message(text: str) -> bool:
+    """An answer may be JSON too, such as {"from": "Oslo", "to": "Rome"}."""
+    return bool(_USUAL_SPEAKER.search(text) or (_ANY_SPEAKER.search(text) and _CONTENT.search(text)))
 
 
 def parsed(value: Any, name: str, where: str) -> Any:

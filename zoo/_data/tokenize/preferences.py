@@ -68,11 +68,13 @@ def _written_chats(chats: list[Chat], notes: list[str], where: str, tokenizer: T
 
     places = [f"{where}, with the {side} answer" for side in ("chosen", "rejected")]
     for chat, place in zip(chats, places, strict=True):
-        answer = conversation_of(chat, place).messages[chat.prompt - len(chat.messages) :]
+        last_asked, *answer = conversation_of(chat, place).messages[chat.prompt - len(chat.messages) - 1 :]
         if answer[0].role != "assistant":
             return _Written(where, [_left_out("what follows the prompt is not an answer of the assistant")])
         if not any(each.calls or each.reasoning or str(each.content).strip() for each in answer):
             return _Written(where, [_left_out(EMPTY)])
+        if last_asked.role == "assistant":
+            notes.append("the prompt ends with a message of the assistant, and each answer is a second one")
         if not all(each.trained for each in answer):
             notes.append("an answer has messages that are not the assistant's or have the weight 0, and they count too")
     form = tokenizer._chat_format
