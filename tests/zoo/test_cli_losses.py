@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import zoo
 from tests.forked import Job, metrics
 from tests.zoo.chats import answer, user, with_template
 from tests.zoo.test_data_preferences import PLAIN
 from zoo._cli.main import run
+from zoo._training.run.plot import _curves
 
 BASE = "--model model --max-length 64 --tokens-per-step 128 --device cpu --no-compile --out run --eval-data held.jsonl"
 DPO, TAUGHT = f"{BASE} --dpo --data pairs.jsonl", f"{BASE} --teacher teacher --data pairs.jsonl --text-column chosen"
@@ -156,6 +158,43 @@ def test_distillation_lowers_the_divergence_from_a_teacher_that_belongs_to_the_r
     assert "--temperature was 2.0" in refusal(f"{command} --steps 5 --temperature 1", capsys)
     save("teacher", seed=2, dim=64, layers=2, vocab_size=264)
     assert "checksum of --teacher's weights" in refusal(f"{command} --steps 5", capsys)
+
+
+def test_a_teacher_in_bfloat16_multiplies_in_the_precision_of_the_run():
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.update([args[0].dtype] if op is torch.ops.aten.mm.default else [])
+            return op(*args, **kwargs or {})
+
+    seen = set()
+    with Products():
+        train(f"{TAUGHT} --frozen-dtype bfloat16 --steps 1")
+    assert seen == {torch.float32}
+
+
+@pytest.mark.slow
+def test_the_folder_of_a_run_with_an_nf4_teacher_is_another_runs(capsys):
+    train(f"{TAUGHT} --frozen-dtype nf4 --steps 1")
+    assert "run holds another run" in refusal(DPO, capsys)
+    train(f"{TAUGHT} --steps 2")
+    assert "the frozen ones in nf4" in capsys.readouterr().err
+
+
+def test_a_checkpoint_without_its_run_is_exported_whatever_the_reference_was_kept_in():
+    train(f"{DPO} --frozen-dtype bfloat16 --steps 1")
+    Path("run/checkpoints/step-00000001").rename("alone")
+    with pytest.warns(UserWarning, match="has no settings.toml"):
+        run("export", ["alone", "--model", "model", "--out", "exported"])
+    torch.testing.assert_close(zoo.load("exported")[1], zoo.load("run/final")[1], rtol=0, atol=0)
+    assert _curves(Path("run"), "held_out_loss", "step")["held_out_loss"][0].tolist() == [0, 1]
+
+
+def test_export_says_how_to_write_a_classifier(capsys):
+    state = zoo.TrainState.create(zoo.load("model", labels=2)[1], zoo.optim.adamw(1e-3))
+    zoo.save_state(state, "state")
+    with pytest.raises(SystemExit):
+        run("export", ["state", "--model", "model", "--out", "exported"])
+    assert "trained a classifier" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ class _Tracer:
         optimizer = make_optimizer(settings, chosen)
         state = _state(settings, model, optimizer, frozen, mesh)
         other, its_repeats = _frozen(settings, chosen, self.sample, state, mesh)
-        loss = losses.make_loss(settings, model, other)
+        loss = losses.make_loss(settings, model, other, mesh)
         layer = {id(x): layer_of(repr(path)) for path, x in tree_flatten_with_path(state)[0]}
         if other:  # its layers run at other times than the model's, so they get other numbers: negative ones
             layer |= {id(x): ~n for name, x in other.params.items() if (n := layer_of(name)) is not None}

@@ -18,6 +18,7 @@ from zoo._cli.model import TrainingModelSettings, choose_model
 from zoo._cli.parse import typed
 from zoo._cli.trained import BASE, REVISION, Trained
 from zoo._errors import InputError, printable, warn
+from zoo._models.score_head import SCORE
 from zoo._pretrained.config_file import CONFIG, read_config
 from zoo._pretrained.mistaken import ADAPTER_CONFIG, adapter_base, base_name
 from zoo._pretrained.source import find
@@ -62,6 +63,11 @@ def run(settings: Settings) -> None:
         raise InputError(
             f"zoo.train made {folder}, and its checkpoints do not hold the adapters' alpha. Read one with "
             "zoo.load_state, and write it with zoo.lora.save."
+        )
+    if SCORE in state.params:
+        raise InputError(
+            f"{folder} trained a classifier, whose checkpoints hold neither its labels' names nor its padding token. "
+            "Read one with zoo.load_state, and write it with zoo.save."
         )
     trained = dataclasses.replace(_trained(folder, settings, identity), alpha=identity.get("--lora-alpha"))
     dtype = settings.dtype and getattr(torch, settings.dtype)
@@ -146,6 +152,7 @@ def _from_flags(run: Path, model: str | None, identity: dict[str, Any]) -> Train
     # A checkpoint that was taken out of its run still has the flags that a resume must match.
     given = {name: x for name in hints if (x := identity.get(flag(name)))} | stored
     values = {name: typed(given[name], hints[name], f"{name} in {run / SETTINGS}") for name in hints.keys() & given}
+    values.pop("frozen_dtype", None)  # no weight is read, and it may have been a reference's or a teacher's
     if model is not None:
         values |= {"model": model} | ({"revision": None} if Path(model).expanduser().exists() else {})
     if "model" not in values:

@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import parallel
 import zoo
 from layers._core import Params
 from parallel._internal import Channel
+from zoo._cli import lean
 from zoo._cli.checksum import weights_checksum
 from zoo._cli.data import longest_buckets
-from zoo._cli.model import ModelChoice, frozen_dtypes, load_checkpoint
+from zoo._cli.model import OR_A_PRESET, ModelChoice, frozen_dtypes, load_checkpoint
 from zoo._cli.settings import Settings
 from zoo._errors import InputError, warn
 from zoo._models.frozen import Dtypes, narrow_dtypes
@@ -46,7 +48,7 @@ def load_frozen(settings: Settings, chosen: ModelChoice, channel: Channel, **whe
     try:
         found = load_checkpoint(own, own.add_tokens, channel, where, lambda model: frozen_model_dtypes(settings, model))
     except InputError as error:
-        raise InputError(f"{flag}: {error}") from None
+        raise InputError(f"{flag}: {str(error).removesuffix(OR_A_PRESET)}") from None
     if not planning:
         _check_tokenizers(flag, name, found.tokenizer, chosen.tokenizer)
         if settings.reference:
@@ -92,7 +94,7 @@ def first_weights(settings: Settings, model: zoo.Model, state: zoo.TrainState) -
     return Frozen(model, {name: x.to(dtypes.get(name, x.dtype), copy=True) for name, x in trained.items()})
 
 
-def make_loss(settings: Settings, model: zoo.Model, frozen: Frozen | None) -> Loss | None:
+def make_loss(settings: Settings, model: zoo.Model, frozen: Frozen | None, mesh: parallel.Mesh) -> Loss | None:
     """None stands for the next-token loss."""
     if frozen is None:
         return None
@@ -100,7 +102,11 @@ def make_loss(settings: Settings, model: zoo.Model, frozen: Frozen | None) -> Lo
         return zoo.dpo_loss(frozen.params, beta=settings.beta or _BETA)
     # With one tokenizer, any further rows of a head are padding.
     shared = min(frozen.model.config.vocab_size, model.config.vocab_size)
-    return zoo.distillation_loss(*frozen, temperature=settings.temperature or _TEMPERATURE, vocab_size=shared)
+    # Left alone, a teacher would follow its narrow weights into bfloat16 products.
+    is_wide = lean.precision(settings, mesh) == "float32"
+    teacher = frozen.model.with_options(precision="float32") if is_wide else frozen.model
+    temperature = settings.temperature or _TEMPERATURE
+    return zoo.distillation_loss(teacher, frozen.params, temperature=temperature, vocab_size=shared)
 
 
 def description(settings: Settings, frozen: Frozen | None) -> str | None:

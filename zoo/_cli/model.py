@@ -29,6 +29,7 @@ from zoo.lora._adapt import ALL_BUT_ADAPTERS, with_adapters, with_first_values
 from zoo.lora._theirs import adapted_peft_layers
 from zoo.lora._whole import plan_whole
 
+OR_A_PRESET = f" The presets are {', '.join(PRESETS)}."
 _NAMED_TOKENS = {"bos_token", "eos_token", "pad_token"}
 
 
@@ -215,7 +216,7 @@ def load_checkpoint(
             how: dict[str, Any] = {"revision": revision, "max_length": longer[0], "rope_scaling": longer[1]}
             model, params = load_as(dtypes, name, channel=channel, **how | where)
     except InputError as error:
-        hint = "" if "/" in name or Path(name).exists() else f" The presets are {', '.join(PRESETS)}."
+        hint = "" if "/" in name or Path(name).exists() else OR_A_PRESET
         raise InputError(f"{error}{hint}") from None
     tokenizer = _named_tokenizer(settings, channel) or _load_tokenizer(name, revision, channel)
     if tokens:

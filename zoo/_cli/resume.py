@@ -97,7 +97,11 @@ def earlier_frozen_dtype(settings: Settings) -> str | None:
     out = settings.out.expanduser() if settings.out else next(own, None)
     if out is None or not has_begun(out) or not (record := read_record(out)):
         return None
-    return record["identity"].get("--frozen-dtype", "float32")
+    identity = record["identity"]
+    # The nf4 of another run must not be refused first, in place of what the user has changed.
+    was = identity.get("--lora-rank"), tuple(identity.get("--freeze") or ()), "--temperature" in identity
+    is_other = was != (settings.lora_rank, settings.freeze, settings.teacher is not None)
+    return None if is_other and identity.get("--frozen-dtype") == "nf4" else identity.get("--frozen-dtype", "float32")
 
 
 def _is_unfinished_run_of(settings: Settings, out: Path) -> bool:

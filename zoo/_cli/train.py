@@ -93,7 +93,7 @@ def run(settings: Settings) -> None:
         on_rank_zero(channel, lambda: trained.save_files(out) if read_record(out) or not saved_steps(out) else None)
         optimizer = make_optimizer(settings, chosen)
         state = _first_state(settings, chosen, optimizer, data, mesh)
-        loss = losses.make_loss(settings, model, frozen or losses.first_weights(settings, model, state))
+        loss = losses.make_loss(settings, model, frozen or losses.first_weights(settings, model, state), mesh)
         step = make_step(settings, model, optimizer, mesh, loss)
         if isinstance(step._step, Fitted):
             step._step.advise = functools.partial(advice_for_run, settings, mesh)

@@ -70,13 +70,14 @@ def _curves(run: Path, metric: str, against: str) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise InputError(f"There is no {path}. Name the folder of a run.")
     held_out = f"held_out_{metric}"
+    measured = metric if metric.startswith("held_out_") else held_out  # also before the first step
     points: dict[str, list[tuple[float, float]]] = {metric: [], held_out: [], "margin": []}
     seen, x = set(), 0.0
     for line, _ in read_metrics(path):
         if not isinstance(line.get(against), int | float):
             raise InputError(f"{path} does not record {against}. Plot against the step.")
-        if isinstance(before := line.get(f"{held_out}_before"), float):
-            points[held_out].append((line["step"] - 1 if against == "step" else x, before))
+        if isinstance(before := line.get(f"{measured}_before"), float):
+            points[measured].append((line["step"] - 1 if against == "step" else x, before))
         x = line["step"] if against == "step" else x + line[against]
         seen |= (numbers := {name for name, y in line.items() if isinstance(y, int | float)})
         for name in numbers & points.keys():
