@@ -103,6 +103,8 @@ def test_an_epoch_counts_each_pair_once_at_dpos_own_rate():
     assert max(line["lr"] for line in metrics("run")) == pytest.approx(1e-6, rel=0.05)
     run("plot", ["run", "--metric", "accuracy", "--out", "accuracy.svg"])
     assert "held out" in Path("accuracy.svg").read_text()
+    for metric in "held_out_loss", "held_out_accuracy":  # from before the first step
+        assert _curves(Path("run"), metric, "step")[metric][0, 0] == 0
 
 
 @pytest.mark.quick("lora")
@@ -186,7 +188,14 @@ def test_a_checkpoint_without_its_run_is_exported_whatever_the_reference_was_kep
     with pytest.warns(UserWarning, match="has no settings.toml"):
         run("export", ["alone", "--model", "model", "--out", "exported"])
     torch.testing.assert_close(zoo.load("exported")[1], zoo.load("run/final")[1], rtol=0, atol=0)
-    assert _curves(Path("run"), "held_out_loss", "step")["held_out_loss"][0].tolist() == [0, 1]
+
+
+def test_a_teacher_that_cannot_read_a_whole_row_is_refused_before_the_run(capsys):
+    config = transformers.GPT2Config(vocab_size=260, n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("short")
+    PLAIN.save("short")
+    with pytest.warns(UserWarning, match="dropout"):
+        assert "--teacher short has learned only 16 positions" in refusal(f"{TAUGHT} --teacher short", capsys)
 
 
 def test_export_says_how_to_write_a_classifier(capsys):

@@ -55,6 +55,8 @@ def load_frozen(settings: Settings, chosen: ModelChoice, channel: Channel, **whe
             _check_reference(name, found.model, chosen.model)
     length, context = longest_buckets(settings, settings.accumulate).lengths[-1], found.model.config.max_length
     if settings.teacher and length > context:
+        if found.model.config.learned_positions:
+            raise InputError(f"--teacher {name} has learned only {context:,} positions. Lower --max-length to that.")
         warn(f"The teacher was made for {context:,} tokens, and will teach on rows of {length:,}. Lower --max-length.")
     return Frozen(found.model, found.params())
 
