@@ -174,9 +174,12 @@ def test_beside_the_gradients_a_step_holds_less_than_a_byte_a_parameter(kind, op
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize("options", [{"moment_dtype": INT8}, LEANEST], ids=["int8", "offloaded"])
 def test_nor_does_a_rank_hold_its_share_in_float32(kind, options):
+    """The block whose gradients are being summed is in float32, at any depth. Each further one adds only bfloat16."""
     with abstract_mesh(data=2) as mesh:
-        traced, _, count = traced_on_meta(clipped(kind, **options), mesh=mesh, layers=20)
-    assert 2 * count < traced.peak_bytes(device="cuda") < 3 * count
+        found = [traced_on_meta(clipped(kind, **options), mesh=mesh, layers=n) for n in (8, 16)]
+    (low, few), (high, many) = ((traced.peak_bytes(device="cuda"), count) for traced, _, count in found)
+    assert (high - low) / (many - few) == pytest.approx(2, abs=0.1)
+    assert low < 2 * few + 8 * (many - few) / 2  # 8 bytes for each parameter of two whole blocks
 
 
 @pytest.mark.slow
