@@ -244,13 +244,14 @@ class Context:
 def _with_branches(
     tokens: Tensor, segments: Tensor | None, mask: Mask, positions: Tensor | None, dtype: torch.dtype, remat: Remat
 ) -> Context:
-    """`create` for a mask that has the documents already. A shared prompt has no one length, so all have the row's."""
+    """`create` for a mask that has the documents already. A shared prompt has no one length, so it has the row's."""
     if segments is None:
         raise ValueError("groups.mask goes with segments=groups.segments.")
     segments = _per_token(segments, "segments", tokens)
     skipped, offsets = (_per_token(x, "The mask", tokens) for x in places_in_branches(mask._node))
-    depth, lengths = positions_in_documents(segments) - skipped, torch.full_like(offsets, tokens.shape[-1])
+    depth = positions_in_documents(segments) - skipped
     positions = depth if positions is None else _per_token(positions, "positions", tokens)
+    lengths = torch.where(offsets < 0, tokens.shape[-1], last_in_documents(positions, (offsets <= 0).cumsum(-1)) + 1)
     return Context(positions, segments, lengths, mask, dtype, remat, depth, True, aux={}, _offsets=offsets)
 
 

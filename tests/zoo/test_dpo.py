@@ -7,15 +7,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.func import grad
+from torch.func import grad, vmap
 from torch.testing import assert_close
 
+import layers
 import parallel
 import zoo
 from tests.ranks import run_ranks
 from tests.zoo.small import raw_gradient, small_model
 from tests.zoo.test_families import case, cases, gradient_of  # noqa: F401
-from tests.zoo.test_groups import drawn, sums_separately
+from tests.zoo.test_groups import drawn, hybrid, sums_separately
 from zoo._errors import InputError
 
 PAIRS = drawn((11, 6, 3), (1, 3, 2), (2, 1, 5), (7, 2, 2), (4, 4, 1))
@@ -95,8 +96,8 @@ def test_a_step_has_the_gradient_of_separate_runs(options):
     assert_close(found, expected_gradient(model, params, sums_separately(model, reference, PAIRS)))
 
 
-def sharded_reference():
-    mesh, (model, params) = parallel.Mesh(seq=2), small_model()
+def sharded_reference(make):
+    mesh, (model, params) = parallel.Mesh(seq=2), make()
     reference = nudged(params)
     loss = zoo.dpo_loss(parallel.shard(reference, mesh))
     found, _ = raw_gradient(model, params, GROUPS, mesh, shard=True, loss=loss)
@@ -104,8 +105,9 @@ def sharded_reference():
 
 
 @pytest.mark.slow
-def test_a_sharded_reference_on_real_ranks():
-    run_ranks(sharded_reference, 2)
+@pytest.mark.parametrize("make", [small_model, hybrid])
+def test_a_sharded_reference_on_real_ranks(make):
+    run_ranks(sharded_reference, 2, make)
 
 
 def test_with_lora_the_base_is_the_reference():
@@ -120,6 +122,57 @@ def test_with_lora_the_base_is_the_reference():
         raw_gradient(model, params, GROUPS, loss=zoo.dpo_loss(), freeze=["blocks.*", "!*.lora_?"])
     with pytest.raises(InputError, match="needs a reference"):
         raw_gradient(plain, base, GROUPS, loss=zoo.dpo_loss())
+
+
+def test_a_balancing_bias_that_moves_needs_a_copy_in_the_reference():
+    plain, base = small_model(experts=4, active_experts=2, routing=layers.Routing(bias_rate=0.3))
+    (model, params), optimizer = zoo.lora.add(plain, base), zoo.optim.sgd(0.0)
+    state = zoo.TrainState.create(params, optimizer, freeze="*.weight")
+    with pytest.raises(InputError, match=r"no copy of .*balancing_bias"):
+        zoo.train_step(model, optimizer, loss=zoo.dpo_loss(), compile=False)(state, GROUPS)
+    step = zoo.train_step(model, optimizer, loss=zoo.dpo_loss(base, beta=1), compile=False)
+    state = step(state, GROUPS)[0]
+    rewards = sums_separately(model, state.params, PAIRS) - sums_separately(plain, base, PAIRS)
+    assert rewards.any()
+    assert_close(step(state, GROUPS)[1]["chosen_reward"], rewards[::2].mean())
+    frozen = raw_gradient(model, params, GROUPS, loss=zoo.dpo_loss(), freeze=ADAPTERS, compile=False)
+    assert frozen[1]["loss"].isfinite()
+
+
+def test_a_reference_or_teacher_that_does_not_fit_is_named():
+    model, params = small_model(layers=1)
+    elsewhere = {name: x.to("meta") for name, x in params.items()}
+    for weights, message in (elsewhere, "are on meta, and the model's on cpu"), (params | {"x": GROUPS.tokens}, "do n"):
+        for make in zoo.dpo_loss, lambda weights: zoo.distillation_loss(model, weights):
+            with pytest.raises(ValueError, match=f"(reference|teacher)'s params {message}"):
+                raw_gradient(model, params, GROUPS, loss=make(weights))
+
+
+@pytest.mark.parametrize("compile", [False, "trace", True])
+@pytest.mark.quick("False")
+def test_vmap_over_stacked_groups(compile):
+    model, params = small_model(layers=1)
+    loss, wrap = zoo.dpo_loss(nudged(params)), (lambda f: parallel.jit(f, compile=compile)) if compile else lambda f: f
+    each = [zoo.Groups.from_ids(ids) for ids in (PAIRS[:2], PAIRS[2:], drawn((3, 1, 2, 3)))]
+    gradient = grad(lambda params, groups: loss(model, params, groups)[0])
+    mapped = wrap(
+        lambda *some: vmap(gradient, (None, 0))(params, zoo.Groups(*map(torch.stack, zip(*some, strict=True))))
+    )
+    for n in range(2):
+        assert_close({name: x[n] for name, x in mapped(*each[:2]).items()}, gradient(params, each[n]))
+    with pytest.raises(RuntimeError, match="odd number"):
+        mapped(*each[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dpo", "distillation"])
+def test_torch_compile_with_adapters(name):
+    plain, base = small_model(layers=1)
+    model, params = zoo.lora.add(plain, base)
+    adapters = {name: x for name, x in nudged(params).items() if "lora" in name}
+    loss = zoo.dpo_loss() if name == "dpo" else zoo.distillation_loss(plain, base)
+    f = grad(lambda adapters, groups: loss(model, params | adapters, groups)[0])
+    assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(adapters, GROUPS), f(adapters, GROUPS))
 
 
 def test_the_reference_has_no_dropout():

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -16,7 +17,7 @@ import zoo
 from parallel import Buckets, Mesh
 from tests.layers.test_recurrent import DIM
 from tests.parallel.test_recurrent_sharded import Hybrid
-from tests.zoo.small import Mixer, small_model
+from tests.zoo.small import Mixer, raw_gradient, small_model
 from tests.zoo.test_families import CASES, VARIANTS, case, cases  # noqa: F401
 from zoo._errors import InputError
 
@@ -231,12 +232,58 @@ def test_some_rows_keep_their_completions_in_order():
     assert_close(GROUPS.sums(-zoo.token_losses(model, params, GROUPS)), whole)
 
 
+def test_a_single_row_is_never_cut_as_if_its_tokens_were_rows():
+    row = zoo.Groups.from_ids(IDS).rows(0)
+    with pytest.raises(ValueError, match="accumulate=2 needs"):
+        raw_gradient(*windowed(), row, accumulate=2, compile=False)
+    with pytest.raises(ValueError, match="single row"):
+        row.rows(slice(4))
+
+
+def test_completions_with_one_number_are_refused():
+    (model, params), scorer = windowed(), small_model(labels=1)
+    joined = zoo.Groups(*map(torch.cat, zip(zoo.Groups.from_ids(IDS[:1]), zoo.Groups.from_ids(IDS[1:]), strict=True)))
+    for groups in joined, GROUPS.rows([0, 0]):
+        for use in (
+            lambda groups: zoo.completion_logprobs(model, params, groups),
+            lambda groups: zoo.scores(*scorer, groups),
+            lambda groups: groups.spread([1.0] * 8),
+            parallel.jit(lambda groups: groups.sums(groups.targets), compile="trace"),
+        ):
+            with pytest.raises(RuntimeError, match="Two completions have one number"):
+                use(groups)
+
+
+def test_a_completion_has_the_length_of_its_separate_run():
+    model, params = windowed()
+    ids = [(prompt, [each for each in completions if each]) for prompt, completions in IDS]
+
+    def before_the_last(x, context):
+        return x + x.flip(-1) * (context.positions == context.lengths - 2)[..., None]
+
+    check(zoo.patch(model, {"blocks.0": before_the_last}), params, Mesh.simulated(seq=2), ids, zoo.Groups.from_ids(ids))
+
+
+def test_a_users_own_rope_that_depends_on_the_length_is_refused():
+    module = Mixer()
+    module.qkv.rope = layers.Rope(scaling="dynamic", factor=4.0, original_length=20)
+    with pytest.raises(InputError, match="cannot share it"):
+        zoo.completion_logprobs(model := zoo.Model(module), model.init(), GROUPS)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.int32])
+def test_ids_from_a_token_file(dtype):
+    ids = [(np.array(prompt, dtype), [np.array(x, dtype) for x in completions]) for prompt, completions in IDS]
+    assert_close(zoo.Groups.from_ids(ids), zoo.Groups.from_ids(IDS))
+
+
 def test_values_go_to_their_completions():
     lengths = torch.tensor([len(completion) for _, completions in IDS for completion in completions])
     values = torch.arange(1.0, len(lengths) + 1)
     assert_close(GROUPS.sums(GROUPS.spread(values))[: len(values)], values * lengths)
     own = [completion for _, completions in IDS for completion in completions]
     assert torch.equal(GROUPS.spread(own), GROUPS.targets.clamp(min=0))
+    assert torch.equal(zoo.Groups.from_ids(IDS, Buckets([64], 320)).rows([4]).spread([]), torch.zeros(1, 64))
     with pytest.raises(InputError, match="each of the 9 completions"):
         GROUPS.spread(values[1:])
     with pytest.raises(InputError, match="Completion 0 has 6 tokens"):

@@ -120,6 +120,9 @@ def test_scores_have_float32_precision_after_a_body_in_bfloat16():
     found = zoo.scores(model, {name: x.bfloat16() for name, x in params.items()}, BATCH)
     assert found.dtype == torch.float32 and not torch.equal(found, found.bfloat16().float())
     assert_close(found.double(), one_by_one(model, params), rtol=0, atol=0.15)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = zoo.scores(model, {name: x.float() for name, x in params.items()}, BATCH)
+    assert found.dtype == torch.float32 and not torch.equal(found, found.bfloat16().float())
 
 
 def test_experts_have_their_balancing_loss_and_a_bias_that_must_be_frozen():

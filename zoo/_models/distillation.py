@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import layers
@@ -12,7 +13,6 @@ from layers import Context, Logits
 from layers._core import Params, Remat, check_divergence, check_params, needs_gradient
 from zoo._errors import InputError
 from zoo._models.batch import NO_TARGET
-from zoo._models.decoder import Decoder
 from zoo._models.losses import AnyBatch, _count, _run, loads_of, with_extras
 from zoo._models.model import Finish, Model, _check_shared_prompts, as_model
 
@@ -44,7 +44,7 @@ def distillation_loss(
     check_divergence(beta, temperature)
     if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
         raise ValueError(f"vocab_size must be a positive whole number or None, got {vocab_size!r}.")
-    check_params((frozen := as_model(teacher))._module, teacher_params)
+    check_frozen("teacher", frozen := as_model(teacher), teacher_params, teacher_params)
     weights = detached(teacher_params)
 
     def finish(student: Logits, taught: Logits, targets: Tensor) -> list[Tensor]:
@@ -105,6 +105,8 @@ class _Beside(Model):
     def _run(  # type: ignore[override]
         self, finish: Finish, params: Params, tokens: Tensor, *rest: Any, with_aux: bool = False, **how: Any
     ) -> Any:
+        if self._other:
+            check_frozen("teacher or reference", *self._other, params)
         others = [_follower(*self._other, self._model, tokens.shape[-1])] if self._other else []
 
         def local(module: nn.Module, params: Params, context: Context, tokens: Tensor, targets: Tensor) -> Any:
@@ -125,19 +127,37 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model, length:
                 f"A teacher or reference runs with the model's {name}, {given[name]!r}, but its own is {own[name]!r}. "
                 "Leave its own out."
             )
-    check_params(module := other._current(), params)
-    whole = parallel.gather({name: params[name] for name in sorted(params)})
+    module, whole = other._current(), {name: params[name] for name in sorted(params)}
+    whole = whole if torch.compiler.is_dynamo_compiling() else parallel.gather(whole)
     if own["precision"] is None and given["precision"] in ("bfloat16", "float8"):  # as in any step on a GPU
         other = other.with_options(precision="bfloat16")
-    remat = own["remat"] if needs_gradient(*whole.values()) else frozen_policy(own["remat"], given["remat"])
+    remat = own["remat"] if any(map(is_trained, whole.values())) else frozen_policy(own["remat"], given["remat"])
     changes: dict[str, Any] = {"dtype": other._dtype(whole), "remat": remat}
 
     def run(tokens: Tensor, context: Context) -> Any:
-        if context._offsets is not None and isinstance(module, Decoder):
-            _check_shared_prompts(module.config, length)
+        if context._offsets is not None:
+            _check_shared_prompts(module, length)
         return layers.apply(module, whole, tokens, dataclasses.replace(context, aux={}, **changes))
 
     return run
+
+
+def check_frozen(role: str, model: Model, params: Mapping[str, Tensor], beside: Mapping[str, Tensor]) -> None:
+    """That `params` fit the model, and lie where those `beside` them do."""
+    try:
+        check_params(model._module, params)
+    except ValueError as error:
+        raise ValueError(f"The {role}'s {error}") from None
+    here, there = ({str(x.device) for x in each.values() if isinstance(x, Tensor)} for each in (beside, params))
+    if here and (away := sorted(there - here)):
+        raise ValueError(
+            f"The {role}'s params are on {away[0]}, and the model's on {min(here)}. A step does not move them, so "
+            "load them with the model's device= or mesh=."
+        )
+
+
+def is_trained(x: Tensor) -> bool:
+    return x.requires_grad if torch.compiler.is_dynamo_compiling() else needs_gradient(x)
 
 
 def detached(params: Mapping[str, Tensor]) -> Params:

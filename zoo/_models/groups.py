@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from layers import Mask
-from layers._core import NO_TARGET, at_least_float32, branches, check_integers
+from layers._core import NO_TARGET, at_least_float32, branches, check_integers, require
 from parallel import Buckets
 from zoo._errors import InputError
 
@@ -94,12 +94,16 @@ class Groups(NamedTuple):
         for n, (x, length) in enumerate(zip(parts, lengths, strict=True)):
             if x.shape not in ((), (length,)):
                 raise InputError(f"Completion {n} has {length} tokens, but its values have the shape {tuple(x.shape)}.")
+        if not parts:  # all is padding
+            return torch.zeros(self.tokens.shape, device=numbers.device)
         flat = torch.cat([x.expand(length) for x, length in zip(parts, lengths, strict=True)])
         places = kept.nonzero()[:, 0][numbers[kept].argsort(stable=True)]
         return flat.new_zeros(len(kept)).index_put((places,), flat).view(self.tokens.shape)
 
     def rows(self, index: Any) -> "Groups":
         """The rows that `index` picks. Their completions keep their order."""
+        if self.tokens.dim() < 2:
+            raise ValueError("These groups are a single row, of shape [T]. Pick it by rows([n]) to keep its dimension.")
         return Groups(*(x[index] for x in self))
 
     def to(self, device: torch.device | str) -> "Groups":
@@ -127,8 +131,13 @@ def first_tokens(groups: Groups) -> Tensor:
 
 def numbers_in(groups: Groups) -> Tensor:
     """`completions`, counted from 0 without gaps, as some of a batch's rows would have."""
-    ids = groups.completions
-    present = torch.where(first_tokens(groups), ids, torch.iinfo(ids.dtype).max).flatten().sort().values
+    ids, absent = groups.completions, torch.iinfo(groups.completions.dtype).max
+    present = torch.where(first_tokens(groups), ids, absent).flatten().sort().values
+    require(
+        ((present[1:] != present[:-1]) | (present[1:] == absent)).all(),
+        "Two completions have one number, as after joining Groups or picking a row twice. Make them all in one call "
+        "of Groups.from_ids.",
+    )
     return torch.where(ids < 0, -1, torch.searchsorted(present, ids.contiguous()))
 
 
@@ -146,6 +155,7 @@ def _checked(group: Any, n: int) -> tuple[Tensor, list[Tensor]]:
         parts = [torch.as_tensor(ids, device="cpu") for ids in (prompt, *completions)]
         for ids in filter(len, parts):
             check_integers(ids, "ids")
+        parts = [ids.long() for ids in parts]  # torch cannot compare a token file's uint16
     except (TypeError, ValueError, RuntimeError):
         parts = None
     if parts is None or any(ids.dim() != 1 or (ids < 0).any() for ids in parts):

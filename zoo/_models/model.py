@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import layers
 import parallel
-from layers import Context, Logits, Mask
+from layers import Context, Logits, Mask, Rope
 from layers._core import (
     Params,
     Remat,
@@ -186,8 +186,8 @@ class Model:
         params = params if torch.compiler.is_dynamo_compiling() else parallel.gather(params)
         dtype = self._dtype(params)
         context = Context.create(tokens, segments, mask=mask, positions=positions, dtype=dtype, remat=options["remat"])
-        if context._offsets is not None and isinstance(module, Decoder):
-            _check_shared_prompts(module.config, tokens.shape[-1])
+        if context._offsets is not None:
+            _check_shared_prompts(module, tokens.shape[-1])
         per_token = [(tokens, 0)] if targets is None else [(tokens, 0), (targets, NO_TARGET)]
         if drops := isinstance(self, _Dropping):
             module, places = self._seeded(module, tokens)
@@ -269,8 +269,9 @@ class _Dropping(Model):
         return with_seeds(module, self._seed.to(tokens.device), *self._rates), places_of(tokens) + self._first_place
 
 
-def _check_shared_prompts(config: Config, length: int) -> None:
-    for rope in config._ropes():
+def _check_shared_prompts(module: nn.Module, length: int) -> None:
+    held = [x for layer in module.modules() for x in vars(layer).values() if isinstance(x, Rope)]  # by a user's layers
+    for rope in (*held, *(module.config._ropes() if isinstance(module, Decoder) else ())):
         if rope and rope.scaling in ("dynamic", "longrope") and length > rope.original_length:
             raise InputError(
                 f'Beyond {rope.original_length:,} tokens, "{rope.scaling}" RoPE reads a prompt in a way that depends '

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import Logits
-from layers._core import Params, is_balancing_bias, needs_gradient, require, some
+from layers._core import BIAS, Params, is_balancing_bias, require, some
 from zoo._errors import InputError
-from zoo._models.distillation import detached, frozen_policy
+from zoo._models.distillation import check_frozen, detached, frozen_policy, is_trained
 from zoo._models.groups import Groups, first_tokens, numbers_in, sums_by
 from zoo._models.losses import _count, _run, each_loss, loads_of, with_extras
 from zoo._models.model import Model, as_model
@@ -70,7 +70,8 @@ class _Dpo:
         model = as_model(model)
         # First, so that its activations are gone before those that the gradient needs are made.
         frozen = model._without_dropout().with_options(remat=frozen_policy("none", model._options["remat"]))
-        before = completion_logprobs(frozen, self._reference_for(params), groups, mesh)
+        check_frozen("reference", frozen, reference := self._reference_for(params), params)
+        before = completion_logprobs(frozen, reference, groups, mesh)
         (now, *loads), aux = _logprobs(model, params, groups, mesh, with_aux=True)
         rewards = self.beta * (now - before.detach())
         chosen, rejected = rewards[: len(rewards) // 2 * 2].view(-1, 2).unbind(1)
@@ -85,10 +86,17 @@ class _Dpo:
         each = {"accuracy": margin > 0, "margin": margin, "chosen_reward": chosen, "rejected_reward": rejected}
         return total, count, own | {name: x.detach().sum(dtype=margin.dtype) for name, x in each.items()}
 
-    def _check_on_host(self, groups: Any) -> None:
-        """A check that fails on a GPU takes the process's tensors with it."""
+    def _check_on_host(self, state: Any, groups: Any) -> None:
+        """A check that fails on a GPU takes the process's tensors with it, and only the state knows what is frozen."""
         if isinstance(groups, Groups) and groups.tokens.is_cpu:
             _count_pairs(groups)
+            numbers_in(groups)
+        shared = state.params.keys() - state.frozen - (self.reference or {}).keys()
+        if moving := sorted(name for name in shared if is_balancing_bias(name, state.params)):
+            raise InputError(
+                f"The reference has no copy of {some(moving)}, which each step moves. Pass dpo_loss a copy of their "
+                f'first values, or freeze them with "*{BIAS}".'
+            )
 
     def _reference_for(self, params: Params) -> Params:
         adapters = {name: x.detach() for name, x in params.items() if name.endswith((".lora_a", ".lora_b"))}
@@ -96,7 +104,7 @@ class _Dpo:
         if self.reference is None and not adapters:
             raise InputError("DPO needs a reference: pass dpo_loss a copy of the first parameters, or add LoRA.")
         own = idle | (self.reference or {})
-        if trained := [name for name, x in params.items() if name not in own and needs_gradient(x)]:
+        if trained := [name for name, x in params.items() if name not in own and is_trained(x)]:
             raise InputError(
                 f"The reference has no copy of {some(trained)}, which training would change. Pass dpo_loss a copy of "
                 'their first values, or freeze them, as freeze=["*", "!*.lora_?"] does.'

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import layers
 from layers import Logits
-from layers._core import RoutedLogits, at_least_float32
+from layers._core import RoutedLogits, at_least_float32, autocast_as
 from zoo._errors import InputError
 
 SCORE = "score.weight"  # in transformers too
@@ -25,7 +25,8 @@ class ScoreHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = at_least_float32(x.dtype)
-        return F.linear(x.to(dtype), self.weight.to(dtype))
+        with autocast_as(()):
+            return F.linear(x.to(dtype), self.weight.to(dtype))
 
 
 class Scores(Logits):

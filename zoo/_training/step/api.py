@@ -34,9 +34,8 @@ from parallel._internal import (
     summed,
 )
 from zoo._errors import warn
-from zoo._models.batch import Batch
 from zoo._models.dropout import check_dropout
-from zoo._models.losses import next_token_loss
+from zoo._models.losses import AnyBatch, next_token_loss
 from zoo._models.matrices import has_no_gradient
 from zoo._models.model import Model, Precision, as_model
 from zoo._training.checkpoint.identity import model_identity
@@ -188,7 +187,7 @@ class TrainStep:
     ) -> None:
         self._model, self._mesh, self._donate, self._compile = recipe.model, recipe.mesh, donate, compile
         self._step, self._optimizer, self._check_host = step, recipe.optimizer, host
-        self._check_batch = getattr(recipe.loss, "_check_on_host", lambda batch: None)
+        self._check_inputs = getattr(recipe.loss, "_check_on_host", lambda state, batch: None)
         self._main_metric = getattr(recipe.loss, "_without_extras", "cross_entropy")
         self._evaluate: Any = parallel.jit(
             lambda state, batch: recipe.sums(parallel.gather(state.params), batch, state.seed, training=False),
@@ -213,8 +212,8 @@ class TrainStep:
     @torch.no_grad()
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """The state after one step on `batch`, and the metrics of the step."""
-        self._check_batch(batch)
-        batch = _beside(state, batch)
+        given, batch = batch, _beside(state, batch)
+        self._check_inputs(state, given)
         if self._donate and not self._compile:  # `jit` does this for a traced step
             refuse_shared(lift(state).tensors, lift((self._step, batch)).tensors)
         with naming_lost_ranks(self._mesh), advising():
@@ -364,7 +363,7 @@ def _split(batch: Any, parts: int) -> tuple[list[Tensor], Callable[[Sequence[Ten
     is_tensor = [isinstance(x, Tensor) for x in leaves]
     shapes = [tuple(x.shape) for x in select(leaves, is_tensor)]
     rows = {shape[0] if shape else 1 for shape in shapes}
-    if len(rows) != 1 or rows.pop() % parts or (isinstance(batch, Batch) and batch.tokens.dim() < 2):
+    if len(rows) != 1 or rows.pop() % parts or (isinstance(batch, AnyBatch) and batch.tokens.dim() < 2):
         raise ValueError(
             f"accumulate={parts} needs one number of rows in every tensor, a multiple of {parts}, got {shapes}."
         )
