@@ -109,8 +109,8 @@ class Context:
             earlier = self._earlier(x, by)
         else:
             each = [self._as_rows(y) for y in self._earlier(x, range(1, max(by) + 1))]
-            each = forked_shifts(self._forks(self._offsets), self._as_rows(x), each)
-            earlier = [each[n - 1].reshape(x.shape) for n in by]
+            each = forked_shifts(self._forks(self._offsets), self._as_rows(x), each, by)
+            earlier = [y.reshape(x.shape) for y in each]
         return [zero_where(self._depth < n, y) for n, y in zip(by, earlier, strict=True)]
 
     def _as_rows(self, x: Tensor) -> Tensor:

@@ -62,16 +62,17 @@ def forked_delta_rule(
     return own + forks.run(recurrence, forks.starts, [(each_q * kept - erased).to(q.dtype), each_k, v, *unchanging])
 
 
-def forked_shifts(forks: Forks, x: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
-    """`earlier` has x [B, T, ...] of the row's tokens 1, 2, ... places back. The result has those of the branch."""
+def forked_shifts(forks: Forks, x: Tensor, earlier: Sequence[Tensor], by: Sequence[int]) -> list[Tensor]:
+    """`earlier` has x [B, T, ...] of the row's tokens 1, 2, ... places back. The result is `by` back in the branch."""
     window = torch.stack([x, *earlier[:-1]], 2)
     flat = window.flatten(2) if window.is_floating_point() else window.flatten(2).double()
     held = forks.run(Recurrence(_latest, _CHUNK, False, None), forks.offsets < 0, [flat])
     last = held.to(x.dtype).view_as(window).unbind(2)  # the trunk's last token, and those before it
     results = []
-    for n, y in enumerate(earlier):
-        for offset in range(n + 1):
-            y = _where(forks.offsets == offset, last[n - offset], y)
+    for n in by:
+        y = earlier[n - 1]
+        for offset in range(n):
+            y = _where(forks.offsets == offset, last[n - 1 - offset], y)
         results.append(y)
     return results
 

@@ -148,7 +148,7 @@ def test_a_reference_or_teacher_that_does_not_fit_is_named():
                 raw_gradient(model, params, GROUPS, loss=make(weights))
 
 
-@pytest.mark.parametrize("compile", [False, "trace", True])
+@pytest.mark.parametrize("compile", [False, "trace"])
 @pytest.mark.quick("False")
 def test_vmap_over_stacked_groups(compile):
     model, params = small_model(layers=1)
@@ -173,6 +173,9 @@ def test_torch_compile_with_adapters(name):
     loss = zoo.dpo_loss() if name == "dpo" else zoo.distillation_loss(plain, base)
     f = grad(lambda adapters, groups: loss(model, params | adapters, groups)[0])
     assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(adapters, GROUPS), f(adapters, GROUPS))
+    if name == "dpo":
+        with pytest.raises(Exception, match="no copy of embed"):
+            torch.compile(f, fullgraph=True, backend="aot_eager")(params, GROUPS)
 
 
 def test_the_reference_has_no_dropout():

@@ -15,7 +15,7 @@ import layers
 import parallel
 import zoo
 from parallel import Buckets, Mesh
-from tests.layers.test_recurrent import DIM
+from tests.layers.test_recurrent import DIM, Operations
 from tests.parallel.test_recurrent_sharded import Hybrid
 from tests.zoo.small import Mixer, raw_gradient, small_model
 from tests.zoo.test_families import CASES, VARIANTS, case, cases  # noqa: F401
@@ -140,6 +140,15 @@ def test_a_users_module_with_shifts_and_plain_logits():
     check(model, model.init(dtype=torch.float64))
 
 
+def test_a_far_shift_takes_operations_in_proportion():
+    context = layers.Context.create(GROUPS.tokens, GROUPS.segments, mask=GROUPS.mask)
+    with Operations() as near:
+        found = context.shift(GROUPS.positions + 1, 10)
+    with Operations() as far:
+        context.shift(GROUPS.positions + 1, 100)
+    assert torch.equal(found, (GROUPS.positions - 9).clamp(min=0)) and len(far.seen) < 10 * len(near.seen)
+
+
 class OwnChunks(nn.Module):
     """A running sum of outer products, with a matrix for its transition."""
 
@@ -230,6 +239,14 @@ def test_some_rows_keep_their_completions_in_order():
         numbers = some.completions[some.completions >= 0].unique()
         assert_close(zoo.completion_logprobs(model, params, some)[: len(numbers)], whole[numbers])
     assert_close(GROUPS.sums(-zoo.token_losses(model, params, GROUPS)), whole)
+
+
+@pytest.mark.slow
+def test_torch_compile_keeps_the_check_of_the_numbers():
+    sums = torch.compile(vmap(lambda groups: groups.sums(groups.targets)), fullgraph=True, backend="aot_eager")
+    assert_close(sums(zoo.Groups(*(x[None] for x in GROUPS)))[0], GROUPS.sums(GROUPS.targets))
+    with pytest.raises(RuntimeError, match="Two completions have one number"):
+        sums(zoo.Groups(*(x[None] for x in GROUPS.rows([0, 0]))))
 
 
 def test_a_single_row_is_never_cut_as_if_its_tokens_were_rows():

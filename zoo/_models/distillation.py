@@ -128,10 +128,11 @@ def _follower(other: Model, params: Mapping[str, Tensor], leader: Model, length:
                 "Leave its own out."
             )
     module, whole = other._current(), {name: params[name] for name in sorted(params)}
-    whole = whole if torch.compiler.is_dynamo_compiling() else parallel.gather(whole)
+    whole = whole if (under_dynamo := torch.compiler.is_dynamo_compiling()) else parallel.gather(whole)
     if own["precision"] is None and given["precision"] in ("bfloat16", "float8"):  # as in any step on a GPU
         other = other.with_options(precision="bfloat16")
-    remat = own["remat"] if any(map(is_trained, whole.values())) else frozen_policy(own["remat"], given["remat"])
+    is_trained = not under_dynamo and needs_gradient(*whole.values())  # either policy gives the same gradient
+    remat = own["remat"] if is_trained else frozen_policy(own["remat"], given["remat"])
     changes: dict[str, Any] = {"dtype": other._dtype(whole), "remat": remat}
 
     def run(tokens: Tensor, context: Context) -> Any:
@@ -154,10 +155,6 @@ def check_frozen(role: str, model: Model, params: Mapping[str, Tensor], beside: 
             f"The {role}'s params are on {away[0]}, and the model's on {min(here)}. A step does not move them, so "
             "load them with the model's device= or mesh=."
         )
-
-
-def is_trained(x: Tensor) -> bool:
-    return x.requires_grad if torch.compiler.is_dynamo_compiling() else needs_gradient(x)
 
 
 def detached(params: Mapping[str, Tensor]) -> Params:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import Logits
-from layers._core import BIAS, Params, is_balancing_bias, require, some
+from layers._core import BIAS, Params, in_graph, is_balancing_bias, needs_gradient, require, some
 from zoo._errors import InputError
-from zoo._models.distillation import check_frozen, detached, frozen_policy, is_trained
+from zoo._models.distillation import check_frozen, detached, frozen_policy
 from zoo._models.groups import Groups, first_tokens, numbers_in, sums_by
 from zoo._models.losses import _count, _run, each_loss, loads_of, with_extras
 from zoo._models.model import Model, as_model
@@ -104,12 +104,18 @@ class _Dpo:
         if self.reference is None and not adapters:
             raise InputError("DPO needs a reference: pass dpo_loss a copy of the first parameters, or add LoRA.")
         own = idle | (self.reference or {})
-        if trained := [name for name, x in params.items() if name not in own and is_trained(x)]:
-            raise InputError(
-                f"The reference has no copy of {some(trained)}, which training would change. Pass dpo_loss a copy of "
-                'their first values, or freeze them, as freeze=["*", "!*.lora_?"] does.'
-            )
+        shared = tuple(name for name in params if name not in own)
+        _refuse_trained(shared, tuple(params[name] for name in shared))
         return {**params, **own}
+
+
+@in_graph  # Dynamo itself cannot tell what `grad` differentiates
+def _refuse_trained(names: tuple[str, ...], weights: tuple[Tensor, ...]) -> None:
+    if trained := [name for name, x in zip(names, weights, strict=True) if needs_gradient(x)]:
+        raise InputError(
+            f"The reference has no copy of {some(trained)}, which training would change. Pass dpo_loss a copy of "
+            'their first values, or freeze them, as freeze=["*", "!*.lora_?"] does.'
+        )
 
 
 def _count_pairs(groups: Groups) -> Tensor:
