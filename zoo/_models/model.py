@@ -270,9 +270,12 @@ class _Dropping(Model):
 
 
 def _check_shared_prompts(module: nn.Module, length: int) -> None:
-    held = [x for layer in module.modules() for x in vars(layer).values() if isinstance(x, Rope)]  # by a user's layers
+    if torch.compiler.is_dynamo_compiling():  # which in torch 2.11 cannot list a layer's attributes
+        held = [getattr(layer, "rope", None) for layer in module.modules()]
+    else:
+        held = [x for layer in module.modules() for x in vars(layer).values()]
     for rope in (*held, *(module.config._ropes() if isinstance(module, Decoder) else ())):
-        if rope and rope.scaling in ("dynamic", "longrope") and length > rope.original_length:
+        if isinstance(rope, Rope) and rope.scaling in ("dynamic", "longrope") and length > rope.original_length:
             raise InputError(
                 f'Beyond {rope.original_length:,} tokens, "{rope.scaling}" RoPE reads a prompt in a way that depends '
                 f"on its completion's length, so completions cannot share it, and these rows have {length:,}. Use "
