@@ -15,7 +15,7 @@ import triton.language as tl
 
 from layers._attention import cuda, triton_kernels
 from layers._attention.scores import Dense, Scores
-from layers._attention.triton_kernels import codegen, schedule, scoring, tile_table, tuning
+from layers._attention.triton_kernels import codegen, schedule, scoring, special, tile_table, tuning
 from layers._core.torch import cudnn
 from layers._head import ops as head
 from layers._head.triton_softmax import losses_and_gradient_
@@ -316,7 +316,7 @@ def operation_cases():
         x, y = ("cast", dtype, a), ("cast", dtype, b)
         if dtype.startswith("float"):
             x = ("mul", dtype, x, ("const", dtype, 0.25))
-        for op in sorted(OPS.keys() - {"where"}):
+        for op in sorted(OPS.keys() - {"where", *special.CALLS}):  # test_elementwise.py has those, within their domains
             if op.startswith("bitwise") if dtype.startswith("float") else op in on_floats:
                 continue
             result = "bool" if op in ("eq", "ne", "lt", "le", "gt", "ge") else dtype

@@ -225,7 +225,7 @@ def streamed(tmp_path, monkeypatch):
     """A file of which a run has read little more than it has trained on."""
     monkeypatch.setattr(windows, "_MOST_STEPS", 2)
     monkeypatch.setattr(streams, "_FEWEST_SAMPLED", 16)
-    monkeypatch.setattr(encoding, "_GROUP_RECORDS", 2)
+    monkeypatch.setattr(encoding, "GROUP_RECORDS", 2)
     monkeypatch.setattr("zoo._data.read.columns._SAMPLE_ROWS", 2)
     (path := tmp_path / "a.jsonl").write_text("".join(f'{{"text": "record number {n}"}}\n' for n in range(40)))
     return path
