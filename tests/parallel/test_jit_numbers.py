@@ -179,6 +179,17 @@ def test_a_result_that_equals_an_input_has_its_own_memory():
     assert len({y.data_ptr() for y in (x, *parallel.jit(copies)(x))}) == 4
 
 
+@pytest.mark.parametrize(
+    "widen", [lambda x: torch.cat([x, x], -1), lambda x: torch.constant_pad_nd(x, (0, 1))], ids=["cat", "pad"]
+)
+def test_a_contiguous_argument_that_passes_for_channels_last(widen):
+    def f(x):
+        return widen(x).flatten(1) * 0.25
+
+    x = torch.randn(2, 1, 1, 6).permute(0, 3, 1, 2)
+    assert torch.equal(parallel.jit(f, compile="trace")(x), f(x))
+
+
 def test_a_view_of_a_result_whose_strides_the_trace_mistook():
     model = zoo.Model(zoo.preset("hybrid"))
     params, batch = model.init(), zoo.Batch.from_tokens(torch.arange(8)[None])

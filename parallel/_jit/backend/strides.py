@@ -26,7 +26,14 @@ def may_change_strides(node: Node) -> bool:
     if not isinstance(value, Tensor) or sum(size > 1 for size in value.shape) < 2:
         return False
     operands = [x for read in maker.all_input_nodes for x in graphs.values(read)]
+    if any(map(_may_pass_for_channels_last, operands)) and not _may_pass_for_channels_last(value):
+        return True
     return not all(x.is_contiguous() for x in (value, *operands))
+
+
+def _may_pass_for_channels_last(x: Tensor) -> bool:
+    """Even if it is contiguous, by the strides of its dimensions of size one, which a trace does not record."""
+    return x.dim() in (4, 5) and 1 in (x.shape[1], x.shape[2:].numel())
 
 
 def restrider(layout: TensorSpec) -> Callable[[Tensor], Tensor]:
