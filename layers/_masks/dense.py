@@ -5,7 +5,7 @@ from torch import Tensor
 
 from layers._core.torch.trees import tree_leaves
 from layers._masks.node import Node
-from layers._masks.predicate import evaluate, instructions, needed
+from layers._masks.predicate import evaluate, result_reads
 from layers._masks.resolve import Grid, intervals, predicate
 
 
@@ -48,5 +48,4 @@ def function_reads(node: Node, index: str) -> bool:
     kind, static, _, parts = node
     if kind != "mask_from_fn":
         return any(function_reads(part, index) for part in parts)
-    lines = instructions(static[0])
-    return any(lines[number][0] == index for number in needed(lines))
+    return result_reads(static[0], index)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from layers._masks.mask import Mask, Node, documents
-from layers._masks.predicate import instructions, needed
+from layers._masks.predicate import result_reads
 
 
 def reach(node: Node) -> tuple[float, float]:
@@ -29,8 +29,7 @@ def reach(node: Node) -> tuple[float, float]:
 def reads_rows(node: Node) -> bool:
     """Whether a `mask_mod` in it uses its first argument."""
     kind, static, _, parts = node
-    lines = instructions(static[0]) if kind == "mask_from_fn" else None
-    return any(lines[number][0] == "b" for number in needed(lines)) if lines else any(map(reads_rows, parts))
+    return result_reads(static[0], "b") if kind == "mask_from_fn" else any(map(reads_rows, parts))
 
 
 def dense_form(node: Node, keys: int) -> tuple[Literal["full", "causal"] | None, list[Tensor]]:
