@@ -171,9 +171,19 @@ def test_beside_the_gradients_a_step_holds_less_than_a_byte_a_parameter(kind, op
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the buffers of a block's float32 sum take it to 3.09")
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize("options", [{"moment_dtype": INT8}, LEANEST], ids=["int8", "offloaded"])
 def test_nor_does_a_rank_hold_its_share_in_float32(kind, options):
+    with abstract_mesh(data=2) as mesh:
+        traced, _, count = traced_on_meta(clipped(kind, **options), mesh=mesh, layers=20)
+    assert 2 * count < traced.peak_bytes(device="cuda") < 3 * count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+@pytest.mark.parametrize("options", [{"moment_dtype": INT8}, LEANEST], ids=["int8", "offloaded"])
+def test_a_ranks_peak_grows_with_depth_by_its_gradients_alone(kind, options):
     """The block whose gradients are being summed is in float32, at any depth. Each further one adds only bfloat16."""
     with abstract_mesh(data=2) as mesh:
         found = [traced_on_meta(clipped(kind, **options), mesh=mesh, layers=n) for n in (8, 16)]
