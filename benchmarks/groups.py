@@ -168,6 +168,13 @@ SYSTEMS = {
 }
 
 
+def seconds_each(run, steps):
+    """Steps follow each other as in training, and only the last is awaited."""
+    start = time.perf_counter()
+    [run() for _ in range(steps)][-1].item()
+    return (time.perf_counter() - start) / steps
+
+
 def measure(flags):
     (name,), on_gpu = flags.cases, flags.device == "cuda"
     run = SYSTEMS[name][flags.only](CASES[flags.device][name], flags)
@@ -176,12 +183,7 @@ def measure(flags):
     float(run())
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    start, steps = time.perf_counter(), flags.repeats or (20 if on_gpu else 3)
-    for _ in range(steps):
-        run()
-    if on_gpu:
-        torch.cuda.synchronize()
-    seconds = (time.perf_counter() - start) / steps
+    seconds = seconds_each(run, flags.repeats or (20 if on_gpu else 3))
     print(json.dumps({"seconds": seconds, "loss": first, "peak": f"{peak_on_gpu() / 2**30:.1f}" if on_gpu else ""}))
 
 
