@@ -142,6 +142,20 @@ def test_attention_written_by_hand_may_have_any_scale():
     assert_close(parallel.jit(f)(list(q.clone()), k, v), f(q.float(), k.float(), v.float()), rtol=0, atol=0.06)
 
 
+@pytest.mark.slow
+def test_a_search_in_a_table_that_is_a_view():
+    def f(table, x):
+        rows = (table[x[:1] % 2] * 2).reshape(2, -1)
+        return (
+            torch.searchsorted(rows, x.repeat(2, 1)),
+            torch.bucketize(x, table[1]),
+            torch.searchsorted(table[0, 5:], x),
+        )
+
+    table, x = torch.arange(24, device=DEVICE).view(2, 12), torch.arange(40, device=DEVICE)
+    assert_close(parallel.jit(f)(table, x), f(table, x))
+
+
 PACKED_ADDITION = """.version 8.0
 .target sm_90a
 .address_size 64

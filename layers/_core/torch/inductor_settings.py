@@ -16,6 +16,7 @@ from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.lowering import fallback_handler, lowerings
 from torch._inductor.scheduler import SchedulerNode
 from torch.fx import Node
 
@@ -26,6 +27,7 @@ from layers._core.torch.versions import needs
 
 _CASTS: dict[Any, int] = {aten._to_copy.default: 0, aten.copy.default: 1}  # with the position of what they cast
 _WHOLE = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_SEARCHES = aten.searchsorted.Tensor, aten.bucketize.Tensor
 _SOURCE = hashlib.sha256(Path(__file__).read_bytes() + Path(passes.__file__).read_bytes()).digest()
 _RECOMPUTE = SchedulerNode.recompute_size_and_body
 
@@ -43,6 +45,8 @@ def configured(graph: fx.Graph) -> Iterator[dict[str, Any]]:
         if needs("no cumsum shortcut"):  # for a constant's: it forgets the dtype, and gives a view that is read-only
             without: dict[Any, Any] = {("call_function", aten.cumsum.default): []}
             stack.enter_context(mock.patch.dict(pass_patterns[1].patterns, without))
+        if needs("torch's own search"):  # Inductor's fails on a reshaped table, and ignores where a slice starts
+            stack.enter_context(mock.patch.dict(lowerings, {op: fallback_handler(op, False) for op in _SEARCHES}))
         if torch.version.cuda and needs("unpack 16-bit additions"):
             imports = TritonKernel.gen_common_triton_imports() + "import layers._core.torch.ptxas\n"
             stack.enter_context(mock.patch.object(TritonKernel, "gen_common_triton_imports", lambda *_: imports))

@@ -11,6 +11,7 @@ VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # needs it, and so later ones get it too. tests/test_torch_canaries.py shows when that stops being so.
 PATCHES: dict[str, tuple[int, int] | None] = {
     "keep casts": (2, 13),
+    "torch's own search": (2, 13),
     "keep loop order": (2, 14),
     "no cumsum shortcut": (2, 14),
     "unpack 16-bit additions": None,
