@@ -105,9 +105,12 @@ class _Block:
         sizes = self.T, self.S, self.heads, self.batch // self.rule.Lo.shape[0]
         arguments = *arguments, self.rule, plan, own_words, other_words, *sizes, self.predicate, constants
         start = kernel[(self.batch * programs_per_row,)]
+        # A fused multiply-add skips a score's rounding in some kernels only, and in float32 all must agree on it.
+        fuses = self.modify is None or self.precision != "tf32x3"
+        options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, "enable_fp_fusion": fuses}
         for stages in range(tiling.stages, 0, -1):
             try:
-                start(*arguments, num_warps=tiling.warps, num_stages=stages, maxnreg=tiling.registers)
+                start(*arguments, num_stages=stages, **options)
                 return
             except OutOfResources:  # what a predicate reads from its tables is staged in shared memory too
                 if stages == 1:
