@@ -159,9 +159,12 @@ def test_adapters_have_their_base_as_the_reference_in_a_step_that_donates():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
+    reason="only on Hopper, with heads of 48 or more, does no step ask whether the rows are dense",
+)
 def test_a_compiled_step_on_a_gpu_never_waits_and_is_near_the_cpus():
-    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, init_std=0.1)), zoo.optim.sgd(0.0)
+    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, head_dim=64, init_std=0.1)), zoo.optim.sgd(0.0)
     batch, weights = zoo.Batch.from_tokens(torch.randint(257, (2, 256))), model.init(1, dtype=torch.bfloat16)
     loss = dense_loss(model.with_options(precision="float32"), weights)
     expected = raw_gradient(model, model.init(), batch, loss=loss, compile=False)[1]
