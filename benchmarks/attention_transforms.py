@@ -3,6 +3,7 @@
     python benchmarks/attention_transforms.py [--tokens 8192] [--heads 9] [--size 64] [--bias-tokens 32768]
 
 All are causal, in bfloat16, and differentiate for q, k and v. Ours are timed eagerly and under `parallel.jit`.
+A lone forward call is bound by the host, so for the ratio to it, both are replayed as CUDA graphs.
 """
 
 import argparse
@@ -19,13 +20,19 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from attention import error, milliseconds
+from attention import as_graph, error, milliseconds
 
 import layers
 import parallel
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Tensors = tuple[Tensor, ...]
+# FlexAttention's own tiles for a gathered bias exceed the shared memory. The best of these counts.
+FLEX_TILES = [
+    {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 4, "bwd_num_stages": stages}
+    | {"bwd_BLOCK_M1": inner, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": inner, "bwd_num_warps": 4}
+    for queries, inner, stages in [(128, 64, 2), (64, 32, 3), (64, 64, 1)]
+]
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -59,17 +66,18 @@ def grad_of_grad(attend: Attend, qkv: Tensors, along: Tensors) -> Tensors:
 
 def orders_table(tokens: int, heads: int, size: int) -> None:
     qkv, along = (tuple(torch.randn(tokens, heads, size, device="cuda").bfloat16() for _ in "qkv") for _ in range(2))
-    forward = milliseconds({"forward": functools.partial(parallel.jit(ours), *qkv)}, 30)["forward"]
+    (plain := functools.partial(parallel.jit(ours), *qkv))()  # compiles
+    forward = milliseconds({"forward": as_graph(plain)}, 30)["forward"]
     print(f"\n{tokens:,} tokens, {heads} heads of {size}. Our forward pass takes {forward:.2f} ms.\n")
-    print("| | eager | jit | dense | jit ÷ forward | dense ÷ jit | our error | dense's |\n|" + "---|" * 8)
+    print("| | eager | jit | dense | graph | ÷ forward | dense ÷ jit | our error | dense's |\n|" + "---|" * 9)
     for f in tangent, jvp_of_grad, grad_of_grad:
         eager = functools.partial(f, ours)
         systems = {"eager": eager, "jit": parallel.jit(eager), "dense": functools.partial(f, dense)}
         steps = {name: functools.partial(system, qkv, along) for name, system in systems.items()}
         exact = f(dense, *(tuple(x[:, :1].double() for x in xs) for xs in (qkv, along)))  # of the first head
         errors = [max(map(error, (x[:, :1] for x in steps[name]()), exact)) for name in ("jit", "dense")]
-        ms = milliseconds(steps, 12)
-        cells = [f"{x:.2f}" for x in (*ms.values(), ms["jit"] / forward, ms["dense"] / ms["jit"])]
+        ms = milliseconds(steps | {"graph": as_graph(steps["jit"])}, 12)
+        cells = [f"{x:.2f}" for x in (*ms.values(), ms["graph"] / forward, ms["dense"] / ms["jit"])]
         print(f"| {f.__name__} | {' | '.join(cells)} | {errors[0]:.1e} | {errors[1]:.1e} |", flush=True)
 
 
@@ -89,15 +97,17 @@ def bias_table(tokens: int, heads: int, size: int) -> None:
         out = layers.attention(*leaves[:3], layers.causal(), score_mod=relative(leaves[3]))
         return torch.autograd.grad(out, leaves, dout)
 
-    def flex_step(*leaves: Tensor) -> Tensors:
-        out = flex(*(x.transpose(1, 2) for x in leaves[:3]), relative(leaves[3]), blocks)
+    def flex_step(tiles: dict[str, int], *leaves: Tensor) -> Tensors:
+        out = flex(*(x.transpose(1, 2) for x in leaves[:3]), relative(leaves[3]), blocks, kernel_options=tiles)
         return torch.autograd.grad(out, leaves, dout.transpose(1, 2))
 
     for distances in 128, tokens:
         leaves = [x.requires_grad_() for x in (q, k, v, torch.randn(heads, distances, device="cuda"))]
-        steps = {"ours": functools.partial(our_step, *leaves), "flex": functools.partial(flex_step, *leaves)}
-        difference, ms = error(steps["ours"]()[3], steps["flex"]()[3]), milliseconds(steps, 2)
-        cells = f"{ms['ours']:.1f} | {ms['flex']:.1f} | {ms['flex'] / ms['ours']:.2f}× | {difference:.1e}"
+        steps = {"ours": functools.partial(our_step, *leaves)}
+        steps |= {str(tiles): functools.partial(flex_step, tiles, *leaves) for tiles in FLEX_TILES}
+        own, *theirs = (step()[3] for step in steps.values())
+        ms, *peers = milliseconds(steps, 2).values()
+        cells = f"{ms:.1f} | {min(peers):.1f} | {min(peers) / ms:.2f}× | {error(own, theirs[0]):.1e}"
         print(f"| {distances:,} | {cells} |", flush=True)
 
 
@@ -107,12 +117,15 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=9)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--bias-tokens", type=int, default=32768)
+    parser.add_argument("--tables", nargs="+", choices=("orders", "bias"), default=("orders", "bias"))
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("There is no GPU to time.")
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}. Times are in ms.")
-    orders_table(flags.tokens, flags.heads, flags.size)
-    bias_table(flags.bias_tokens, flags.heads, flags.size)
+    if "orders" in flags.tables:
+        orders_table(flags.tokens, flags.heads, flags.size)
+    if "bias" in flags.tables:
+        bias_table(flags.bias_tokens, flags.heads, flags.size)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
     python benchmarks/hessian.py --preset 1b --length 32768 --remat keep_attention --forms jvp_of_grad
 
 Weights are in float32, and on a GPU products are in bfloat16. A first call includes tracing and compiling.
+These functions donate nothing, so `jit` launches their kernels from Python. The kernels' own time stands beside.
 """
 
 import argparse
@@ -38,6 +39,13 @@ def grad_of_grad(model, batch, params, along):
 FORMS = {f.__name__: f for f in (jvp_of_grad, grad_of_grad)}
 
 
+def kernel_seconds(run, device):
+    with torch.profiler.profile() as profiler:
+        median_seconds(run, device, 1)  # three calls
+    events = profiler.profiler.kineto_results.events()
+    return sum(x.duration_ns() for x in events if x.device_type() == torch.autograd.DeviceType.CUDA) / 3e9
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--preset", default="135m")
@@ -51,15 +59,18 @@ def main():
     model = zoo.Model(zoo.preset(flags.preset), precision="bfloat16" if device == "cuda" else None, remat=flags.remat)
     batch = zoo.Batch.from_tokens(torch.randint(model.config.vocab_size, (1, flags.length))).to(device)
     args = model, batch, model.init(0, device=device), model.init(1, device=device)
-    print("| | first call, s | ms | ÷ the gradient | peak GiB, with the arguments |\n" + "|---" * 5 + "|")
-    plain = None
+    found = {}
     for f in gradient, *map(FORMS.get, flags.forms):
         run, start = functools.partial(parallel.jit(f), *args), time.perf_counter()
-        peak = held_bytes(args[1:]) + peak_bytes(run, device)  # a later call may be a graph, which allocates nothing
-        first, seconds = time.perf_counter() - start, median_seconds(run, device, flags.repeats)
-        plain = plain or seconds
-        cells = f"{first:.0f} | {seconds * 1e3:,.1f} | {seconds / plain:.2f} | {peak / GIB:.1f}"
-        print(f"| {f.__name__} | {cells} |", flush=True)
+        peak = held_bytes(args[1:]) + peak_bytes(run, device)
+        found[f.__name__] = run, time.perf_counter() - start, peak, median_seconds(run, device, flags.repeats)
+    print("| | first call, s | peak GiB | ms | ÷ the gradient | kernels, ms | ÷ the gradient |\n" + "|---" * 7 + "|")
+    plain = None
+    for name, (run, first, peak, seconds) in found.items():  # last, since a profiler slows later launches too
+        times = seconds, *([kernel_seconds(run, device)] if device == "cuda" else [])
+        plain = plain or times
+        cells = " | ".join(f"{x * 1e3:,.1f} | {x / base:.2f}" for x, base in zip(times, plain, strict=True))
+        print(f"| {name} | {first:.0f} | {peak / GIB:.1f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
