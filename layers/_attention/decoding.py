@@ -21,7 +21,7 @@ from layers._masks.mask import Node
 from layers._masks.predicate import evaluate
 from layers._masks.record import Recorded
 from layers._masks.resolve import Grid, intervals, is_intervals, predicate
-from layers._masks.structure import reach
+from layers._masks.structure import dense_form, reach
 
 
 def slots_needed(node: Node) -> float:
@@ -77,11 +77,13 @@ def _key_positions(positions: Tensor, slots: int) -> Tensor:
     return torch.cat([at - 1 - (at - 1 - torch.arange(slots, device=at.device)) % slots, at], 1)
 
 
-def _seen(node: Node, positions: Tensor, slots: int, heads: int) -> tuple[Tensor, Tensor, Tensor | None]:
+def _seen(node: Node, positions: Tensor, slots: int, heads: int) -> tuple[Tensor | None, ...]:
     """K intervals of positions, as lo and hi [B, K], and booleans [B, 1 or H, S + 1] if a predicate cuts them.
 
-    A grid's rows share their positions, so this asks for all and takes each row's own.
+    A grid's rows share their positions, so this asks for all and takes each row's own. A causal mask needs none.
     """
+    if dense_form(node, 1 << 30) == ("causal", []):
+        return None, None, None
     rows, limit = torch.arange(len(positions), device=positions.device), 1 << 30 if is_intervals(node) else slots
     grid = Grid((len(rows),), limit, limit, rows, positions, heads=heads)
     lo, hi = (x[rows, :, rows] for x in intervals(node, grid))
@@ -94,13 +96,15 @@ def _seen(node: Node, positions: Tensor, slots: int, heads: int) -> tuple[Tensor
 
 
 def _attend_ring(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor, hi: Tensor,
-    allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor | None,
+    hi: Tensor | None, allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
     score_mod: Recorded | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output [B, 1, H, D] and the log-sum-exp [B, H, 1], for keys and values [B, KV, S, D] and slopes [B, H]."""
     wide, places = at_least_float32(q.dtype), _key_positions(positions, keys.shape[2])[:, None]
-    seen = ((places >= lo[..., None]) & (places < hi[..., None])).any(1, keepdim=True)
+    seen = places >= 0
+    if lo is not None and hi is not None:
+        seen = ((places >= lo[..., None]) & (places < hi[..., None])).any(1, keepdim=True)
     grouped = q[:, 0].unflatten(1, (k.shape[2], -1)).to(wide) * scale  # [B, KV, G, D]
     own = (grouped * k[:, 0, :, None]).sum(-1, keepdim=True)
     scores = capped(torch.cat([grouped @ keys.to(wide).mT, own], -1).flatten(1, 2), softcap)
@@ -129,7 +133,7 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 torch.library.define(
     "funczoo::attend_ring",
-    "(Tensor q, Tensor k, Tensor v, Tensor keys, Tensor values, Tensor positions, Tensor lo, Tensor hi, "
+    "(Tensor q, Tensor k, Tensor v, Tensor keys, Tensor values, Tensor positions, Tensor? lo, Tensor? hi, "
     "Tensor? allowed, Tensor? slopes, float scale, float? softcap) -> (Tensor, Tensor)",
 )
 torch.library.impl("funczoo::attend_ring", "default", _launch)

@@ -81,6 +81,7 @@ from layers._head.logits import check_divergence
 from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
+from layers._kernels.thin_op import MOST_MATRICES, THIN_PRODUCTS, takes_thin_products
 from layers._masks.branches import branches
 from layers._masks.mask import Node, node_of
 from layers._masks.predicate import indexed_by, result_reads

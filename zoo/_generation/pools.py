@@ -78,7 +78,9 @@ class Pools:
         """One token of every row, at positions [B]."""
         for pool, added, stripe in self._beside(new):
             if stripe is not None:
-                decoding.store_(pool.flatten(0, 1), torch.cat([x.ring for x in added]), stripe.before(positions))
+                # Flat, since with five dimensions `cat` launches a copy for each part.
+                joined = torch.cat([x.ring.flatten() for x in added]).view(-1, *added[0].ring.shape[1:])
+                decoding.store_(pool.flatten(0, 1), joined, stripe.before(positions))
                 continue
             for old, state in zip(pool, added, strict=True):
                 old[0].copy_(state)

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zoo._errors import InputError
+
+_RUN = 512
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Sampling:
             penalty = self.repetition_penalty
             logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
         if not self.temperature:
-            return logits.argmax(-1)
+            return _argmax(logits)
         ids = None
         if self.top_k or self.top_p:
             logits, ids = logits.topk(noise.shape[-1])
@@ -58,5 +61,12 @@ class Sampling:
             p = p.masked_fill(p.cumsum(-1) - p >= self.top_p, 0)
         if self.min_p:
             p = p.masked_fill(p < self.min_p * p.amax(-1, keepdim=True), 0)
-        best = (p / noise).argmax(-1)
+        best = _argmax(p / noise)
         return best if ids is None else ids.gather(-1, best[:, None])[:, 0]
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """[B, n] -> [B], in two stages. In one, a GPU gives each row to a single multiprocessor."""
+    tops, places = F.pad(x, (0, -x.shape[1] % _RUN), value=-math.inf).unflatten(1, (-1, _RUN)).max(2)
+    run = tops.argmax(1)
+    return places.gather(1, run[:, None])[:, 0].add(run, alpha=_RUN)

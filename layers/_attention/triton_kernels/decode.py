@@ -18,7 +18,7 @@ from layers._kernels.triton import ceil_div, launching_on, tanh
 
 _HEADS = tl.constexpr(16)  # queries in a program, which share one head of keys: the fewest that a product takes
 _WIDEST = tl.constexpr(512)  # columns of one product. The rest of a latent goes through a second.
-_JOINED = tl.constexpr(32)  # shares at once
+_FEW_SHARES, _MANY_SHARES = 4, 32  # that are joined at once
 _TILE_BYTES = 8 << 10
 _LONGEST_SHARE = 4096  # slots, so that one long row among short ones does not fall to a few programs
 
@@ -54,6 +54,14 @@ def _finite(top):
     return tl.where(top == -float("inf"), 0.0, top)
 
 
+@triton.jit
+def _interval(Lo, Hi, place, at):
+    lo, hi = at * 0, at + 1
+    if Lo is not None:
+        lo, hi = tl.load(Lo + place).to(tl.int32), tl.load(Hi + place).to(tl.int32)
+    return lo, hi
+
+
 @triton.jit(do_not_specialize=["S"])
 def _share(Q, keys, values, mask, Slopes, Parts, Lses, scale, softcap, S, C: tl.constexpr):
     FIRST: tl.constexpr = min(C.size, _WIDEST)
@@ -77,8 +85,8 @@ def _share(Q, keys, values, mask, Slopes, Parts, Lses, scale, softcap, S, C: tl.
     top, total = tl.full([_HEADS], -float("inf"), tl.float32), tl.zeros([_HEADS], tl.float32)
     out = tl.zeros([_HEADS, _columns(C.value_size)], tl.float32)
     for i in range(C.intervals):
-        lo = tl.maximum(tl.load(Lo + b * C.intervals + i).to(tl.int32), at - S)
-        hi = tl.minimum(tl.load(Hi + b * C.intervals + i).to(tl.int32), at)
+        lo, hi = _interval(Lo, Hi, b * C.intervals + i, at)
+        lo, hi = tl.maximum(lo, at - S), tl.minimum(hi, at)
         each = tl.cdiv(tl.maximum(hi - lo, 0), shares * C.keys) * C.keys
         end, lap = tl.minimum(lo + (share + 1) * each, hi), lo // S * S
         for start in range(lo + share * each, end, C.keys):
@@ -110,13 +118,14 @@ def _share(Q, keys, values, mask, Slopes, Parts, Lses, scale, softcap, S, C: tl.
 
 
 @triton.jit(do_not_specialize=["S", "shares"])
-def _join(Q, K, V, mask, Parts, Lses, Out, Lse, scale, softcap, S, shares, C: tl.constexpr):
+def _join(Q, K, V, mask, Parts, Lses, Out, Lse, scale, softcap, S, shares, C: tl.constexpr, JOINED: tl.constexpr):
     Positions, Lo, Hi, Allowed, allowed_per_row, allowed_per_head = mask
     query = tl.program_id(0).to(tl.int64)
     b, own = query // C.heads, query // C.group
-    at, seen = tl.load(Positions + b), False
+    at, seen = tl.load(Positions + b).to(tl.int32), False
     for i in range(C.intervals):
-        seen |= (tl.load(Lo + b * C.intervals + i) <= at) & (at < tl.load(Hi + b * C.intervals + i))
+        lo, hi = _interval(Lo, Hi, b * C.intervals + i, at)
+        seen |= (lo <= at) & (at < hi)
     if Allowed is not None:
         seen &= tl.load(Allowed + b * allowed_per_row + query % C.heads * allowed_per_head + S) != 0
     across, columns = tl.arange(0, _columns(C.size)), tl.arange(0, _columns(C.value_size))
@@ -125,8 +134,8 @@ def _join(Q, K, V, mask, Parts, Lses, Out, Lse, scale, softcap, S, shares, C: tl
     top = tl.where(seen, _capped(tl.sum(q * k) * scale, softcap), -float("inf"))
     total = tl.exp(top - _finite(top))
     out = tl.load(V + own * C.value_size + columns, columns < C.value_size, 0.0).to(tl.float32) * total
-    for first in range(0, shares, _JOINED):
-        share = first + tl.arange(0, _JOINED)
+    for first in range(0, shares, JOINED):
+        share = first + tl.arange(0, JOINED)
         lses = tl.load(Lses + query * shares + share, share < shares, -float("inf"))
         parts = _rows(Parts, (query * shares + share) * C.value_size, share < shares, C.value_size)
         before, top = top, tl.maximum(top, tl.max(lses))
@@ -143,8 +152,8 @@ def _strided(x: Tensor) -> tuple[Tensor | int, ...]:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor, hi: Tensor,
-    allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, lo: Tensor | None,
+    hi: Tensor | None, allowed: Tensor | None, slopes: Tensor | None, scale: float, softcap: float | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (batch, _, heads, size), (key_heads, slots, value_size) = q.shape, values.shape[1:]
     tile = min(max(_TILE_BYTES // (width(max(size, value_size)) * q.itemsize), 16), 128)
@@ -153,7 +162,7 @@ def attend(
     stages = 3 if tile * (size + value_size) * q.itemsize <= 32 << 10 else 2  # within 99 KiB of shared memory
     if q.dtype == torch.float32 and size > 256:  # a latent, for whose three products there is no room
         precision, stages = "ieee", 1
-    C = Sizes(heads, heads // key_heads, size, value_size, lo.shape[1], tile, precision)
+    C = Sizes(heads, heads // key_heads, size, value_size, 1 if lo is None else lo.shape[1], tile, precision)
     programs = batch * key_heads * ceil_div(C.group, _HEADS.value)
     shares = min(max(2 * programs_on(q.device) // programs, ceil_div(slots, _LONGEST_SHARE)), ceil_div(slots, tile))
     parts, lses, lse = (
@@ -161,11 +170,12 @@ def attend(
     )
     q, out = q.contiguous(), q.new_empty(batch, 1, heads, value_size)
     table = (None, 0, 0) if allowed is None else (x := allowed.contiguous().expand(batch, heads, -1), *x.stride()[:2])
-    mask = (positions.contiguous(), lo.contiguous(), hi.contiguous(), *table)
+    mask = (*(None if x is None else x.contiguous() for x in (positions, lo, hi)), *table)
     slopes = None if slopes is None else slopes.contiguous()
     with launching_on(q.device):
         ring = _strided(keys), _strided(values)
         _share[(programs, shares)](q, *ring, mask, slopes, parts, lses, scale, softcap, slots, C, num_stages=stages)
-        own = k.contiguous(), v.contiguous()
-        _join[(batch * heads,)](q, *own, mask, parts, lses, out, lse, scale, softcap, slots, shares, C)
+        joined, warps = (_FEW_SHARES, 1) if shares <= _FEW_SHARES else (_MANY_SHARES, 4)
+        tensors = q, k.contiguous(), v.contiguous(), mask, parts, lses, out, lse
+        _join[(batch * heads,)](*tensors, scale, softcap, slots, shares, C, joined, num_warps=warps)
     return out, lse

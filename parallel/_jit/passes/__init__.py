@@ -22,6 +22,7 @@ from parallel._jit.passes.narrowing import narrow_early
 from parallel._jit.passes.offload import offload
 from parallel._jit.passes.products import accumulate_products, decompose_thin_products, zero_ignored_addends
 from parallel._jit.passes.schedule import schedule
+from parallel._jit.passes.thin import join_thin_products
 from parallel._jit.passes.updates import cancel_round_trips, update_in_turn
 
 Stage = Literal["whole", "order", "piece"]
@@ -63,6 +64,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("piece", lambda graph, _: zero_ignored_addends(graph)),
     # On a CPU, a few rows times a large matrix become sums.
     ("piece", lambda graph, _: decompose_thin_products(graph)),
+    # On Hopper, they become one launch for the matrices that read the same rows.
+    ("piece", lambda graph, _: join_thin_products(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
     # The products of a layer and of its adapter add into one result.
