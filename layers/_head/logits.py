@@ -120,7 +120,7 @@ def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | No
         # A sum's cotangent is one scalar, so the gradients can be made now, while the logits exist, and scaled later.
         ones = torch.ones(flat.shape, dtype=at_least_float32(hidden.dtype), device=flat.device)
         frozen = not (needs_gradient(weight) or forward_mode_active())
-        losses, dhidden, dweight = Gradients.apply(hidden, weight, flat, ones, softcap, frozen)
+        losses, dhidden, dweight = Gradients.apply(hidden, weight, flat, ones, softcap, True, frozen)
         return KnownGradients.apply(losses.detach().sum(), hidden, weight, dhidden, dweight)
     (losses,) = Losses.apply(hidden, weight, flat, softcap)
     return losses.sum() if summed else losses.reshape(targets.shape)

@@ -1,5 +1,6 @@
 """The head's two opaque operators. hidden is [G, N, D], weight [G, V, D], targets and weights [G, N]."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from layers._core.flat import autocast_as
 from layers._core.kernels import register_kernel
 from layers._head.targets import NO_TARGET
 from layers._kernels.hopper import takes_fused_products
+
+_SMALLEST_VOCAB = 8192  # for a GPU to skip tokens. With less, the weight's gradient has too few tiles to fill it.
 
 
 def tokens_in_chunk(vocab: int, gpu: bool) -> int:
@@ -62,6 +65,10 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
+def _takes_odds(hidden: Tensor, softcap: float | None) -> bool:
+    return softcap is None and takes_fused_products(hidden) and hidden.shape[1] % 16 == 0
+
+
 def chunk_gradients_(
     rows: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, drows: Tensor, softcap: float | None, whole: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,7 +76,7 @@ def chunk_gradients_(
 
     It gives the losses [N], a [N, V] and b [N, D], where a.T @ b is the gradient for the matrix.
     """
-    if softcap is None and takes_fused_products(whole) and rows.shape[1] % 16 == 0:
+    if _takes_odds(whole, softcap):
         from layers._head.triton_odds import losses_and_gradients_
 
         return losses_and_gradients_(rows, matrix, targets, weights, drows)
@@ -81,33 +88,48 @@ def chunk_gradients_(
 
 @autocast_as(())
 def _run(
-    hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None, frozen: bool = False
-) -> Any:
-    """The gradient of a `frozen` weight has no rows."""
-    # A GPU would have to be waited for, to learn which tokens have a target.
-    if hidden.is_cpu and 0 < len(kept := (targets != NO_TARGET).any(0).nonzero()[:, 0]) < 0.9 * targets.shape[1]:
-        return _on_some(kept, hidden, weight, targets, weights, softcap, frozen)
-    dtype = at_least_float32(hidden.dtype)
+    hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, softcap: float | None,
+    summed: bool = False, frozen: bool = False,
+) -> Any:  # fmt: skip
+    """The gradient of a `frozen` weight has no rows.
+
+    A `summed` loss is mostly of plain text, so on a GPU it keeps cuBLAS's products, which cannot skip tokens.
+    """
+    skips = not summed and weight.shape[1] >= _SMALLEST_VOCAB and _takes_odds(hidden[0], softcap)
+    if not skips and hidden.is_cpu:
+        kept = (targets != NO_TARGET).any(0).nonzero()[:, 0]
+        if 0 < len(kept) < 0.9 * targets.shape[1]:
+            return _on_some(kept, hidden, weight, targets, weights, softcap, summed, frozen)
+    dtype, parts = at_least_float32(hidden.dtype), [tokens for _, tokens in chunks(hidden[:1], weight.shape[1])]
     losses = hidden.new_empty(targets.shape, dtype=dtype)
     if weights is not None:
-        dhidden, dweight = (
-            hidden.new_empty(hidden.shape),
-            weight.new_empty(_gradient_shape(weight, frozen), dtype=dtype),
-        )
-    for group, tokens in chunks(hidden, weight.shape[1]):
-        if tokens.start == 0:
-            matrix = weight[group].to(hidden.dtype)
-        rows, own = hidden[group, tokens], targets[group, tokens]
-        if weights is None:
-            losses[group, tokens] = _losses_and_gradient_(rows @ matrix.T, own, None, softcap)
-            continue
-        losses[group, tokens], dlogits, rows = chunk_gradients_(
-            rows, matrix, own, weights[group, tokens], dhidden[group, tokens], softcap, hidden[group]
-        )
-        if not frozen:
-            add_product_(dweight[group], dlogits.T, rows, first=tokens.start == 0)
-        del dlogits
+        dhidden = hidden.new_empty(hidden.shape)
+        dweight = weight.new_empty(_gradient_shape(weight, frozen), dtype=dtype)
+    if skips:
+        from layers._head.triton_scored import on_scored_
+    fill_ = on_scored_ if skips else functools.partial(_on_all_, softcap)
+    for group in range(len(hidden)):
+        gradients = () if weights is None else (weights[group], dhidden[group], dweight[group])
+        fill_(losses[group], hidden[group], weight[group].to(hidden.dtype), targets[group], parts, *gradients)
     return losses if weights is None else (losses, dhidden, dweight.to(weight.dtype))
+
+
+def _on_all_(
+    softcap: float | None, losses: Tensor, hidden: Tensor, matrix: Tensor, targets: Tensor, parts: list[slice],
+    *gradients: Tensor,
+) -> None:  # fmt: skip
+    """As `on_scored_`, with the logits of every token."""
+    for tokens in parts:
+        if not gradients:
+            losses[tokens] = _losses_and_gradient_(hidden[tokens] @ matrix.T, targets[tokens], None, softcap)
+            continue
+        weights, dhidden, dweight = gradients
+        losses[tokens], dlogits, rows = chunk_gradients_(
+            hidden[tokens], matrix, targets[tokens], weights[tokens], dhidden[tokens], softcap, hidden
+        )
+        if len(dweight):
+            add_product_(dweight, dlogits.T, rows, first=tokens.start == 0)
+        del dlogits, rows
 
 
 def _on_some(kept: Tensor, hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, *rest: Any) -> Any:
@@ -146,7 +168,7 @@ torch.library.impl("funczoo::head", "default", lambda h, w, targets, softcap: _r
 torch.library.register_fake("funczoo::head", _losses_shape)
 torch.library.define(
     "funczoo::head_gradients",
-    "(Tensor hidden, Tensor weight, Tensor targets, Tensor weights, float? softcap, bool frozen)"
+    "(Tensor hidden, Tensor weight, Tensor targets, Tensor weights, float? softcap, bool summed, bool frozen)"
     " -> (Tensor, Tensor, Tensor)",
 )
 torch.library.impl("funczoo::head_gradients", "default", _run)

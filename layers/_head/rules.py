@@ -46,7 +46,7 @@ def _derivative(
 
 def _pull_losses(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dlosses: Tensor) -> tuple[Tensor, Any]:
     frozen = not ctx.needs_input_grad[1]
-    _, dhidden, dweight = Gradients.apply(hidden, weight, targets, dlosses, ctx.softcap, frozen)
+    _, dhidden, dweight = Gradients.apply(hidden, weight, targets, dlosses, ctx.softcap, False, frozen)
     return dhidden, None if frozen else dweight
 
 
@@ -79,20 +79,26 @@ class Losses(torch.autograd.Function):
 class Gradients(torch.autograd.Function):
     """Each token's loss, and the gradients of the weighted sum for hidden and weight, from one pass over the logits.
 
-    The gradient of a `frozen` weight has no rows, and costs nothing.
+    The gradient of a `frozen` weight has no rows, and costs nothing. `summed` only chooses the kernels.
     """
 
     vmap = staticmethod(fold_into_batch(lambda *args: Gradients.apply(*args)))
 
     @staticmethod
     def forward(
-        hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, softcap: float | None, frozen: bool
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        softcap: float | None,
+        summed: bool,
+        frozen: bool,
     ) -> Tensors:
-        return torch.ops.funczoo.head_gradients(hidden, weight, targets, weights, softcap, frozen)
+        return torch.ops.funczoo.head_gradients(hidden, weight, targets, weights, softcap, summed, frozen)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        Losses.setup_context(ctx, inputs[:-1], output)
+        Losses.setup_context(ctx, inputs[:-2], output)
         ctx.frozen = inputs[-1]
         ctx.set_materialize_grads(False)
 
@@ -109,7 +115,7 @@ class Gradients(torch.autograd.Function):
             dhidden, dweight = (
                 new if old is None or new is None else old + new for old, new in [(dhidden, a), (dweight, b)]
             )
-        return dhidden, dweight, None, dweights, None, None
+        return dhidden, dweight, None, dweights, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:

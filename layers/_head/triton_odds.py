@@ -40,15 +40,16 @@ def _target_logits(Hidden, Weight, Targets, Chosen, M, V, K):
 
 @triton.jit(do_not_specialize=["M"])
 def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K: tl.constexpr, V: tl.constexpr):
-    programs = tl.num_programs(0)
+    """For the tiles that hold the first `Wanted` of the M rows."""
+    programs, wanted = tl.num_programs(0), tl.load(Wanted)
     finished = tl.program_id(0) - programs  # with one counter for both ends of the loop, Triton would not overlap them
-    for tile in tl.range(tl.program_id(0), count_tiles(M, V) * tl.load(Wanted).to(tl.int32), programs, flatten=True):
-        m, n = corner(tile, M, V, K)
+    for tile in tl.range(tl.program_id(0), count_tiles(wanted, V), programs, flatten=True):
+        m, n = corner(tile, wanted, V, K)
         logits = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(tl.cdiv(K, DEPTH)):
             logits = tl.dot(Hidden.load([m, k * DEPTH]), Weight.load([n, k * DEPTH]).T, logits)
         finished += programs
-        m, n = corner(finished, M, V, K)
+        m, n = corner(finished, wanted, V, K)
         rows = m + tl.arange(0, ROWS)
         x = logits - tl.load(Shifts + rows, rows < M, 0.0)[:, None]
         if V % COLUMNS.value:
@@ -56,7 +57,8 @@ def _odds(Hidden, Weight, Odds, Shifts, Sums, Tops, Wanted, M, K: tl.constexpr, 
         odds = tl.exp(x)
         tl.store(Tops + n // COLUMNS * M + rows, tl.max(x, 1), rows < M)
         tl.store(Sums + n // COLUMNS * M + rows, tl.sum(odds, 1), rows < M)
-        Odds.store([m, n], odds.to(Odds.dtype))
+        if Odds is not None:
+            Odds.store([m, n], odds.to(Odds.dtype))
 
 
 @triton.jit
@@ -67,38 +69,52 @@ def _scale_rows(Hidden, Scaled, DHidden, Factors, K: tl.constexpr, BLOCK: tl.con
     tl.store(DHidden + at, tl.load(DHidden + at, inside) * factor, inside)
 
 
+def losses_and_odds(
+    hidden: Tensor, weight: Tensor, targets: Tensor, wanted: Tensor, weights: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The losses [N]; with `weights` also odds [N, V] and factors [N], whose product is the gradient for the logits.
+
+    hidden [N, D] and weight [V, D] are dense, with D a multiple of 16. Targets and weights are as in `triton_softmax`.
+    No row after the first `wanted` (int32 []) has a target, and the odds are unwritten from the next tile of rows on.
+    """
+    (count, width), vocab = hidden.shape, len(weight)
+    targets, counted = targets.contiguous(), targets != NO_TARGET
+    chosen = hidden.new_empty(count, dtype=torch.float32)
+    _target_logits[(ceil_div(count, _CHOSEN.value),)](hidden, weight, targets, chosen, count, vocab, width)
+    padded = hidden.new_empty(0 if weights is None else count, vocab + -vocab % 16)
+    sums, tops = chosen.new_empty(2, ceil_div(vocab, COLUMNS.value), count)
+    tiles = (hidden, ROWS, DEPTH), (weight, COLUMNS, DEPTH), (padded, ROWS, COLUMNS)
+    matrices = [TensorDescriptor.from_tensor(x, [m.value, n.value]) if len(x) else None for x, m, n in tiles]
+
+    def store_odds(rows: Tensor) -> None:
+        start = _odds[(programs_for(count, vocab, hidden.device),)]
+        start(*matrices, shifts, sums, tops, rows, count, width, vocab, num_warps=8, num_stages=3)
+
+    shifts = torch.where(counted, chosen, math.inf)
+    store_odds(wanted)
+    excess = torch.where(counted & ((top := tops.amax(0)) > _LARGEST), top, 0)
+    shifts += excess
+    store_odds(wanted * excess.any())
+
+    own = (chosen - shifts).exp()
+    totals = torch.maximum(sums.sum(0), own)  # rounding must not make a loss negative
+    losses = torch.where(counted, totals.log() + (shifts - chosen), 0)
+    if weights is None:
+        return (losses,)
+    target_odds = torch.where(counted, own - totals, 0).to(hidden.dtype)
+    odds = padded[:, :vocab].scatter_(1, targets.clamp(0, vocab - 1)[:, None], target_odds[:, None])
+    return losses, odds, torch.where(counted, weights / totals, 0)
+
+
 def losses_and_gradients_(
     hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, dhidden: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Fills dhidden, and gives the losses [N], a [N, V] and b [N, D], where a.T @ b is the gradient for the weight.
-
-    hidden is [N, D] and weight [V, D], with D a multiple of 16. Targets and weights are as in `triton_softmax`.
-    """
+    """Fills dhidden, and gives the losses [N], a [N, V] and b [N, D], where a.T @ b is the gradient for the weight."""
     with launching_on(hidden.device):
-        (count, width), vocab = hidden.shape, len(weight)
-        hidden, weight, targets, counted = dense(hidden), dense(weight), targets.contiguous(), targets != NO_TARGET
-        chosen = hidden.new_empty(count, dtype=torch.float32)
-        _target_logits[(ceil_div(count, _CHOSEN.value),)](hidden, weight, targets, chosen, count, vocab, width)
-        padded = hidden.new_empty(count, vocab + -vocab % 16)
-        sums, tops = chosen.new_empty(2, ceil_div(vocab, COLUMNS.value), count)
-        tiles = (hidden, ROWS, DEPTH), (weight, COLUMNS, DEPTH), (padded, ROWS, COLUMNS)
-        matrices = [TensorDescriptor.from_tensor(x, [rows.value, columns.value]) for x, rows, columns in tiles]
-
-        def store_odds(wanted: Tensor) -> None:
-            start = _odds[(programs_for(count, vocab, hidden.device),)]
-            start(*matrices, shifts, sums, tops, wanted, count, width, vocab, num_warps=8, num_stages=3)
-
-        shifts = torch.where(counted, chosen, math.inf)
-        store_odds(counted.new_ones(()))
-        excess = torch.where((top := tops.amax(0)) > _LARGEST, top, 0)
-        shifts += excess
-        store_odds(excess.any())
-
-        own = (chosen - shifts).exp()
-        totals = torch.maximum(sums.sum(0), own)  # rounding must not make a loss negative
-        target_odds = torch.where(counted, own - totals, 0).to(hidden.dtype)
-        odds = padded[:, :vocab].scatter_(1, targets.clamp(0, vocab - 1)[:, None], target_odds[:, None])
+        (count, width), hidden, weight = hidden.shape, dense(hidden), dense(weight)
+        all_rows = targets.new_full((), count, dtype=torch.int32)
+        losses, odds, factors = losses_and_odds(hidden, weight, targets, all_rows, weights)
         torch.mm(odds, weight, out=dhidden)
-        factors, scaled = torch.where(counted, weights / totals, 0), torch.empty_like(hidden)
+        scaled = torch.empty_like(hidden)
         _scale_rows[(count,)](hidden, scaled, dhidden, factors, width, triton.next_power_of_2(width))
-        return torch.where(counted, totals.log() + (shifts - chosen), 0), odds, scaled
+        return losses, odds, scaled

@@ -513,10 +513,8 @@ def head_by_odds(hidden, weight, targets, weights, monkeypatch):
     monkeypatch.setattr(head, "takes_fused_products", lambda x: True)
     monkeypatch.setattr(head, "_losses_and_gradient_", None)
     monkeypatch.setattr(head, "tokens_in_chunk", lambda vocab, gpu: 256)
-    return [
-        x[0]
-        for x in torch.ops.funczoo.head_gradients(*(x[None] for x in (hidden, weight, targets, weights)), None, False)
-    ]
+    inputs = (x[None] for x in (hidden, weight, targets, weights))
+    return [x[0] for x in torch.ops.funczoo.head_gradients(*inputs, None, True, False)]
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (512, 1), (1003, 3), (1003, 100)])
