@@ -54,13 +54,32 @@ def _forward(
         out, lse = _back_end(q).forward(q, k, v, scores)
         return out, kernels.unrounded_lse(q, k, lse, scores) if kernels else lse
 
+    fused = triton_for(q) if _merges_in_place(q, constants) else None
     with autocast_as(()):
         out, lse = part(first)
         for scores in rest:
-            out, lse = merge(out, lse, *part(scores))
+            out, lse = (fused.merge_ if fused else merge)(out, lse, *part(scores))
     if q.dtype == torch.float32 and not triton_for(q) and tiles.needs_float64(lse, first):
         out, lse = _forward(q.double(), k.double(), v.double(), learned, options, constants)
     return out.to(q.dtype).contiguous(), lse.to(_dtype_of_lse(q, to_merge)).contiguous()
+
+
+def _intervals(constants: Sequence[Tensor]) -> int:
+    return constants[0].shape[1]
+
+
+def _merges_in_place(q: Tensor, constants: Sequence[Tensor]) -> bool:
+    """On a GPU. With more intervals, that would round more than once."""
+    return q.itemsize == 2 and _intervals(constants) == 2
+
+
+def _scratch_of_forward(
+    gpu: bool, q: Tensor, k: Tensor, v: Tensor, learned: Any, options: str, constants: Any, to_merge: bool = False
+) -> int:
+    """`unrounded_lse` runs a backward pass. `merge` holds a part's result and four tensors in float32."""
+    values, several = q[..., 0].numel() * v.shape[3], _intervals(constants) > 1
+    merging = values * (q.itemsize + (0 if _merges_in_place(q, constants) else 16)) * several
+    return gpu * max(5 * q.nbytes * (q.dtype == torch.float32 and (to_merge or several)), merging)
 
 
 def _dtype_of_lse(q: Tensor, to_merge: bool) -> torch.dtype:
@@ -72,10 +91,14 @@ def _backward(
     learned: Any, options: str, constants: Sequence[Tensor], learned_too: bool = False,
 ) -> Any:  # fmt: skip
     block, like = Block(options, constants), (q, k, v, learned)[: 3 + learned_too]
-    parts, inputs = block.parts(learned, k.shape[1]), (q, k, v, out, lse, dout, dlse)
+    parts, inputs = list(block.parts(learned, k.shape[1])), (q, k, v, out, lse, dout, dlse)
     with autocast_as(()):
         if not (learned_too or block.modifies):
-            return sum_of_parts((_back_end(q).backward(*inputs, scores) for scores in parts), like)
+            if len(parts) > 1 and q.is_cuda and _module("hopper").supports_backward(q, v, parts[0]):
+                return _module("hopper").backward(*inputs, *parts)
+            found = (_back_end(q).backward(*inputs, scores) for scores in parts)
+            # One addition rounds only once, so it needs no copy in float32.
+            return sum_of_parts([list(map(torch.add, *found))] if len(parts) == 2 else found, like)
         if kernels := triton_for(q):
             return sum_of_parts((kernels.backward(*inputs, scores, learned_too) for scores in parts), like)
         at = Point(q, k, v, learned, lse, dout, dtotal_of(out, dout, dlse))
@@ -105,11 +128,15 @@ def _forward_shapes(
 
 
 def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any], scratch: int = 0) -> None:
-    """An operator whose first argument is q. On a GPU its scratch memory is at most `scratch` times q's."""
+    """An operator whose first argument is q. On a GPU its scratch is at most `scratch` times q for each interval."""
     torch.library.define(f"funczoo::{name}", schema)
     torch.library.impl(f"funczoo::{name}", "default", run)
     torch.library.register_fake(f"funczoo::{name}", shapes)
-    register_kernel(getattr(torch.ops.funczoo, name).default, lambda gpu, q, *_: scratch * q.nbytes * gpu)
+
+    def scratch_bytes(gpu: bool, q: Tensor, *rest: Any) -> int:
+        return scratch * q.nbytes * gpu * _intervals(rest[-1]) if scratch else 0
+
+    register_kernel(getattr(torch.ops.funczoo, name).default, scratch_bytes)
 
 
 def empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -120,10 +147,7 @@ _REST = "Tensor? learned, str options, Tensor[] constants"
 _BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_REST})"
 _FORWARD = f"(Tensor q, Tensor k, Tensor v, {_REST}, bool to_merge=False)"
 define("attention", f"{_FORWARD} -> (Tensor, Tensor)", _forward, _forward_shapes)
-register_kernel(  # `unrounded_lse` runs a backward pass
-    torch.ops.funczoo.attention.default,
-    lambda gpu, q, *rest: 5 * q.nbytes * (gpu and q.dtype == torch.float32 and rest[-1] is True),
-)
+register_kernel(torch.ops.funczoo.attention.default, _scratch_of_forward)
 # The scratch is a float32 dq, and dk and dv for every query head.
 define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]), 4)
 define(

@@ -18,6 +18,7 @@ import layers
 from layers._attention import cuda, hopper, ops, triton_kernels
 from layers._attention.hopper import tuning
 from layers._attention.scores import Dense
+from layers._core import branches
 from layers._kernels import hopper as _hopper
 from tests.layers.test_kernels import (
     MASKS,
@@ -210,6 +211,31 @@ def test_blocks_of_one_softmax_in_many_programs_agree_with_the_other_kernels(siz
         arguments = *block, out, lse, dout, None, scores
         for got, want in zip(hopper.backward(*arguments), triton_kernels.backward(*arguments), strict=True):
             assert_close(got, want, torch.float16, "only the order of the sums differs")
+
+
+@needs_hopper
+@pytest.mark.parametrize("size", [64, 256])
+def test_two_intervals_for_each_query(size, monkeypatch):
+    """Two rows with a prompt and completions, and padding. Heads of 64 take one pass, and those of 256 two."""
+    monkeypatch.setattr(_hopper, "_FEWEST_SCORES", 0)
+    monkeypatch.setattr(_hopper, "_FEWEST_WIDE_SCORES", 0)
+    monkeypatch.setattr(triton_kernels, "forward", None)
+    monkeypatch.setattr(triton_kernels, "backward", None)
+    at, qkv = arange(900), operands(900, 900, (size, size))
+    ids = torch.stack([(at - 500) // 170, (at - 131) // 400]).clamp(min=-1)
+    segments = torch.stack([at * 0, -(at >= 870).int()])
+    seen = (at[:, None] >= at) & ((ids[:, None] < 0) | (ids[:, None] == ids[..., None]))
+
+    def dense(q, k, v):
+        k, v = (x.repeat_interleave(2, 2) for x in (k, v))
+        scores = torch.einsum("bthd,bshd->bhts", q, k).masked_fill(~seen[:, None], -torch.inf) * size**-0.5
+        return torch.einsum("bhts,bshd->bthd", scores.softmax(-1), v) * (segments >= 0)[..., None, None]
+
+    out, pull_back = torch.func.vjp(lambda *qkv: layers.attention(*qkv, branches(segments, ids)), *qkv)
+    exact, pull_back_exactly = torch.func.vjp(dense, *(x.double() for x in qkv))
+    dout = randn(*out.shape, dtype=out.dtype)
+    for got, want in zip((out, *pull_back(dout)), (exact, *pull_back_exactly(dout.double())), strict=True):
+        assert_close(got, want, torch.bfloat16, "two intervals")
 
 
 @needs_hopper

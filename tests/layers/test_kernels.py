@@ -381,6 +381,18 @@ def _tabulate(Result, tables, OF_QUERY: tl.constexpr, OF_KEY: tl.constexpr, OF_P
         tl.store(Result + (h * 32 + q) * 16 + k, OF_PAIR(zero, h, words[0], words[1], zero, tables))
 
 
+@pytest.mark.parametrize("size", [5, 80])
+def test_merging_two_intervals(size):
+    """Some queries see keys in both, in either or in neither, and some scores are far apart."""
+    outs, lses = randn(2, 2, 70, 3, size, dtype=torch.float16), randn(2, 2, 3, 70) * 3
+    lses[0, ..., ::3], lses[1, ..., ::4], lses[1, ..., 5], lses[1, ..., 7] = -math.inf, -math.inf, 500, -500
+    outs *= lses.isfinite().mT[..., None]
+    exact = (outs * lses.double().softmax(0).nan_to_num().mT[..., None]).sum(0)
+    out, lse = triton_kernels.merge_(outs[0], lses[0], outs[1], lses[1])
+    assert_close(out, exact, torch.float16, "out")
+    assert_close(lse, lses.double().logsumexp(0), torch.float32, "lse")
+
+
 # cuDNN
 
 

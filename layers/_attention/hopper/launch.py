@@ -74,8 +74,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, scores: Scores
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *parts: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """It sums over `parts`, which differ only in their intervals. In one pass they all add to the same sums for dq."""
     from layers._attention.hopper import one_pass, two_pass
     from layers._kernels.gluon import REGISTERS, described
 
@@ -83,40 +84,51 @@ def backward(
     at_once = tuning.fits_one_pass(size, value_size) and not torch.are_deterministic_algorithms_enabled()
     C = (tuning.one_pass if at_once else tuning.key_gradients)(size, value_size)
     columns, value_columns = tuning.chunking(size)[1], tuning.width(value_size)
-    rule, tiles, dout = make_rule(scores, batch), batch * ceil_div(T, C.queries), dout.contiguous()
-    share, capped = batch // len(rule.Lo), rule.softcap is not None
+    tiles, dout, capped = batch * ceil_div(T, C.queries), dout.contiguous(), parts[0].softcap is not None
 
     offsets = q.new_empty(tiles * heads * C.queries, staging.OFFSETS.value, dtype=torch.bfloat16)
     notes = lse.new_empty(tiles * heads * 2 * C.queries) if capped or not at_once else None
-    spans = rule.Lo.new_empty(tiles * 2 * C.queries)
+    spans = parts[0].lo.new_empty(tiles * 2 * C.queries)
     sums = lse.new_empty(tiles * heads * staging.SUMS.value) if at_once else None
     programs, group = batch * key_heads * ceil_div(S, C.keys), heads // key_heads
     splits = tuning.splits(group, programs, programs_on(q.device))
-    dq, dk, dv = q.new_empty(q.shape), *(x.new_empty(batch, S, key_heads * splits, x.shape[3]) for x in (k, v))
+    dq = q.new_empty(batch * (1 if at_once else len(parts)), T, heads, size)
+    dk, dv = (x.new_empty(batch * len(parts), S, key_heads * splits, x.shape[3]) for x in (k, v))
     with launching_on(q.device):
-        staging.prepare[(tiles * heads,)](
-            *(out.contiguous(), dout, lse.contiguous(), None if dlse is None else dlse.contiguous()),
-            *(offsets, notes, spans, sums, rule, T, heads, share, C.queries, value_size, value_columns),
-        )
-        arguments = (
-            *(_tiles(q, C.queries, columns), _tiles(k, C.keys, columns)),
-            *(_tiles(v, C.keys, value_columns), _tiles(dout, C.queries, value_columns)),
-            described(offsets, [C.queries, staging.OFFSETS.value], 32),
-            described(notes, [C.queries], 0) if capped and notes is not None else None,
-            described(spans, [2 * C.queries], 0),
-            *(dk, dv, schedule.query_walks(rule, S, C.queries, C.keys)),
-            *(rule.scale, rule.softcap, batch, T, S, heads, share, group // splits, splits, C),
-        )
-        grid = (programs * splits,)
+        for n, scores in enumerate(parts):
+            rule, own = make_rule(scores, batch), slice(n * batch, None)
+            share = batch // len(rule.Lo)
+            staging.prepare[(tiles * heads,)](
+                *(out.contiguous(), dout, lse.contiguous(), None if dlse is None else dlse.contiguous()),
+                *(offsets, notes, spans, None if n else sums),
+                *(rule, T, heads, share, C.queries, value_size, value_columns),
+            )
+            arguments = (
+                *(_tiles(q, C.queries, columns), _tiles(k, C.keys, columns)),
+                *(_tiles(v, C.keys, value_columns), _tiles(dout, C.queries, value_columns)),
+                described(offsets, [C.queries, staging.OFFSETS.value], 32),
+                described(notes, [C.queries], 0) if capped and notes is not None else None,
+                described(spans, [2 * C.queries], 0),
+                *(dk[own], dv[own], schedule.query_walks(rule, S, C.queries, C.keys)),
+                *(rule.scale, rule.softcap, batch, T, S, heads, share, group // splits, splits, C),
+            )
+            grid = (programs * splits,)
+            if sums is not None:
+                half = [staging.SUMS.value // 2 // _SUM_COLUMNS, _SUM_COLUMNS]
+                halves = described(sums.view(-1, _SUM_COLUMNS), half, 0)
+                one_pass.gradients[grid](halves, *arguments, num_warps=4, maxnreg=REGISTERS.value)
+            else:
+                two_pass.key_gradients[grid](*arguments, num_warps=4, maxnreg=REGISTERS.value)
+                Q = tuning.query_gradient(size, value_size, group)
+                start = _over_keys(two_pass.query_gradient, Q, q, k, v, rule)
+                start((_tiles(dout, 64, value_columns, Q.pack), notes, dq[own]), (spans.new_zeros(1),))
         if sums is not None:
-            halves = described(sums.view(-1, _SUM_COLUMNS), [staging.SUMS.value // 2 // _SUM_COLUMNS, _SUM_COLUMNS], 0)
-            one_pass.gradients[grid](halves, *arguments, num_warps=4, maxnreg=REGISTERS.value)
             staging.finish[(tiles * heads,)](sums, dq, rule.scale, T, heads, C.queries, size)
-        else:
-            two_pass.key_gradients[grid](*arguments, num_warps=4, maxnreg=REGISTERS.value)
-            Q = tuning.query_gradient(size, value_size, group)
-            start = _over_keys(two_pass.query_gradient, Q, q, k, v, rule)
-            start((_tiles(dout, 64, value_columns, Q.pack), notes, dq), (spans.new_zeros(1),))
-    if splits > 1:
-        dk, dv = (x.unflatten(2, (key_heads, splits)).sum(3) for x in (dk, dv))
-    return dq, dk, dv
+    return _summed(dq, q), _summed(dk, k), _summed(dv, v)
+
+
+def _summed(x: Tensor, like: Tensor) -> Tensor:
+    """[parts × B, T, heads × splits, D] -> [B, T, heads, D]"""
+    if x.shape == like.shape:
+        return x
+    return x.unflatten(2, (like.shape[2], -1)).unflatten(0, (-1, len(like))).sum((0, 4))

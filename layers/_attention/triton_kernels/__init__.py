@@ -14,12 +14,14 @@
     special       the functions that both take from libdevice
     tuning        tile sizes
     unrounded     the digits that a large lse loses in float32
+    merging       one result from those for two intervals
     decode        one query against a cache
 
 Results are the same from run to run, but for the gradient of what a `score_mod` reads. Pointers have capitals.
 """
 
 from layers._attention.triton_kernels.launch import backward, forward, hessian_product, tangent
+from layers._attention.triton_kernels.merging import merge_
 from layers._attention.triton_kernels.unrounded import unrounded_lse
 
-__all__ = ["backward", "forward", "hessian_product", "tangent", "unrounded_lse"]
+__all__ = ["backward", "forward", "hessian_product", "merge_", "tangent", "unrounded_lse"]
