@@ -49,7 +49,7 @@ def fall(settings):
     data = training_data(settings, chosen.tokenizer, chosen.model.config.vocab_size, settings.seed, settings.accumulate)
     settings = resume.resolved(settings, chosen.default_lr, data.identity, {})
     optimizer = make_optimizer(settings, chosen)
-    step = make_step(settings, chosen.model, optimizer, mesh)
+    step = make_step(settings, chosen.model, optimizer, mesh, None)
     params = lean.with_weight_dtype(settings, chosen.params())
     state = zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze)
 
