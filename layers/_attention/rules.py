@@ -19,11 +19,11 @@ from torch import Tensor
 from layers._attention import tiles
 from layers._attention.block import Block
 from layers._attention.ops import dtotal_of, triton_for
-from layers._attention.saving import restore, save
 from layers._attention.scores import GRADIENTS, Point
 from layers._attention.second_order import SUMS, hessian_product, is_fused, sums
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
+from layers._core.saving import restore, save
 from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import forward_mode_active, inside_jvp_rule, needs_gradient, transforms_active
 from layers._core.torch.old_transforms import apply_batched, pure

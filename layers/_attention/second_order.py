@@ -15,10 +15,10 @@ from torch import Tensor
 
 from layers._attention import ops, tiles
 from layers._attention.block import Block
-from layers._attention.saving import restore, save
 from layers._attention.scores import GRADIENTS, Point, widest_on_gpu
 from layers._core.flat import Choice, autocast_as, cut, replace, select
 from layers._core.fold import fold_into_batch
+from layers._core.saving import restore, save
 from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import inside_jvp_rule
 from layers._core.torch.old_transforms import apply_batched, pure

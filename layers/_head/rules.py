@@ -1,8 +1,6 @@
 """The head's rules for grad, jvp and vmap. Shapes are those of the operators."""
 
 import functools
-import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,43 +9,9 @@ from torch import Tensor
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
-from layers._core.softcap import capped
-from layers._core.tiled import SUMS, Tile, TiledSum, tiled, zeros_for_none
+from layers._core.tiled import zeros_for_none
 from layers._core.torch.functorch import inside_jvp_rule
-from layers._head.ops import NO_TARGET, chunks
-
-
-def _tile(targets: Tensor, softcap: float | None, hidden: Tensor, weight: Tensor) -> Tensors:
-    logits = capped(hidden[0] @ weight[0].T, softcap)
-    chosen = logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
-    return (torch.where(targets != NO_TARGET, logits.logsumexp(1) - chosen, 0)[None],)
-
-
-def _tiles(options: str, inputs: Tensors, constants: Tensors) -> Iterator[Tile]:
-    for group, tokens in chunks(inputs[0], 16 * inputs[1].shape[1]):  # autograd keeps many copies of a tile's logits
-        one = slice(group, group + 1)
-        yield (
-            {"t": (one, tokens), "w": (one,)},
-            functools.partial(_tile, constants[0][group, tokens], json.loads(options)),
-        )
-
-
-SUMS["head"] = TiledSum("tw", "t", lambda hidden, weight: (hidden[..., 0],), _tiles)
-
-
-def _derivative(
-    kinds: str, softcap: float | None, targets: Tensor, inputs: Tensors, given: Any, like: Tensors
-) -> Tensors:
-    """A tiled derivative in full precision, at `inputs`, applied to `given` (None for zeros shaped as in `like`)."""
-    dtype = at_least_float32(inputs[0].dtype)
-    tensors = [x.to(dtype) for x in (*inputs, *zeros_for_none(given, like))]
-    return tiled("head", json.dumps(softcap), kinds, tensors, [targets])
-
-
-def _pull_losses(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dlosses: Tensor) -> tuple[Tensor, Any]:
-    frozen = not ctx.needs_input_grad[1]
-    _, dhidden, dweight = Gradients.apply(hidden, weight, targets, dlosses, ctx.softcap, frozen)
-    return dhidden, None if frozen else dweight
+from layers._head.second_order import Point, hessian_product
 
 
 class Losses(torch.autograd.Function):
@@ -64,16 +28,23 @@ class Losses(torch.autograd.Function):
         *tensors, ctx.softcap = inputs
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, dlosses: Tensor) -> Any:
+    def backward(ctx: Any, dlosses: Tensor | None) -> Any:
+        if dlosses is None:
+            return None, None, None, None
         hidden, weight, targets = ctx.saved_tensors
-        return *_pull_losses(ctx, hidden, weight, targets, dlosses), None, None
+        frozen = not ctx.needs_input_grad[1]
+        _, dhidden, dweight = Gradients.apply(hidden, weight, targets, dlosses, ctx.softcap, frozen)
+        return dhidden, None if frozen else dweight, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
-        with inside_jvp_rule(*ctx.saved_tensors) as (*inputs, targets):
-            return _derivative("j", ctx.softcap, targets, inputs, tangents[:2], inputs)
+        with inside_jvp_rule(*ctx.saved_tensors) as (hidden, weight, targets):
+            at = Point(hidden, weight, torch.ones_like(targets, dtype=at_least_float32(hidden.dtype)))
+            found = hessian_product(targets, ctx.softcap, at, Point(*tangents[:2]), (False, False, True))
+            return tuple(zeros_for_none(found[2:], at[2:]))
 
 
 class Gradients(torch.autograd.Function):
@@ -94,30 +65,22 @@ class Gradients(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         Losses.setup_context(ctx, inputs[:-1], output)
         ctx.frozen = inputs[-1]
-        ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor | None, *rest: Tensor | None) -> Any:
         hidden, weight, targets, weights = ctx.saved_tensors
-        dhidden = dweight = dweights = None
-        rest = (rest[0], None) if ctx.frozen else rest
-        if any(x is not None for x in rest):
-            inputs = hidden, weight, weights
-            dhidden, dweight, dweights = _derivative("vv", ctx.softcap, targets, inputs, rest, inputs[:2])
-        if dlosses is not None:
-            a, b = _pull_losses(ctx, hidden, weight, targets, dlosses)
-            dhidden, dweight = (
-                new if old is None or new is None else old + new for old, new in [(dhidden, a), (dweight, b)]
-            )
-        return dhidden, dweight, None, dweights, None, None
+        along = Point(rest[0], None if ctx.frozen else rest[1], dlosses)
+        wanted = *ctx.needs_input_grad[:2], ctx.needs_input_grad[3]
+        found = hessian_product(targets, ctx.softcap, Point(hidden, weight, weights), along, wanted)
+        return found.hidden, found.weight, None, found.weights, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
         with inside_jvp_rule(*ctx.saved_tensors) as (hidden, weight, targets, weights):
-            inputs, given = (hidden, weight, weights), (*tangents[:2], tangents[3])
-            (losses,) = _derivative("j", ctx.softcap, targets, inputs[:2], given[:2], inputs[:2])
-            dhidden, dweight = _derivative("vj", ctx.softcap, targets, inputs, given, inputs)
-            return losses, dhidden.to(hidden.dtype), dweight[:, : 0 if ctx.frozen else None].to(weight.dtype)
+            at, along = Point(hidden, weight, weights), Point(*tangents[:2], tangents[3])
+            found = hessian_product(targets, ctx.softcap, at, along, (True, not ctx.frozen, True))
+            dhidden, dweight, losses = zeros_for_none(found, (hidden, weight[:, :0] if ctx.frozen else weight, weights))
+            return losses, dhidden, dweight
 
 
 class KnownGradients(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import layers
-from layers._head import ops, rules
+from layers._head import hessian_op, ops, second_order
 from tests.layers.battery import MODES, TRANSFORMS, assert_near, check, in_mode, peak_bytes, run
 
 VOCAB = 11
@@ -89,7 +89,7 @@ def test_transforms_under_torch_compile(transform):
 @pytest.mark.parametrize("method", METHODS)
 def test_chunk_boundaries(monkeypatch, method, tokens):
     chunks = ops.chunks
-    for module in (ops, rules):
+    for module in (ops, hessian_op, second_order):
         monkeypatch.setattr(module, "chunks", lambda hidden, vocab: chunks(hidden, 1 << 30))
     assert len(list(ops.chunks(torch.empty(1, tokens), VOCAB))) == -(-tokens // 64)
     for transform in ("vmap(grad)", "jvp(grad)"):
@@ -146,7 +146,7 @@ def test_autocast_changes_nothing_inside(transform):
         )
 
 
-@pytest.mark.parametrize(("transform", "tokens"), [("grad", 2048), ("jvp(grad)", 512)])
+@pytest.mark.parametrize(("transform", "tokens"), [("grad", 2048), ("jvp(grad)", 2048)])
 def test_all_the_logits_are_never_held(transform, tokens):
     def peak(tokens):
         inputs, targets = (torch.randn(tokens, 2), torch.randn(16384, 2)), torch.randint(16384, (tokens,))
