@@ -21,6 +21,7 @@ class Flat(NamedTuple):
 
     key: Hashable
     fn: Callable[..., Tensors]
+    derivatives: str = ""  # those that made it from the user's function, in turn: "v" for a vjp, "j" for a jvp
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
@@ -79,7 +80,7 @@ def pullback(flat: Flat, wanted: Choice, live: Choice) -> Flat:
         again, keep_graph = _again(flat, inputs, wanted), needs_gradient(*tensors)
         return _vjp(lambda *xs: tuple(select(again(*xs), live)), select(inputs, wanted), cotangents, keep_graph)
 
-    return Flat(("pullback", flat.key, wanted, live), fn)
+    return Flat(("pullback", flat.key, wanted, live), fn, flat.derivatives + "v")
 
 
 def pushforward(flat: Flat, moving: Choice) -> Flat:
@@ -96,4 +97,4 @@ def pushforward(flat: Flat, moving: Choice) -> Flat:
         zeros = [torch.zeros_like(y) for y in outputs]
         return _vjp(lambda *cotangents: pull(cotangents, create_graph=True), zeros, tangents, keep_graph)
 
-    return Flat(("pushforward", flat.key, moving), fn)
+    return Flat(("pushforward", flat.key, moving), fn, flat.derivatives + "j")

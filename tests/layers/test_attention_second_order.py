@@ -1,7 +1,6 @@
 """The kernels for attention's tangent and second order, against dense float64. Without a GPU they are interpreted."""
 
 import os
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -173,7 +172,7 @@ def test_the_graph_of_a_models_hessian_product_does_not_grow_with_the_length():
     rows = (torch.empty(1, length, dtype=torch.long, device="meta") for length in (1024, 8192))
     short, long = (parallel.jit(product).trace(params, direction, tokens).graph for tokens in rows)
     assert len(short.splitlines()) == len(long.splitlines())
-    assert "attention_hessian(" in long and set(re.findall(r"tiled\('(\w+)", long)) <= {"head"}
+    assert "attention_hessian(" in long and "tiled(" not in long
 
 
 COMPILE = """

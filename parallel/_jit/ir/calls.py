@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 
 from layers._core import Tensors, TensorSpec, is_in_place, trace
 from parallel._jit.ir import aliases, graphs
+from parallel._torch.tracing import run_on_fakes
 
 _NUMBERS = itertools.count()
 _REGIONS: weakref.WeakValueDictionary[int, "Opaque"] = weakref.WeakValueDictionary()
@@ -29,9 +31,13 @@ class Opaque:
 
 
 class Region(Opaque):
-    """A graph whose outputs are new contiguous tensors, but for the last `saved`, which only a backward pass reads."""
+    """A graph whose outputs are new contiguous tensors, but for the last `saved`, which only a backward pass reads.
 
-    def __init__(self, graph: fx.Graph, saved: int = 0) -> None:
+    `derivatives` is as in `Flat`. One that `keeps` is a pass of a block that recomputes nothing costly.
+    """
+
+    def __init__(self, graph: fx.Graph, saved: int = 0, derivatives: str = "", keeps: bool = False) -> None:
+        self.derivatives, self.keeps = derivatives, keeps
         count = len(graphs.outputs(graph)) - saved
         visible = graphs.placeholders(graph) + graphs.outputs(graph)[:count]
         self.alias_groups = aliases.alias_groups(graph, visible, alias_groups_of)
@@ -57,6 +63,24 @@ REGION = torch.ops.funczoo.region.default
 
 def alias_groups_of(node: fx.Node) -> aliases.AliasGroups:
     return _REGIONS[node.args[1]].alias_groups if node.target is REGION else []  # type: ignore[index]
+
+
+def calls_by_region(graph: fx.Graph) -> dict[Region, list[fx.Node]]:
+    """Loops are left out."""
+    calls = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=REGION):
+        if isinstance(node.meta["region"], Region):
+            calls[node.meta["region"]].append(node)
+    return calls
+
+
+def replace_region(calls: Sequence[fx.Node], inputs: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
+    """Point the calls at a copy of their region, with these of its nodes as inputs and results."""
+    new = Region(graphs.rewired(calls[0].meta["region"].graph, inputs, results), saved=len(results))
+    values = run_on_fakes(lambda: [layout.empty() for layout in new.outputs], (), {})
+    for call in calls:
+        call.update_arg(1, new.number)
+        call.meta |= {"region": new, "val": values}
 
 
 def traced(fn: Callable[..., Tensors], inputs: Sequence[TensorSpec]) -> fx.Graph:

@@ -68,10 +68,14 @@ class Compiler:
 
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         batched = Batched(flat, tensors, (False,) * len(tensors))
+
+        def make() -> Region:
+            return Region(_after_cse(traced(batched.fn, inputs)), derivatives=flat.derivatives)
+
         with outside_transforms(), torch.no_grad():
             plain = [x.detach() for x in batched.tensors]
             inputs = tuple(map(TensorSpec.of, plain))
-            results = self.cached((batched.key, inputs), lambda: Region(_after_cse(traced(batched.fn, inputs))))(plain)
+            results = self.cached((batched.key, inputs), make)(plain)
         return batched.wrap(results)
 
     def call_for_backward(self, flat: Flat, tensors: Tensors, wanted: Choice, remat: Remat) -> tuple[Tensors, Shortcut]:
@@ -80,7 +84,7 @@ class Compiler:
         def make() -> tuple[Region, Halves, int, dict[Choice, tuple[Region, list[int]]]]:
             joint, count = _joint(batched.fn, inputs, wanted)
             halves = partition(_after_cse(joint), len(inputs), count, remat)
-            return Region(halves.forward, halves.saved), halves, count, {}
+            return Region(halves.forward, halves.saved, keeps=remat == "none"), halves, count, {}
 
         with outside_transforms(), torch.no_grad():
             inputs = tuple(map(TensorSpec.of, batched.tensors))
@@ -96,7 +100,7 @@ class Compiler:
                 return None
             with outside_transforms(), torch.no_grad():
                 if live not in backwards:
-                    backwards[live] = _backward(halves, live)
+                    backwards[live] = _backward(halves, live, forward.keeps)
                 backward, reads = backwards[live]
                 given = replace([None] * len(live), live, [x.contiguous() for x in now.tensors])
                 available = [*batched.tensors, *given, *results]
@@ -151,12 +155,12 @@ def _after_cse(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _backward(halves: Halves, live: Choice) -> tuple[Region, list[int]]:
+def _backward(halves: Halves, live: Choice, keeps: bool) -> tuple[Region, list[int]]:
     """The backward pass for the live cotangents, and what it reads."""
     graph = prune_cotangents(halves.backward, live)
     read = [bool(node.users) for node in graphs.placeholders(graph)]
     graph = graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph))
-    return Region(graph), select(halves.reads, read)
+    return Region(graph, keeps=keeps), select(halves.reads, read)
 
 
 def _joint(fn: Callable[..., Tensors], inputs: Sequence[TensorSpec], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:

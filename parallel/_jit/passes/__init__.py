@@ -22,6 +22,7 @@ from parallel._jit.passes.narrowing import narrow_early
 from parallel._jit.passes.offload import offload
 from parallel._jit.passes.products import accumulate_products, decompose_thin_products, zero_ignored_addends
 from parallel._jit.passes.schedule import schedule
+from parallel._jit.passes.sharing import share_products
 from parallel._jit.passes.updates import cancel_round_trips, update_in_turn
 
 Stage = Literal["whole", "order", "piece"]
@@ -37,6 +38,8 @@ class Options(NamedTuple):
 
 # A pass changes its graph, or returns another.
 _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
+    # Blocks' tangents and higher orders read the products that earlier calls made.
+    ("whole", lambda graph, _: share_products(graph)),
     # Common subexpressions among scalars, such as the gradient's norm. Anything larger would be held meanwhile.
     ("whole", lambda graph, _: eliminate_common_subexpressions(graph, graphs.is_scalar)),
     # Dead code.

@@ -4,8 +4,6 @@ Inductor cannot fuse across a region's edge, so a cast there costs a pass over m
 match what a decoder's train step needs, and are no general search.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
 from operator import getitem
 
 import torch
@@ -14,21 +12,16 @@ from torch.fx import Node
 
 from layers._core import select
 from parallel._jit.ir import graphs
-from parallel._jit.ir.calls import REGION, Region
+from parallel._jit.ir.calls import calls_by_region, replace_region
 from parallel._jit.ir.graphs import aten, source
 from parallel._jit.ir.partition import is_cheap
 from parallel._torch.collectives import ALL_REDUCE
-from parallel._torch.tracing import run_on_fakes
 
 _CAST = aten._to_copy.default
 
 
 def move_casts(graph: fx.Graph) -> None:
-    by_region = defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=REGION):
-        if isinstance(node.meta["region"], Region):
-            by_region[node.meta["region"]].append(node)
-    for calls in by_region.values():
+    for calls in calls_by_region(graph).values():
         _drop_unused_inputs(calls)
         _sink_upcasts(graph, calls)
         _hoist_downcast(graph, calls)
@@ -41,7 +34,7 @@ def _drop_unused_inputs(calls: list[Node]) -> None:
     inner = calls[0].meta["region"].graph
     read = [bool(node.users) for node in graphs.placeholders(inner)]
     if not all(read):
-        _replace_region(calls, select(graphs.placeholders(inner), read), graphs.outputs(inner))
+        replace_region(calls, select(graphs.placeholders(inner), read), graphs.outputs(inner))
         for call in calls:
             call.update_arg(0, list(select(call.args[0], read)))  # type: ignore[arg-type]
 
@@ -55,7 +48,7 @@ def _sink_upcasts(graph: fx.Graph, calls: list[Node]) -> None:
     moved = {i for i, result in enumerate(results) if _is_movable_upcast(result)} - needed_wide
     if not moved:
         return
-    _replace_region(calls, graphs.placeholders(inner), [source(x) if i in moved else x for i, x in enumerate(results)])
+    replace_region(calls, graphs.placeholders(inner), [source(x) if i in moved else x for i, x in enumerate(results)])
     for item in (item for item in items if _position(item) in moved):
         wide, item.meta["val"] = item.meta["val"], source(item).meta["val"][_position(item)]
         for user in list(item.users):  # a cast each: readers in different pieces would have to store a shared one
@@ -91,7 +84,7 @@ def _hoist_downcast(graph: fx.Graph, calls: list[Node]) -> None:
         if not is_cheap(made) or graphs.layout(made) != graphs.layout(wide):
             continue
         dtype = graphs.layout(cast).dtype
-        _replace_region(calls, [*inputs, cast], [*results, extra := graphs.append(inner, _CAST, made, dtype=dtype)])
+        replace_region(calls, [*inputs, cast], [*results, extra := graphs.append(inner, _CAST, made, dtype=dtype)])
         inner.erase_node(extra)  # other regions may still call the old graph
         with graph.inserting_before(calls[0]):
             narrow = [graphs.call(graph, _CAST, given[0], dtype=dtype)]
@@ -124,12 +117,3 @@ def _position(item: Node) -> int:
 def _is_narrow(node: Node, of: Node) -> bool:
     narrow = graphs.layout(node)
     return narrow.dtype in (torch.bfloat16, torch.float16) and graphs.layout(of) == narrow._replace(dtype=torch.float32)
-
-
-def _replace_region(calls: list[Node], inputs: Sequence[Node], results: Sequence[Node]) -> None:
-    """Point the calls at a copy of their region, with these of its nodes as inputs and results."""
-    new = Region(graphs.rewired(calls[0].meta["region"].graph, inputs, results), saved=len(results))
-    values = run_on_fakes(lambda: [layout.empty() for layout in new.outputs], (), {})
-    for call in calls:
-        call.update_arg(1, new.number)
-        call.meta |= {"region": new, "val": values}
