@@ -77,7 +77,7 @@ class Gradients(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
         with inside_jvp_rule(*ctx.saved_tensors) as (hidden, weight, targets, weights):
-            at, along = Point(hidden, weight, weights), Point(*tangents[:2], tangents[3])
+            at, along = Point(hidden, weight, weights), Point(tangents[0], tangents[1], tangents[3])
             found = hessian_product(targets, ctx.softcap, at, along, (True, not ctx.frozen, True))
             dhidden, dweight, losses = zeros_for_none(found, (hidden, weight[:, :0] if ctx.frozen else weight, weights))
             return losses, dhidden, dweight

@@ -84,6 +84,18 @@ def test_an_mlp_and_its_gradients(options, policy, counts, launched):
     assert launched() == counts
 
 
+@pytest.mark.parametrize("policy", ["none", "full"])
+@pytest.mark.quick("none")
+def test_a_hessian_product_reads_what_the_fused_product_keeps(policy, launched):
+    mlp = layers.MLP(80, 512, std=0.1)
+
+    def f(params, direction, x, dy):
+        return torch.func.jvp(lambda p: with_gradients(mlp, policy)(p, x, dy), (params,), (direction,))[1]
+
+    check(f, layers.init(mlp), layers.init(mlp, seed=1), *torch.randn(2, 3, 50, 80))
+    assert launched()[0] == (1 if policy == "none" else 2)
+
+
 def test_the_batched_products_of_per_example_norms(launched):
     model = zoo.Model(zoo.preset("tiny", layers=1, dim=32, mlp_dim=256))
     batch = zoo.Batch.from_tokens(torch.randint(257, (3, 50)))

@@ -24,10 +24,10 @@ def grad_of_grad(model, params, direction, batch):
     return grad(lambda p: sum((g * direction[name]).sum() for name, g in gradient(p).items()))(params)
 
 
-def traced(product, depth, remat):
-    model = zoo.Model(zoo.preset("135m", layers=depth), precision="bfloat16", remat=remat)
+def traced(product, preset, remat):
+    model = zoo.Model(zoo.preset(preset, layers=3), precision="bfloat16", remat=remat)
     params, direction = (model.init(device="meta") for _ in range(2))
-    batch = zoo.Batch.from_tokens(torch.zeros(1, 4096, dtype=torch.long)).to("meta")
+    batch = zoo.Batch.from_tokens(torch.zeros(1, 32768, dtype=torch.long)).to("meta")
     return parallel.jit(product).trace(model, params, direction, batch)
 
 
@@ -40,7 +40,7 @@ def operations(graph):
 
 
 def test_a_models_hessian_product_makes_nothing_twice():
-    trace = traced(jvp_of_grad, 3, "none")
+    trace = traced(jvp_of_grad, "135m", "none")
     counts = operations(trace._graph)
     for kernel in "attention", "attention_tangent", "attention_backward", "attention_hessian":
         assert counts[f"{kernel}.default"] == 3
@@ -48,6 +48,13 @@ def test_a_models_hessian_product_makes_nothing_twice():
     assert counts["mm.default"] == 3 * 7 * 8
     assert counts["head_hessian.default"] == 1 and "tiled.default" not in counts
     assert len({node.meta["region"] for node in trace._graph.nodes if "region" in node.meta}) == 4
+
+
+@pytest.mark.slow
+def test_an_mlp_in_tiles_repeats_only_what_remat_does_not_keep():
+    counts = operations(traced(jvp_of_grad, "1b", "keep_attention")._graph)
+    kernels = "attention", "attention_tangent", "attention_backward", "attention_hessian"
+    assert [counts[f"{kernel}.default"] for kernel in kernels] == [3, 6, 3, 3]
 
 
 def stack(policy):
@@ -86,6 +93,18 @@ def test_a_block_that_recomputes_still_keeps_only_its_inputs(transform):
         return parallel.jit(f).trace(x, a, b).peak_bytes(device="cpu", fused=False)
 
     assert peak(3) - peak(2) < 3 * 2.1 * x.nbytes
+
+
+@pytest.mark.parametrize("transform", ["jvp(grad)", "grad(grad)", "grad(jvp)", "jvp(jvp)"])
+@pytest.mark.quick("jvp(grad)")
+def test_blocks_within_blocks_and_one_that_is_linear(transform):
+    def f(x, a, remat):
+        inner = remat(lambda x: (x @ a).tanh() @ a)
+        return remat(lambda x: 2 * x)(remat(lambda x: inner(remat(torch.neg)(inner(x @ a))) @ a)(x))
+
+    inputs = [torch.randn(*shape, dtype=torch.float64) / 2 for shape in ((5, 4), (4, 4))]
+    found = parallel.jit(TRANSFORMS[transform](lambda *xs: f(*xs, layers.remat)), compile="trace")(*inputs)
+    assert_near(found, TRANSFORMS[transform](lambda *xs: f(*xs, lambda g: g))(*inputs))
 
 
 @pytest.mark.slow

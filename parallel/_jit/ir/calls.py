@@ -65,12 +65,16 @@ def alias_groups_of(node: fx.Node) -> aliases.AliasGroups:
     return _REGIONS[node.args[1]].alias_groups if node.target is REGION else []  # type: ignore[index]
 
 
+def region_of(node: fx.Node) -> Region | None:
+    """What it calls, unless that is a loop or it is no call."""
+    return called if isinstance(called := node.meta.get("region"), Region) else None
+
+
 def calls_by_region(graph: fx.Graph) -> dict[Region, list[fx.Node]]:
-    """Loops are left out."""
     calls = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=REGION):
-        if isinstance(node.meta["region"], Region):
-            calls[node.meta["region"]].append(node)
+        if region := region_of(node):
+            calls[region].append(node)
     return calls
 
 

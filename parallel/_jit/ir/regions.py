@@ -69,13 +69,17 @@ class Compiler:
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         batched = Batched(flat, tensors, (False,) * len(tensors))
 
-        def make() -> Region:
-            return Region(_after_cse(traced(batched.fn, inputs)), derivatives=flat.derivatives)
+        def make() -> tuple[Region, Choice]:
+            graph, read = _after_cse(traced(batched.fn, inputs)), (True,) * len(inputs)
+            if len(flat.derivatives) > 1:  # `pushforward` runs a backward pass on zeros, which this leaves unread
+                graph, read = _without_unread_inputs(graph)
+            return Region(graph, derivatives=flat.derivatives), read
 
         with outside_transforms(), torch.no_grad():
             plain = [x.detach() for x in batched.tensors]
             inputs = tuple(map(TensorSpec.of, plain))
-            results = self.cached((batched.key, inputs), make)(plain)
+            region, read = self.cached((batched.key, inputs), make)
+            results = region(select(plain, read))
         return batched.wrap(results)
 
     def call_for_backward(self, flat: Flat, tensors: Tensors, wanted: Choice, remat: Remat) -> tuple[Tensors, Shortcut]:
@@ -157,10 +161,15 @@ def _after_cse(graph: fx.Graph) -> fx.Graph:
 
 def _backward(halves: Halves, live: Choice, keeps: bool) -> tuple[Region, list[int]]:
     """The backward pass for the live cotangents, and what it reads."""
-    graph = prune_cotangents(halves.backward, live)
-    read = [bool(node.users) for node in graphs.placeholders(graph)]
-    graph = graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph))
+    graph, read = _without_unread_inputs(prune_cotangents(halves.backward, live))
     return Region(graph, keeps=keeps), select(halves.reads, read)
+
+
+def _without_unread_inputs(graph: fx.Graph) -> tuple[fx.Graph, Choice]:
+    """A copy, and which of the inputs it takes."""
+    graphs.eliminate_dead_code(graph)
+    read = tuple(bool(node.users) for node in graphs.placeholders(graph))
+    return graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph)), read
 
 
 def _joint(fn: Callable[..., Tensors], inputs: Sequence[TensorSpec], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:

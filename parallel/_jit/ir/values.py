@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from layers._core import KERNELS, TensorSpec, expert_ops
 from parallel._jit.ir import graphs
+from parallel._jit.ir.calls import region_of
 from parallel._jit.ir.graphs import aten
 from parallel._torch.tracing import namespace
 
@@ -30,8 +31,13 @@ class Numbering:
         self._numbers: dict[Hashable, int] = {}
         self._forms: dict[Node, tuple[Hashable, list[Node]] | None] = {}  # a region is walked once for each call
 
-    def of(self, node: Node, known: Mapping[Node, Hashable]) -> Hashable:
-        """The number of a node, given those of the nodes before it."""
+    def of(self, node: Node, known: Mapping[Node, Any]) -> Hashable:
+        """The number of a node, given those of the nodes before it. A region's call has one for each result."""
+        if region := region_of(node):
+            inner = self.within(region.graph, [known[x] for x in node.args[0]])  # type: ignore[index, union-attr]
+            return tuple(inner[x] for x in graphs.outputs(region.graph))
+        if graphs.is_item(node) and region_of(graphs.source(node)):
+            return known[graphs.source(node)][node.args[1]]
         if node not in self._forms:
             self._forms[node] = _form(node)
         if (form := self._forms[node]) is None:
@@ -62,8 +68,13 @@ def _form(node: Node) -> tuple[Hashable, list[Node]] | None:
     if _matches(node, _SILU_BACKWARD, found):
         target, arguments = aten.silu_backward.default, ((found["g"], found["x"]), {})
     operands: list[Node] = []
+
+    def noted(x: Node) -> str:
+        operands.append(x)
+        return "%"
+
     # As text, since 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0.
-    text = repr(fx.map_arg(arguments, lambda x: operands.append(x) or ...))  # type: ignore[func-returns-value]
+    text = repr(fx.map_arg(arguments, noted))
     return (target, text, *((x.shape, x.stride(), x.dtype) for x in graphs.values(node))), operands
 
 

@@ -17,7 +17,7 @@ from torch import fx
 from torch.fx import Node
 
 from parallel._jit.ir import graphs
-from parallel._jit.ir.calls import REGION, Region, calls_by_region, replace_region
+from parallel._jit.ir.calls import Region, calls_by_region, region_of, replace_region
 from parallel._jit.ir.graphs import aten
 from parallel._jit.ir.values import Numbering, is_kernel
 
@@ -71,23 +71,15 @@ def _makers(graph: fx.Graph) -> dict[Node, dict[Node, _Maker]]:
     numbers: dict[Node, Hashable] = {}
     latest: dict[Hashable, _Maker] = {}
     makers: dict[Node, dict[Node, _Maker]] = {}
-    returned: dict[Node, list[Hashable]] = {}
-    costly: dict[Region, list[Node]] = {}
+    costly = {region: sorted(_costly(region.graph)) for region in calls_by_region(graph)}
     keeping: set[Node] = set()
     for outer in graph.nodes:
-        if graphs.is_item(outer) and graphs.source(outer) in returned:
-            numbers[outer] = returned[graphs.source(outer)][outer.args[1]]
+        if not (region := region_of(outer)):
+            numbers[outer] = numbering.of(outer, numbers)
             continue
-        numbers[outer] = numbering.of(outer, numbers)
-        if outer.target is not REGION or not isinstance(region := outer.meta["region"], Region):
-            continue
-        if region not in costly:
-            costly[region] = [x for x in graphs.operations(region.graph) if not graphs.is_alias(x) and _is_costly(x)]
-        inner, results = (
-            numbering.within(region.graph, [numbers[x] for x in outer.args[0]]),
-            graphs.outputs(region.graph),
-        )
-        returned[outer] = [inner[node] for node in results]
+        inner = numbering.within(region.graph, [numbers[x] for x in outer.args[0]])
+        results = graphs.outputs(region.graph)
+        numbers[outer] = tuple(inner[node] for node in results)
         run += not region.derivatives.endswith("j")
         known = {node: latest[inner[node]] for node in costly[region] if _repeats(region) and inner[node] in latest}
         makers[outer] = {node: maker for node, maker in known.items() if maker.lasts or maker.run == run}
@@ -99,13 +91,16 @@ def _makers(graph: fx.Graph) -> dict[Node, dict[Node, _Maker]]:
     return makers
 
 
-def _is_costly(node: Node) -> bool:
-    """A product, a sum of products, or a result of one of our kernels."""
-    node = graphs.base(node)
-    if node.target is aten.add.Tensor:
-        return len(node.all_input_nodes) == 2 and all(map(_is_costly, node.all_input_nodes))
-    maker = graphs.source(node) if graphs.is_item(node) else node
-    return isinstance(node.meta.get("val"), torch.Tensor) and (maker.target in _PRODUCTS or is_kernel(maker))
+def _costly(graph: fx.Graph) -> set[Node]:
+    """The products, their sums, and the results of our kernels and of inner blocks."""
+    found: set[Node] = set()
+    for node in graphs.operations(graph):
+        maker, terms = graphs.source(node) if graphs.is_item(node) else node, map(graphs.base, node.all_input_nodes)
+        is_sum = node.target is aten.add.Tensor and len(node.all_input_nodes) == 2 and found.issuperset(terms)
+        is_made = maker.target in _PRODUCTS or is_kernel(maker) or region_of(maker)
+        if (is_sum or is_made) and isinstance(node.meta.get("val"), torch.Tensor):
+            found.add(node)
+    return found
 
 
 def _frontier(graph: fx.Graph, offered: set[Node]) -> list[Node]:
