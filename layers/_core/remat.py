@@ -120,7 +120,9 @@ def recomputed(flat: Flat, tensors: Tensors, policy: Remat = "full", shortcut: T
     """
     compiler, tensors = COMPILER.get(), [without_dead_wrappers(x) for x in tensors]
     wanted = tuple(needs_gradient(x) for x in tensors)
-    if not any(wanted) and not (forward_mode_active() and (compiler or shortcut is not None)):
+    # Forward mode cannot follow a compiled call, a known result, or torch's backward kernels such as SiLU's.
+    opaque = compiler or shortcut is not None or flat.derivatives.endswith("v")
+    if not any(wanted) and not (opaque and forward_mode_active()):
         if shortcut is not None:
             return shortcut
         return compiler.call(flat, tensors) if compiler else flat.fn(*tensors)

@@ -159,7 +159,7 @@ def test_under_inductor(product, mode):
 
 @pytest.mark.parametrize("orders", ["-".join(each) for each in itertools.product(["grad", "jvp"], repeat=3)])
 @pytest.mark.parametrize("outermost", ["vmap", "jvp"])
-@pytest.mark.quick("vmap-*")
+@pytest.mark.quick("vmap-grad-grad-grad", "vmap-jvp-grad-jvp", "jvp-grad-jvp-grad")
 def test_the_third_order_and_the_fourth(orders, outermost):
     targets, at, _ = problem(5, 7, 3)
     found = [ours(targets, 1.5), dense(targets, 1.5)]

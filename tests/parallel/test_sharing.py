@@ -39,7 +39,7 @@ def operations(graph):
     return counts
 
 
-def test_a_models_hessian_product_makes_nothing_twice():
+def test_a_models_hessian_product_makes_no_product_twice():
     trace = traced(jvp_of_grad, "135m", "none")
     counts = operations(trace._graph)
     for kernel in "attention", "attention_tangent", "attention_backward", "attention_hessian":
@@ -76,7 +76,7 @@ def stack(policy):
 
 @pytest.mark.parametrize("transform", ["jvp", "jvp(grad)", "grad(grad)", "grad(jvp)", "jvp(jvp)", "jvp(vmap(grad))"])
 @pytest.mark.parametrize("policy", ["none", "full"])
-@pytest.mark.quick("none-jvp(grad)", "none-grad(grad)", "full-jvp(grad)")
+@pytest.mark.quick("none-jvp(grad)", "none-grad(grad)")
 def test_the_values_are_those_of_plain_code(transform, policy):
     inputs = [torch.randn(*shape, dtype=torch.float64) / 3 for shape in ((5, 4), (4, 4), (4, 4))]
     found = parallel.jit(TRANSFORMS[transform](stack(policy)), compile="trace")(*inputs)
@@ -84,6 +84,7 @@ def test_the_values_are_those_of_plain_code(transform, policy):
 
 
 @pytest.mark.parametrize("transform", ["jvp(grad)", "grad(grad)"])
+@pytest.mark.quick("jvp(grad)")
 def test_a_block_that_recomputes_still_keeps_only_its_inputs(transform):
     """Those are its own and a tangent, or its own and a cotangent."""
     x, a, b = (torch.empty(*shape, device="meta") for shape in ((1 << 16, 8), (8, 8), (8, 8)))
