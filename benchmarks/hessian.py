@@ -60,17 +60,19 @@ def main():
     batch = zoo.Batch.from_tokens(torch.randint(model.config.vocab_size, (1, flags.length))).to(device)
     args = model, batch, model.init(0, device=device), model.init(1, device=device)
     found = {}
-    for f in gradient, *map(FORMS.get, flags.forms):
+    for f in *map(FORMS.get, flags.forms), gradient:  # so that the first product finds nothing compiled
         run, start = functools.partial(parallel.jit(f), *args), time.perf_counter()
         peak = held_bytes(args[1:]) + peak_bytes(run, device)
         found[f.__name__] = run, time.perf_counter() - start, peak, median_seconds(run, device, flags.repeats)
     print("| | first call, s | peak GiB | ms | ÷ the gradient | kernels, ms | ÷ the gradient |\n" + "|---" * 7 + "|")
     plain = None
-    for name, (run, first, peak, seconds) in found.items():  # last, since a profiler slows later launches too
+    for name, (run, first, peak, seconds) in reversed(found.items()):  # only now, as a profiler slows later launches
         times = seconds, *([kernel_seconds(run, device)] if device == "cuda" else [])
         plain = plain or times
         cells = " | ".join(f"{x * 1e3:,.1f} | {x / base:.2f}" for x, base in zip(times, plain, strict=True))
         print(f"| {name} | {first:.0f} | {peak / GIB:.1f} | {cells} |", flush=True)
+    norms = (torch.nn.utils.get_total_norm(found[name][0]().values()) for name in flags.forms)
+    print("\nThe products' norms, which should agree:", *(f"{x:.4g}" for x in norms))
 
 
 if __name__ == "__main__":

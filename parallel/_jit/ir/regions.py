@@ -68,10 +68,18 @@ class Compiler:
 
     def call(self, flat: Flat, tensors: Tensors) -> Tensors:
         batched = Batched(flat, tensors, (False,) * len(tensors))
+
+        def make() -> tuple[Region, Choice]:
+            graph, read = _after_cse(traced(batched.fn, inputs)), (True,) * len(inputs)
+            if len(flat.derivatives) > 1:  # `pushforward` runs a backward pass on zeros, which this leaves unread
+                graph, read = _without_unread_inputs(graph)
+            return Region(graph, derivatives=flat.derivatives), read
+
         with outside_transforms(), torch.no_grad():
             plain = [x.detach() for x in batched.tensors]
             inputs = tuple(map(TensorSpec.of, plain))
-            results = self.cached((batched.key, inputs), lambda: Region(_after_cse(traced(batched.fn, inputs))))(plain)
+            region, read = self.cached((batched.key, inputs), make)
+            results = region(select(plain, read))
         return batched.wrap(results)
 
     def call_for_backward(self, flat: Flat, tensors: Tensors, wanted: Choice, remat: Remat) -> tuple[Tensors, Shortcut]:
@@ -80,7 +88,7 @@ class Compiler:
         def make() -> tuple[Region, Halves, int, dict[Choice, tuple[Region, list[int]]]]:
             joint, count = _joint(batched.fn, inputs, wanted)
             halves = partition(_after_cse(joint), len(inputs), count, remat)
-            return Region(halves.forward, halves.saved), halves, count, {}
+            return Region(halves.forward, halves.saved, keeps=remat == "none"), halves, count, {}
 
         with outside_transforms(), torch.no_grad():
             inputs = tuple(map(TensorSpec.of, batched.tensors))
@@ -96,7 +104,7 @@ class Compiler:
                 return None
             with outside_transforms(), torch.no_grad():
                 if live not in backwards:
-                    backwards[live] = _backward(halves, live)
+                    backwards[live] = _backward(halves, live, forward.keeps)
                 backward, reads = backwards[live]
                 given = replace([None] * len(live), live, [x.contiguous() for x in now.tensors])
                 available = [*batched.tensors, *given, *results]
@@ -151,12 +159,17 @@ def _after_cse(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
-def _backward(halves: Halves, live: Choice) -> tuple[Region, list[int]]:
+def _backward(halves: Halves, live: Choice, keeps: bool) -> tuple[Region, list[int]]:
     """The backward pass for the live cotangents, and what it reads."""
-    graph = prune_cotangents(halves.backward, live)
-    read = [bool(node.users) for node in graphs.placeholders(graph)]
-    graph = graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph))
-    return Region(graph), select(halves.reads, read)
+    graph, read = _without_unread_inputs(prune_cotangents(halves.backward, live))
+    return Region(graph, keeps=keeps), select(halves.reads, read)
+
+
+def _without_unread_inputs(graph: fx.Graph) -> tuple[fx.Graph, Choice]:
+    """A copy, and which of the inputs it takes."""
+    graphs.eliminate_dead_code(graph)
+    read = tuple(bool(node.users) for node in graphs.placeholders(graph))
+    return graphs.rewired(graph, select(graphs.placeholders(graph), read), graphs.outputs(graph)), read
 
 
 def _joint(fn: Callable[..., Tensors], inputs: Sequence[TensorSpec], wanted: tuple[bool, ...]) -> tuple[fx.Graph, int]:
