@@ -39,6 +39,11 @@ def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
     return REDUCE_SCATTER(x.contiguous(), "sum", size, group)
 
 
+def reduce_scatter_in_place(x: Tensor, op: str, size: int, group: str) -> Tensor:
+    """The sum lands in this rank's part of x [size * n], which is the one overlap that NCCL allows."""
+    return _OPS.reduce_scatter_tensor_out.default(x, op, size, group, out=x.view(size, -1)[place_in(group)[0]])
+
+
 def all_to_all(x: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
     return ALL_TO_ALL(x.contiguous(), received, sent, group)
 

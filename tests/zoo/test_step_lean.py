@@ -171,7 +171,6 @@ def test_beside_the_gradients_a_step_holds_less_than_a_byte_a_parameter(kind, op
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the buffers of a block's float32 sum take it to 3.09")
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 @pytest.mark.parametrize("options", [{"moment_dtype": INT8}, LEANEST], ids=["int8", "offloaded"])
 def test_nor_does_a_rank_hold_its_share_in_float32(kind, options):

@@ -134,7 +134,8 @@ def holds_a_share():
     step._step._entries[next(iter(step._step._entries))] = entry._replace(run=watched)
     step(state, BATCH)
     assert watch.peak < 0.8 * whole  # a quarter for the gradients, and a few blocks in flight
-    assert watch.names.count("reduce_scatter_tensor") == 12 + 1  # a bucket for each block, and one for the last norm
+    assert watch.names.count("reduce_scatter_tensor_out") == 12  # a bucket for each block, summed in place
+    assert watch.names.count("reduce_scatter_tensor") == 1  # the last norm
     assert watch.names.count("all_reduce") <= 4  # scalars only
     # By the time a block's attention runs, the next block's bucket has been asked for. On gloo a gather is an
     # all-to-all.

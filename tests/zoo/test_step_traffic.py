@@ -49,7 +49,7 @@ class Sent(TorchDispatchMode):
             whole = name == "all_reduce" or (name == "all_to_all_single" and 0 in args[2])
             self.groups[args[-1]][0] += 1
             self.groups[args[-1]][1] += args[0].nbytes // (1 if whole else 2)
-            self.summed |= {args[0].dtype} if name == "reduce_scatter_tensor" else set()
+            self.summed |= {args[0].dtype} if name.startswith("reduce_scatter") else set()
         return op(*args, **kwargs or {})
 
 
@@ -174,6 +174,17 @@ def test_bfloat16_weights_have_the_sums_of_float32_ones(kind):
         mesh = parallel.Mesh(data=4, device="cpu", shard_over=2 if kind == "hybrid" else None)
         over, (model, params) = None if kind == "whole" else mesh, narrow_model(layers=2, tie_embeddings=False)
         assert sums(torch.bfloat16) == sums(torch.float32)
+
+
+def test_one_bucket_of_gradients_is_held_at_a_time_and_each_but_the_last_travels_during_a_block():
+    with fake_process_group(0, 4), torch.no_grad():
+        mesh, (model, params) = parallel.Mesh(data=4, device="cpu"), narrow_model()
+        state = zoo.TrainState.create({name: x.bfloat16() for name, x in params.items()}, SGD, mesh=mesh)
+        graph = zoo.train_step(model, SGD, mesh, compile="trace")._step.trace(state, rows_of(4))._graph
+    starts = list(filter(bucketing.sums_in_place, graph.nodes))
+    letters = {x: "(" for x in starts} | {wait: ")" for x in starts for wait in x.users}
+    order = "".join("B" if x.target is REGION else letters.get(x, "") for x in graph.nodes)
+    assert order.lstrip("B") == "(B)(B)()"
 
 
 def check_traffic(axes, changes, options):

@@ -19,7 +19,8 @@ from parallel._jit.ir.graphs import Copier
 from parallel._jit.loops.step import LoopCall
 from parallel._jit.loops.summation import Summation
 from parallel._jit.passes import run_passes
-from parallel._torch.collectives import ALL_GATHER, all_gather
+from parallel._jit.passes.bucketing import sums_in_place
+from parallel._torch.collectives import ALL_GATHER, all_gather, reduce_scatter_in_place
 from parallel._torch.tracing import has_cpp_compiler
 
 Executable = Callable[..., Tensors]
@@ -71,6 +72,8 @@ def _build(
             copied = outer.copy(node)
             if node.target is ALL_GATHER:
                 copied.target = all_gather
+            elif sums_in_place(node):
+                copied.target = reduce_scatter_in_place
             elif node.target is REGION:
                 region = node.meta["region"]
                 if region.number not in built:

@@ -20,6 +20,7 @@ from parallel._jit.ir.graphs import is_alias, is_item, is_store, source
 from parallel._jit.ir.partition import is_cheap, reduces
 from parallel._jit.loops.step import LoopCall
 from parallel._jit.loops.summation import summation_of
+from parallel._jit.passes.bucketing import sums_in_place
 from parallel._jit.passes.offload import moves_to_host
 from parallel._torch.collectives import WAIT
 
@@ -59,7 +60,7 @@ def timeline(graph: fx.Graph, target: Target, known: dict[int, int] | None = Non
 
 
 def _storage(node: Node) -> Node:
-    while is_alias(node) or node.target is WAIT:
+    while is_alias(node) or node.target is WAIT or sums_in_place(node):
         node = source(node)
     return node
 
@@ -72,7 +73,7 @@ def _launches(graph: fx.Graph, target: Target, known: dict[int, int], region: bo
         for node in piece.nodes:
             if node.target is WAIT and graphs.is_collective(source(node)):  # what is sent is held until here
                 yield _Launch({_storage(source(source(node)))}, {})
-            if is_item(node) or node.target is WAIT:
+            if is_item(node) or node.target is WAIT or sums_in_place(node):
                 continue
             if loop := summation_of(node):  # its totals are there from the start, and its inputs until the end
                 yield _Launch(set(), {x: _bytes(x, target) for x in node.users})

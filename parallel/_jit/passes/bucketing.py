@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import aten, source
-from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, WAIT
+from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
 
 T = TypeVar("T")
 
@@ -59,6 +59,11 @@ def finish_bucket(graph: fx.Graph, bucket: Node, starts: Sequence[Node]) -> list
     for item, value in zip(items, unpacked.meta["val"], strict=True):
         item.meta["val"] = value
     return items
+
+
+def sums_in_place(node: Node) -> bool:
+    """Whether it reduce-scatters a bucket. Nothing else reads one, so the result needs no memory of its own."""
+    return node.target is REDUCE_SCATTER and source(node).target is PACK
 
 
 def is_cast(node: Node) -> bool:

@@ -33,6 +33,7 @@ def schedule(graph: fx.Graph) -> None:
         graphs.eliminate_dead_code(graph)
         _sink_waits(graph)
         _hoist_reductions(graph)
+        _finish_before_last_reductions(graph)
         _bucket_reductions(graph)
         graphs.eliminate_dead_code(graph)
 
@@ -195,6 +196,16 @@ def _hoist_reductions(graph: fx.Graph) -> None:
             if at < len(regions) and clock[at] < place[moved]:
                 regions[at].prepend(moved)
                 place[moved] = clock[at] - 1
+
+
+def _finish_before_last_reductions(graph: fx.Graph) -> None:
+    """Sums that ran beside the last block end before that block's own start, so that one bucket is held at a time."""
+    place, _, clock = _timeline(graph)
+    sums = [node for node in place if node.target in _SUMS and not graphs.is_scalar(node)] if clock else []
+    if last := next((node for node in sums if place[node] > clock[-1]), None):
+        for wait in (wait for node in sums if place[node] < clock[-1] for wait in node.users):
+            if place[wait] > place[last]:
+                last.prepend(wait)
 
 
 def _bucket_reductions(graph: fx.Graph) -> None:
