@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import warnings
 
 import datasets
@@ -253,23 +254,53 @@ GOOD, BAD = answer("Good"), answer("Bad")
     ("row", "options"),
     [
         ({"messages": [user("A"), answer("B"), user("C")], "chosen": GOOD, "rejected": BAD}, {}),
-        (
-            {"messages": [user("A"), answer("B"), user("C")], "chosen": GOOD, "rejected": BAD},
-            {"text_column": "messages"},
-        ),
         ({"prompt": "A", "chosen": GOOD, "rejected": BAD}, {}),
         ({"prompt": "A", "chosen_response": "Good", "rejected_response": "Bad"}, {}),
         ({"chosen": [user("A"), GOOD], "rejected": [user("A"), BAD]}, {}),
         ({"instruction": "A", "input": "", "chosen": "Good", "rejected": "Bad"}, {}),
-        ({"messages": [user("A"), BAD], "label": False}, {}),
-        ({"prompt": "A", "completion": "Bad", "label": "FALSE"}, {}),
-        ({"prompt": [user("A")], "completion": [BAD], "label": 0}, {}),
-        (ALPACA | {"kto_tag": False}, {}),
     ],
 )
 def test_preference_data_is_recognised(row, options):
     with pytest.raises(InputError, match="is preference data"):
         trained_on(row, with_template(PLAIN), **options)
+
+
+PAIR, CHAT = {"prompt": "A", "completion": "B"}, {"messages": [user("A"), answer("B")]}
+NAMED = {"instruction": "A", "output": "B"}, {"prompt_column": "instruction", "completion_column": "output"}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "more", "warning"),
+    [
+        (PAIR, {}, {"accepted": "Good", "rejected": "Bad"}, "'completion' is trained on, and not the pair.*--dpo"),
+        (CHAT, {}, {"chosen": GOOD, "rejected": BAD}, "'messages' is trained on, and not the pair"),
+        (
+            {"messages": [user("A"), answer("B"), user("C")]},
+            {"text_column": "messages"},
+            {"chosen": GOOD, "rejected": BAD},
+            "not the pair",
+        ),
+        (PAIR, {}, {"accepted": True, "rejected": False}, None),
+        ({"text": "A"}, {}, {"chosen": "Good", "rejected": "Bad"}, None),
+        ({"body": "A"}, {}, {"accepted": 3, "rejected": 0}, None),
+        ({"prompt": "A"}, {}, {"accepted": True, "rejected": False}, None),
+        (CHAT, {}, {"label": False}, "the label is False.*bad"),
+        (PAIR, {}, {"label": "FALSE"}, "the label is 'FALSE'"),
+        ({"prompt": [user("A")], "completion": [BAD]}, {}, {"label": 0}, "the label is 0"),
+        (ALPACA, {}, {"kto_tag": False}, "the kto_tag is False"),
+        (PAIR, {}, {"image_url": "cat.png"}, "without the images in the column 'image_url'"),
+        (CHAT, {}, {"functions": ["main", "run"]}, None),
+        (*NAMED, {"context": ["A passage."], "history": 0.5}, "'context' has text that is left out"),
+    ],
+)
+def test_further_columns_leave_a_document_its_tokens(row, options, more, warning):
+    """Version 0.1 trained on such rows."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        expected = trained_on(row, tokenizer := with_template(PLAIN), **options)
+        caught.clear()
+        assert trained_on(row | more, tokenizer, **options) == expected
+    assert re.search(warning, " ".join(str(x.message) for x in caught)) if warning else not caught
 
 
 def test_the_good_answers_of_preference_data_can_be_trained_on():

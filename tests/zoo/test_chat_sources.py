@@ -150,7 +150,7 @@ def test_labels_are_verdicts_unless_each_has_one_answer(good, bad):
         for n in range(4)
     ]
     assert len(zoo.batches(rows, QWEN, Buckets([128]))) == 1
-    with pytest.raises(InputError, match="is preference data"):
+    with pytest.warns(UserWarning, match="if that marks a bad one"):
         zoo.batches([*rows, {"prompt": "A", "completion": "maybe", "label": bad}], QWEN, Buckets([128]))
 
 

@@ -1,9 +1,11 @@
 """Images, video and sound in the data."""
 
 import json
+import re
 
 import pytest
 
+from tests.zoo.chats import with_template
 from tests.zoo.corpora import load_corpus
 from zoo._data.read.columns import Columns
 from zoo._data.read.sources import open_sources
@@ -12,6 +14,7 @@ from zoo._errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
+PLAIN = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
 CHAT = [{"role": "user", "content": "What is this?"}, {"role": "assistant", "content": "A cat."}]
 OLLAMA = [CHAT[0] | {"images": ["cat.png"]}, CHAT[1]]
 
@@ -31,26 +34,30 @@ def documents(source, **options):
         ({"input_ids": [1, 2], "pixel_values": [[0.0, 0.5]]}, "column 'pixel_values'"),
         ({"messages": OLLAMA}, "images in a message's 'images'"),
         ([CHAT[0] | {"content": [{"type": "text", "text": "What?", "image": "cat.png"}]}, CHAT[1]], "'image'"),
-        ([CHAT[0] | {"content": [{"video": "cat.mp4"}, {"text": "What?"}]}, CHAT[1]], "video in a message's"),
         (OLLAMA, "images in a message's 'images'"),
     ],
 )
-def test_a_document_that_needs_its_media_is_refused_by_name(row, message):
-    with pytest.raises(InputError, match=f"Item 0 of the list has .*{message}.*text only"):
-        documents([row])
-    assert documents([row], reading="released")  # for the runs that version 0.1 began
+def test_a_document_that_needs_its_media_gets_a_warning_that_names_them(row, message):
+    with pytest.warns(UserWarning) as caught:
+        load_corpus([row], with_template(PLAIN))
+    assert any(re.search(f"{message}.*emove the records", str(x.message)) for x in caught)
+
+
+def test_a_part_without_text_is_refused():
+    with pytest.raises(InputError, match="Only text and reasoning can be trained on"):
+        load_corpus([[CHAT[0] | {"content": [{"video": "cat.mp4"}, {"text": "What?"}]}, CHAT[1]]], with_template(PLAIN))
 
 
 @pytest.mark.parametrize("nothing", [None, "", [], [None], "[]", float("nan"), False, {"bytes": None, "path": None}])
 def test_an_empty_column_is_no_image(nothing):
-    assert documents([{"messages": CHAT, "images": nothing}])
+    assert not documents([{"messages": CHAT, "images": nothing}])[0].value.notes
 
 
 def test_the_first_record_with_an_image_is_named(tmp_path):
     rows = [{"messages": CHAT}] * 1500 + [{"messages": CHAT, "image": "cat.png"}]
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    with pytest.raises(InputError, match=r"line 1,?501.*'image'"):
-        documents(tmp_path / "chats.jsonl")
+    with pytest.warns(UserWarning, match=r"line 1,?501.*'image'"):
+        load_corpus(tmp_path / "chats.jsonl", with_template(PLAIN))
 
 
 def test_plain_text_stands_without_its_picture():

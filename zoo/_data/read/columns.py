@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
-from zoo._data.read.media import media_check
+from zoo._data.read.media import media_notes, media_warning
 from zoo._data.read.preference_rows import PROMPTS, Names, answer_columns, preferences_of
-from zoo._data.read.preferences import answer_check, ranked_columns, ranked_error, without_repeats
+from zoo._data.read.preferences import doubts, ends_in_question, ranked_answers, ranked_error, without_repeats
 from zoo._data.read.records import Chat, Pair, Record
-from zoo._data.read.rows import MESSAGES, chat_of, is_chat, messages_in, pair_of, plain, token_ids
-from zoo._data.read.side_columns import with_notes, with_reasoning, with_usual_names
+from zoo._data.read.rows import MESSAGES, NUMBER, chat_of, is_chat, messages_in, pair_of, plain, token_ids
+from zoo._data.read.side_columns import noted, with_notes, with_reasoning, with_usual_names
 from zoo._errors import InputError, warn
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 1 << 24
 _LABELS = re.compile(r"(.*[_ ])?(id|uuid|url|source|lang|language|date|timestamp|path|filename|label|split)")
-_NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNORECASE)
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS, _PROMPTS, _COMPLETIONS = ("text", "input_ids", *_CHATS), ("prompt",), ("completion", "response")
 _ANSWERS = (*OUTPUTS, "completion", "completions")
@@ -106,8 +105,8 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
         return
     *prompt, column = _choose([row.value for row in sample], origin, columns, typed)
     holds_ids, holds_chats = plain(column) == "input_ids", plain(column) in _CHATS
-    check = answer_check([row.value for row in sample], column)
-    check_media = media_check(origin, (*prompt, column), named=columns.text is not None)
+    doubts_of, used = doubts([row.value for row in sample], column), [*prompt, column]
+    warn_of_media = media_warning(origin, used, named=columns.text is not None)
     cells = (row.value.get(column) for row in sample if holds_chats and not columns.released)
     only_chats = any(is_chat(value) or (isinstance(value, str) and MESSAGES.match(value)) for value in cells)
     if not (prompt or holds_ids or holds_chats or columns.text or columns.released):
@@ -128,13 +127,11 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
         elif only_chats and isinstance(value, str) and value.strip():
             raise InputError(f"{place} is the text {value!r:.60}, but other records have chats there. Make it a chat.")
         if isinstance(value, Chat | Pair) and not columns.released:
-            check(row, where)
-            if len(given) > 1 + len(prompt):
-                value = with_notes(
-                    given, [*prompt, column], with_reasoning(row, value) if isinstance(value, Chat) else value
-                )
-        if not columns.released:
-            check_media(given, value, where)
+            if len(given) > len(used):
+                value = with_notes(given, used, with_reasoning(row, value) if isinstance(value, Chat) else value)
+            value = noted(value, *doubts_of(row), *media_notes(value, given, used))
+        elif not columns.released:
+            warn_of_media(given, value)
         yield Record(value, place, size)
 
 
@@ -212,16 +209,19 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
         if called(*_TEXTS):
             raise unclear
         return only(called(*_PROMPTS)), only(called(*_COMPLETIONS))
+    ranked = None if columns.released else ranked_answers(rows)
     if called(*_TEXTS):
-        return (only(called(*_TEXTS)),)
-    if not columns.released:
-        if ranked := ranked_columns(present):
+        text = only(called(*_TEXTS))
+        if ranked and all(ends_in_question(row.get(text)) for row in rows):
             raise ranked_error(origin, ranked)
-        if called(INSTRUCTION) and called(*OUTPUTS):
-            return only(called(INSTRUCTION)), only(called(*OUTPUTS))
+        return (text,)
+    if not (columns.released or ranked) and called(INSTRUCTION) and called(*OUTPUTS):
+        return only(called(INSTRUCTION)), only(called(*OUTPUTS))
     texts = [key for key in present if any(_holds_text(key, row.get(key)) or is_chat(row.get(key)) for row in rows)]
     if not typed and len(present) > 1:
-        texts = [name for name in texts if not all(_NUMBER.fullmatch(row[name]) for row in rows)]
+        texts = [name for name in texts if not all(NUMBER.fullmatch(row[name]) for row in rows)]
+    if ranked and (len(texts) != 1 or plain(texts[0]) in PROMPTS):
+        raise ranked_error(origin, ranked)
     return (only(texts),)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from zoo._data.read.records import Chat
-from zoo._data.read.rows import cell, chat_of, is_blank, parsed
+from zoo._data.read.rows import cell, chat_of, is_blank, parsed, plain
 from zoo._errors import InputError
 
 INSTRUCTION, OUTPUTS = "instruction", ("output", "response")
@@ -29,11 +29,21 @@ def instruction_messages(row: Mapping[str, Any], instruction: Any, where: str) -
 
 
 def instruction_prompt(row: Mapping[str, Any], instruction: Any, where: str) -> str:
-    """For a pair: all that comes before the output, as one text."""
+    """For a pair: all that comes before the output, as one text. Columns of another form than Alpaca's stay out."""
+    row = {name: x for name, x in row.items() if _is_alpacas(plain(name), x)}
     earlier = [cell(row, "system"), *(text for turn in _history(row, where) for text in turn)]
     if all(map(is_blank, [*earlier, cell(row, "input"), cell(row, "context")])):
         return instruction
     return "\n\n".join([*(_text(x, where) for x in earlier if not is_blank(x)), _request(row, instruction, where)])
+
+
+def _is_alpacas(name: str, value: Any) -> bool:
+    if name != "history":
+        return type(value) is int or isinstance(value, str)
+    try:
+        return bool(_history({name: value}, ""))
+    except InputError:
+        return False
 
 
 def _history(row: Mapping[str, Any], where: str) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from zoo._data.read.records import Chat, Pair
@@ -17,42 +17,59 @@ _COLUMN = re.compile(
 _PLACEHOLDER = re.compile(
     r"<(image|video|audio)( ?\d+)?>|<start_of_(image|audio)>|<\|(image|video|audio)(_pad|_\d+)?\|>|\[IMG\]"
 )
+_REMOVE = "Remove the records that need more."
 
 
-def media_check(origin: str, used: Collection[str], named: bool) -> Callable[[Mapping[str, Any], Any, str], None]:
-    """A function of (row, its document, where) that refuses a document which needs the row's media.
+def media_warning(origin: str, used: Collection[str], named: bool) -> Callable[[Mapping[str, Any], Any], None]:
+    """A function of (row, its text or ids) that warns once of the row's media.
 
-    A plain text, such as an article, stands without its picture, unless it marks the picture's place. It gets a
-    warning, unless the user `named` its column.
+    An article stands without its picture, unless it marks the picture's place. So it needs no warning if the user
+    `named` its column.
     """
-    warned = named
+    warned = False
 
-    def check(row: Mapping[str, Any], document: Any, where: str) -> None:
+    def check(row: Mapping[str, Any], document: Any) -> None:
         nonlocal warned
-        refuse_in_messages(document, where)
-        if not (found := _media(row, used)):
+        if warned or not (found := _media(row, used)):
             return
         marks_place = isinstance(document, str) and _PLACEHOLDER.search(document)
-        if marks_place or isinstance(document, Chat | Pair) or plain(found).startswith("pixel_values"):
-            raise _refusal(where, f"the column {found!r}", found)
-        if not warned:
-            warned = True
-            warn(
-                f"{origin} has {_kind(found)} in the column {found!r}, and only its text is used. If that is meant, "
-                "name the text's column with --text-column."
-            )
+        is_needed = bool(marks_place) or plain(found).startswith("pixel_values")
+        if warned := is_needed or not named:
+            fix = _REMOVE if is_needed else "If that is meant, name the text's column with --text-column."
+            warn(f"{origin} has {_kind(found)} in the column {found!r}, and only its text is used. {fix}")
 
     return check
 
 
-def refuse_in_messages(document: Any, where: str) -> None:
-    """Ollama's format has a message's images beside its content, and a part that is read as text may have them too."""
+def media_notes(document: Chat | Pair, row: Mapping[str, Any], used: Collection[str]) -> list[str]:
+    return [
+        f"only the text is used, without the {_kind(name)} in {place}; remove the records that need more"
+        for place, name in _places(document, row, used)
+    ]
+
+
+def refuse_media(document: Chat | Pair, row: Mapping[str, Any], used: Collection[str], where: str) -> None:
+    for place, name in _places(document, row, used):
+        raise InputError(
+            f"{where} has {_kind(name)} in {place}, and funczoo trains on text only. Remove the records that have any "
+            f"or, if the text stands without them, remove {name!r}."
+        )
+
+
+def _places(document: Chat | Pair, row: Mapping[str, Any], used: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Where media are, in words, and the name of that field.
+
+    Ollama's format has a message's images beside its content, and a part that is read as text may have them too.
+    """
+    if found := _media(row, used):
+        yield f"the column {found!r}", found
     for message in document.messages if isinstance(document, Chat) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         for fields in (message, *(content if isinstance(content, list) else [content])):
             is_read = isinstance(fields, Mapping) and (fields is message or not _names_media(str(fields.get("type"))))
             if is_read and (found := _media(fields, ())):
-                raise _refusal(where, f"a message's {found!r}", found)
+                yield f"a message's {found!r}", found
+                return
 
 
 def _media(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
@@ -74,10 +91,3 @@ def _holds_any(value: Any) -> bool:
 
 def _kind(name: str) -> str:
     return "video" if "video" in plain(name) else "audio" if re.match("audio|input_", plain(name)) else "images"
-
-
-def _refusal(where: str, place: str, name: str) -> InputError:
-    return InputError(
-        f"{where} has {_kind(name)} in {place}, and funczoo trains on text only. Remove the records that have any or, "
-        f"if the text stands without them, remove {name!r}."
-    )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from zoo._data.read.instructions import INSTRUCTION, instruction_chat, instruction_messages, instruction_prompt
-from zoo._data.read.media import media_check
+from zoo._data.read.media import refuse_media
 from zoo._data.read.preferences import opens_with_answer, ranked_pairs, without_answer, without_repeats
 from zoo._data.read.records import Chat, Pair, Preference, Record, check_text
 from zoo._data.read.rows import cell, has_message, is_blank, is_chat, messages_in, pair_of, parsed, plain
@@ -47,7 +47,6 @@ def preferences_of(
     rows: Iterable[Record], origin: str, usual: Names, named_prompt: bool, as_chats: bool, typed: bool
 ) -> Iterator[Record]:
     """Unless `typed`, as in CSV, a message is JSON in a string."""
-    check_media = media_check(origin, [name for name in usual if name], named=False)
     for given, where, size in rows:
         names = usual if named_prompt else _with_own_prompt(given, usual)
         prompt, *answers = (_cell(given, name, where, typed) for name in names)
@@ -84,7 +83,7 @@ def preferences_of(
                 f"{', '.join(map(repr, given))} is known as one. Name it with --prompt-column (prompt_column=)."
             )
         for side in pair.sides:
-            check_media(given, side, where)
+            refuse_media(side, given, [name for name in usual if name], where)
         if pair.sides:
             others = {name: x for name, x in given.items() if plain(name) not in map(plain, names)}
             others |= {name: _cell(given, name, where, typed) for name in others if plain(name) in PROMPTS}

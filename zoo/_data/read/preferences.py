@@ -1,9 +1,9 @@
 """Recognise preference data. It looks like chats, but as such it teaches the bad answers, or only the history."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
-from zoo._data.read.rows import cell, is_blank, is_chat, plain
+from zoo._data.read.rows import NUMBER, cell, is_blank, is_chat, plain
 from zoo._data.read.side_columns import texts_in
 from zoo._errors import InputError
 
@@ -33,25 +33,45 @@ def ranked_error(where: str, ranked: tuple[Any, Any]) -> InputError:
     )
 
 
-def answer_check(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[Mapping[str, Any], str], None]:
-    """A function of (row, where) that refuses a row whose `column` is not known to be a good answer."""
+def ranked_answers(sample: Sequence[Mapping[str, Any]]) -> tuple[Any, Any] | None:
+    """The `ranked_columns`, unless they hold only such things as counts of votes."""
+    names = list(dict.fromkeys(name for row in sample for name in row))
+    found = (pair for pair in ranked_pairs(names) if any(_is_answer(row.get(pair[0])) for row in sample))
+    return next(found, None)
+
+
+def _is_answer(value: Any) -> bool:
+    return bool(value) and not NUMBER.fullmatch(value) if isinstance(value, str) else isinstance(value, Sized)
+
+
+def ends_in_question(value: Any) -> bool:
+    """Whether it is a chat whose last answer is missing, as in the prompt of a pair."""
+    last = value[-1] if is_chat(value) else None
+    return isinstance(last, Mapping) and plain(last.get("role") or last.get("from")) in ("user", "human")
+
+
+def doubts(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[Mapping[str, Any]], list[str]]:
+    """A function that gives a row's notes, where its other columns say that `column` may be no good answer."""
     labels = {plain(cell(row, name)) for row in sample for name in _VERDICTS if not is_blank(cell(row, name))}
     bad = ["false", *(x for worse, better in _OPPOSITES if labels <= {*worse, *better} for x in worse)]
     bad = [] if _names_the_class(sample, column) else bad
     by_choice = any(word in plain(column) for word in (*_BETTER, "rejected"))
 
-    def check(row: Mapping[str, Any], where: str) -> None:
-        for name in _VERDICTS:
-            if plain(cell(row, name)) in bad:
-                raise InputError(
-                    f"{where} is preference data: its {name} is {cell(row, name)!r}, which marks a bad answer. Keep "
-                    "only the rows with good answers or, if the column means something else, rename it."
-                )
-        ranked = None if by_choice else ranked_columns([name for name in row if not is_blank(row[name])])
+    def notes(row: Mapping[str, Any]) -> list[str]:
+        found = [
+            f"the {name} is {cell(row, name)!r}, and the answer is trained on; if that marks a bad one, remove the row"
+            for name in _VERDICTS
+            if plain(cell(row, name)) in bad
+        ]
+        ranked = None if by_choice else ranked_columns([name for name in row if _is_answer(row[name])])
         if ranked and row[ranked[0]] != row.get(column):
-            raise ranked_error(where, ranked)
+            found.append(
+                f"{column!r} is trained on, and not the pair in {ranked[0]!r} and {ranked[1]!r}, which --dpo "
+                "(preferences=True) reads"
+            )
+        return found
 
-    return check
+    return notes
 
 
 def without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[Any], list[Any]]:

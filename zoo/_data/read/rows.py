@@ -16,6 +16,7 @@ from zoo._models.batch import NO_TARGET
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the names of that field, in data and in templates
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+NUMBER = re.compile(r"[-+\d\s.,:/%eE]*|true|false|nan|n/?a|null|none", re.IGNORECASE)  # a CSV cell that is no text
 _SPEAKER = r"""["'](role|from)["']\s*:\s*["']"""
 _USUAL_SPEAKER = re.compile(rf"""{_SPEAKER}(system|user|human|assistant|gpt)["']""", re.IGNORECASE)
 _ANY_SPEAKER, _CONTENT = re.compile(_SPEAKER), re.compile(r"""["'](content|value|tool_calls)["']\s*:""")

@@ -1,5 +1,6 @@
 """The other columns of a row that holds a chat or a pair: those that belong to it, and those that are left out."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,14 @@ from zoo._data.read.rows import REASONING, cell, plain
 
 Row = Mapping[str, Any]
 _SYNONYMS = {"functions": "tools", "system_prompt": "system"}
+_OBJECTS = re.compile(r"""\s*(\[\s*"?)?\{""")
 _OF_A_CHAT = ("system", "tools", *_SYNONYMS, *REASONING)
 
 
 def with_usual_names(row: Row) -> Row:
     """With `system` as one text, and `tools`, if the row has them in another form."""
     found = {_SYNONYMS[plain(name)]: x for name, x in row.items() if plain(name) in _SYNONYMS}
-    if isinstance(tools := found.get("tools"), str) and not tools.lstrip().startswith(("[", "{")):
+    if "tools" in found and not _are_tools(found["tools"]):
         del found["tools"]
     found = {name: x for name, x in found.items() if not cell(row, name)}
     if isinstance(parts := found.get("system") or cell(row, "system"), list):
@@ -23,6 +25,12 @@ def with_usual_names(row: Row) -> Row:
             str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in parts
         )
     return {name: x for name, x in row.items() if plain(name) not in found} | found if found else row
+
+
+def _are_tools(value: Any) -> bool:
+    """Objects, perhaps as JSON in a string. A column called `functions` may as well hold code or names."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, Mapping) or (isinstance(first, str) and bool(_OBJECTS.match(first)))
 
 
 def with_reasoning(row: Row, chat: Chat) -> Chat:
@@ -51,7 +59,11 @@ def with_notes(row: Row, used: list[str], document: Chat | Pair) -> Chat | Pair:
                 isinstance(document, Pair) and plain(name) in _OF_A_CHAT
             )
             notes.append(f"the column {name!r:.40} has text that is left out{fix}")
-    return replace(document, notes=tuple(notes)) if notes else document
+    return noted(document, *notes)
+
+
+def noted(document: Chat | Pair, *notes: str) -> Chat | Pair:
+    return replace(document, notes=document.notes + notes) if notes else document
 
 
 def is_prose(value: Any) -> bool:

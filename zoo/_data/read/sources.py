@@ -17,10 +17,11 @@ from zoo._data.read import hub
 from zoo._data.read.columns import Columns, documents_of
 from zoo._data.read.decoding import compressed
 from zoo._data.read.files import file_format, find_files, names_files, standard_library
-from zoo._data.read.media import refuse_in_messages
+from zoo._data.read.media import media_notes
 from zoo._data.read.reading import is_utf8, read_dataset, read_files
-from zoo._data.read.records import Labelled, Reading, Record, document
+from zoo._data.read.records import Chat, Labelled, Reading, Record, document
 from zoo._data.read.rows import chat_of, is_chat
+from zoo._data.read.side_columns import noted
 from zoo._errors import InputError
 
 Read = Callable[[], Iterator[Record]]
@@ -183,8 +184,9 @@ def _list(items: list[Any], columns: Columns) -> Documents:
         read: Read = partial(documents_of, records, "the list", columns)
         return Documents(read, lambda: [read])
     records = [Record(chat_of({}, value, where) if is_chat(value) else value, where) for value, where, _ in records]
-    for value, where, _ in records if not columns.released else ():
-        refuse_in_messages(value, where)
+    for n, (value, where, _) in enumerate(records):
+        if isinstance(value, Chat) and not columns.released:
+            records[n] = Record(noted(value, *media_notes(value, {}, ())), where)
     return Documents(records.__iter__, lambda: [records.__iter__], plain="a list of documents")
 
 
