@@ -198,6 +198,31 @@ def test_a_teacher_that_cannot_read_a_whole_row_is_refused_before_the_run(capsys
         assert "--teacher short has learned only 16 positions" in refusal(f"{TAUGHT} --teacher short", capsys)
 
 
+@pytest.mark.filterwarnings("ignore:.*dropout")
+@pytest.mark.parametrize("kind", ["text", "held out", "streamed", "pairs", "eval"])
+def test_a_document_beyond_the_learned_positions_is_refused_before_a_step(kind, capsys, monkeypatch):
+    config = transformers.GPT2Config(vocab_size=260, n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("short")
+    PLAIN.save("short")
+
+    def command(name, extra):
+        """The longest document takes 16 + `extra` positions, with <s> and </s>. Rows are longer."""
+        for file, more in (name, extra), ("fits", 0):
+            row = {"prompt": "Q" * 5, "chosen": "A" * (9 + more), "rejected": "B" * 8}
+            Path(f"{file}.jsonl").write_text(json.dumps(row if kind == "pairs" else {"text": "x" * (14 + more)}))
+        flags = {"held out": f"--data fits.jsonl --eval-data {name}.jsonl"}.get(kind, f"--data {name}.jsonl")
+        flags += {"streamed": " --streaming", "pairs": " --dpo"}.get(kind, "")
+        flags += " --model short --max-length 64 --tokens-per-step 64 --buckets 1 --device cpu --no-compile"
+        run(*(("eval", flags.split()) if kind == "eval" else ("train", f"{flags} --steps 1 --out {name}".split())))
+
+    command("exact", 0)
+    monkeypatch.setattr("parallel.jit", None)
+    with pytest.raises(SystemExit):
+        command("over", 1)
+    message = "error: This model has learned only 16 positions, but a row of 64 tokens would hold 17 of one document."
+    assert capsys.readouterr().err.splitlines()[-1] == f"{message} Lower --max-length to 16."
+
+
 def test_export_says_how_to_write_a_classifier(capsys):
     state = zoo.TrainState.create(zoo.load("model", labels=2)[1], zoo.optim.adamw(1e-3))
     zoo.save_state(state, "state")

@@ -96,10 +96,12 @@ def training_data(
     seed: int,
     accumulate: int,
     released: bool = False,
+    config: zoo.Config | None = None,
 ) -> Data:
-    """With `released`, the records are read as version 0.1 did."""
+    """With `released`, the records are read as version 0.1 did. With `config`, they must fit that model's positions."""
     phases, shares = _phases(settings, accumulate), shares_of(settings.data_weights or None, len(settings.data))
     buckets = max(phases.values(), key=lambda each: each.lengths[-1])
+    check_length = partial(_check_positions, config, buckets.lengths[-1])
     opened, separate = _open(settings, released)
     if separate and (both := separate.origins & frozenset().union(*(each.origins for each in opened))):
         warnings.warn(f"{min(both)} is in both --data and --eval-data, so its loss is not held out.", stacklevel=2)
@@ -112,12 +114,13 @@ def training_data(
         tokens = budget and max(round(budget * share), 1)
         source: Corpus | Stream
         if settings.streaming:
-            source = Stream(documents, tokenizer, vocab_size, tokens)
+            source = Stream(documents, tokenizer, vocab_size, tokens, check_length)
             part = source.held_out
         else:
             source, part = read(documents, tokenizer, vocab_size).split(tokens)
         sources.append(source)
         held += [part] if part else []
+    check_length(max(corpus.positions for corpus in (*map(sample_of, sources), *held)))
     batches = arrange(sources, shares, phases, seed, None, settings.pack, tokenizer, released)
 
     mixed = len(sources) > 1
@@ -135,13 +138,25 @@ def training_data(
     return Data(batches, held_out, f"{summary}\n{steps_table(batches)}", corpora)
 
 
-def evaluation_data(settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size: int) -> Data:
+def evaluation_data(
+    settings: DataSettings, tokenizer: zoo.Tokenizer, vocab_size: int, config: zoo.Config | None = None
+) -> Data:
     """One pass over all of the data. A cut to save padding would make the result depend on the size of a step."""
     ((documents,), _), phases = _open(settings), _phases(settings, 1)
     corpus = tokenize(documents, tokenizer, vocab_size)
+    _check_positions(config, phases[0].lengths[-1], corpus.positions)
     batches = Epochs(corpus, phases[0], 0, 1, settings.pack, whole=True)
     summary = sources_table([(_name(settings.data), corpus, None)], phases[0].lengths[-1])
     return Data(batches, None, f"{summary}\n{steps_table(batches)}", [(_name(settings.data), corpus)])
+
+
+def _check_positions(config: zoo.Config | None, row: int, document: int) -> None:
+    """Positions restart with each document, so a row may be longer than the model's context."""
+    if config and config.learned_positions and min(row, document) > config.max_length:
+        raise InputError(
+            f"This model has learned only {config.max_length:,} positions, but a row of {row:,} tokens would hold "
+            f"{min(row, document):,} of one document. Lower --max-length to {config.max_length}."
+        )
 
 
 def _open(settings: DataSettings, released: bool = False) -> tuple[list[Documents], Documents | None]:

@@ -109,7 +109,7 @@ def _evaluate(settings: Settings, mesh: parallel.Mesh, channel: Channel) -> None
     chosen = _load(settings, mesh, channel)
     model, over = chosen.model, mesh if mesh.size > 1 else None
     with channel.patiently():
-        data = evaluation_data(settings, chosen.tokenizer, model.config.vocab_size)
+        data = evaluation_data(settings, chosen.tokenizer, model.config.vocab_size, model.config)
     agree(mesh, data.identity)
     say(mesh, data.summary)
 

@@ -151,8 +151,8 @@ def _find_run(
 
 
 def _data(settings: Settings, chosen: ModelChoice, released: bool = False) -> Data:
-    vocab_size = chosen.model.config.vocab_size
-    data = training_data(settings, chosen.tokenizer, vocab_size, settings.seed, settings.accumulate, released)
+    config, accumulate = chosen.model.config, settings.accumulate
+    data = training_data(settings, chosen.tokenizer, config.vocab_size, settings.seed, accumulate, released, config)
     if settings.keep_best and not data.held_out:
         raise InputError(
             "--keep-best goes by the held-out loss, and --data is too small to spare any. Add --eval-data."

@@ -29,6 +29,12 @@ class Preferences(Corpus):
         return True
 
     @property
+    def positions(self) -> int:
+        """Both answers continue from the prompt."""
+        lengths = self._parts._lengths.reshape(-1, PARTS)[self._starts]
+        return int((lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0))
+
+    @property
     def targets(self) -> int:
         return int(self._parts._lengths.reshape(-1, PARTS)[self._starts, 1:].sum())
 

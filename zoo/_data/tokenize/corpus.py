@@ -47,6 +47,11 @@ class Corpus:
         return int(self._lengths.sum())
 
     @property
+    def positions(self) -> int:
+        """How many the longest document takes, if no row cuts it."""
+        return int(self._lengths.max(initial=0))
+
+    @property
     def targets(self) -> int:
         """How many tokens are predicted."""
         ignored = self._summary.ignored

@@ -1,7 +1,7 @@
 """Documents that are tokenized as they are needed, and never stored."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,12 @@ class Stream:
     identity: str  # a description and a hash of its first documents
     version: str  # a hash of what is known of the rest without reading it: the files' sizes, or the commit
 
-    def __init__(self, source: Documents, tokenizer: Tokenizer, vocab_size: int, held_out_tokens: int = 0) -> None:
+    def __init__(
+        self, source: Documents, tokenizer: Tokenizer, vocab_size: int, held_out_tokens: int = 0,
+        check_length: Callable[[int], None] | None = None,
+    ) -> None:  # fmt: skip
+        """`check_length` may refuse a document by its number of tokens."""
+        self._check_length = check_length
         self._shards, self._tokenizer, self._vocab_size = source.shards(), tokenizer, vocab_size
         self._reading, self._noted = source.reading, set[str]()
         self.shards = len(self._shards)
@@ -61,6 +66,8 @@ class Stream:
                     warn(f"In {where}, and perhaps in later records, {note}.")
             for start, end in itertools.pairwise([0, *np.cumsum(group.lengths).tolist()]):
                 if (shard, number := next(numbers)) not in self._held:
+                    if self._check_length:
+                        self._check_length(end - start)
                     ignored = None if group.ignored is None else group.ignored[start:end]
                     yield Streamed(number, group.ids[start:end], ignored)
 
