@@ -2,7 +2,7 @@
 
 import sys
 
-from zoo._cli.main import run
+from zoo._cli.main import start
 
 if __name__ == "__main__":
-    run("train", sys.argv[1:], "train.py")
+    start("train", sys.argv[1:], "train.py")

@@ -34,7 +34,15 @@ def main() -> None:
         for name, module in _COMMANDS.items():
             print(f"  {name:10}{module.Settings.__doc__}", file=sys.stderr)
         sys.exit(0 if command in ("-h", "--help") else 2)
-    run(command, flags)
+    start(command, flags)
+
+
+def start(command: str, flags: Sequence[str], program: str | None = None) -> None:
+    """`run`, in a process of its own. torch reads the allocator's options when CUDA starts."""
+    if not any(name in os.environ for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        # Without it, a nearly full card's memory fragments, and a step that fits can fail.
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    run(command, flags, program)
 
 
 def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
