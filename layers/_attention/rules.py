@@ -21,7 +21,7 @@ from layers._attention.block import Block
 from layers._attention.ops import dtotal_of, triton_for
 from layers._attention.saving import restore, save
 from layers._attention.scores import GRADIENTS, Point
-from layers._attention.second_order import SUMS, hessian_product, is_fused, sums
+from layers._attention.second_order import SUMS, hessian_product, is_too_wide, sums
 from layers._core.flat import Tensors
 from layers._core.fold import fold_into_batch
 from layers._core.tiled import zeros_for_none
@@ -81,6 +81,17 @@ def tangents_from_sums(out: Tensor, weighted: Tensor, total: Tensor, *again: Ten
 def sum_of_weights(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, block: Block) -> Tensor:
     """This block's share [B, T, H] of the sum of p, as a constant."""
     return sums(block, _detached(q, k, v, learned, lse))[1]
+
+
+def rounds_in_two_ways(q: Tensor, v: Tensor, modifies: bool) -> bool:
+    """Whether float32's gradient comes from a kernel and its second order from `tiles.py`. `modifies`: a score_mod."""
+    return q.dtype == torch.float32 and bool(triton_for(q)) and (modifies or is_too_wide(q, v))
+
+
+def sums_in_tiles(q: Tensor, k: Tensor, v: Tensor, learned: Maybe, lse: Tensor, block: Block) -> Tensors:
+    """This block's share of U, [B, T, H, D] and [B, T, H]. No kernel has a part in it or in its derivatives."""
+    found = tiles.derivative(block, Point(q, k, v, learned, lse), [], SUMS)
+    return found.dout, found.dtotal.mT
 
 
 def _detached(*tensors: Maybe) -> Point:
@@ -159,7 +170,7 @@ class _Backward(torch.autograd.Function):
         block = Block(ctx.options, constants)
         again, norm = ctx.whole and q.dtype == torch.float32, lse.new_ones(1, 1, 1)
         # A kernel and `tiles.py` round the scores differently, and terms that should cancel must all come from one.
-        all_in_tiles = again and triton_for(q) and not is_fused(block, Point(q, k, v))
+        all_in_tiles = again and rounds_in_two_ways(q, v, block.modifies)
         if again:  # what goes back through out and lse is weighed by p a second time
             weighted, total = sums(block, _detached(q, k, v, learned, lse))
             norm = _nonzero(total).mT

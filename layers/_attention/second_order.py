@@ -50,8 +50,12 @@ def sums(block: Block, at: Point) -> tuple[Tensor, Tensor]:
 
 
 def is_fused(block: Block, at: Point) -> bool:
-    too_wide = max(at.q.shape[3], at.v.shape[3]) > widest_on_gpu(at.q.dtype) // 2  # for the kernels' tiles to fit
-    return not (too_wide or block.modifies)
+    return not (is_too_wide(at.q, at.v) or block.modifies)
+
+
+def is_too_wide(q: Tensor, v: Tensor) -> bool:
+    """For the tiles of the second order's kernels to fit."""
+    return max(q.shape[3], v.shape[3]) > widest_on_gpu(q.dtype) // 2
 
 
 def _third_order(block: Block, at: Point, first: Point, second: Point, wanted: Choice) -> Point:

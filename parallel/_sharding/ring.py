@@ -14,6 +14,7 @@ from layers._core import (
     Maybe,
     Tensors,
     at_least_float32,
+    forward_mode_active,
     inside_jvp_rule,
     lift,
     needs_gradient,
@@ -63,12 +64,21 @@ class _Ring(torch.autograd.Function):
         q, k, v, learned, out, lse, *rest = rules.restore(ctx, ctx.saved_tensors)
         if under_torch_compile(k):  # unless they seem to need the cotangent, it saves the keys of every hop instead
             k = k + (dlse if dout is None else dout).detach().flatten()[:0].sum().to(k.dtype)  # type: ignore[union-attr]
-        if q.dtype == torch.float32 and needs_gradient(out):
+        ring, learned_too = ctx.build(rest), ctx.needs_input_grad[4]
+        again = q.dtype == torch.float32 and needs_gradient(out)
+        modifies = ring.queries.score_mod is not None
+        in_tiles = again and not forward_mode_active() and rules.rounds_in_two_ways(q, v, modifies)
+        if in_tiles:
+            out, lse = out.detach(), lse.detach()
+        elif again:
             out, lse = _Renormalised.apply(ctx.build, q, k, v, learned, out, lse, *rest)
-        tensors, _, build = lift((q, k, v, learned, out, lse, dout, dlse, ctx.build(rest), ctx.needs_input_grad[4]))
+        tensors, key, build = lift((q, k, v, learned, out, lse, dout, dlse, ring, learned_too))
         flat = Flat(None, lambda *tensors: _backward(*build(tensors)))
-        # Eagerly, torch.func.grad would record this pass and keep every hop's keys.
-        dq, dk, dv, *dlearned = flat.fn(*tensors) if COMPILER.get() else recomputed(flat, tensors)
+        if in_tiles:  # the kernels still give the gradient, and only its own derivatives pay for the tiles
+            tiled = Flat((_backward_in_tiles, key), lambda *tensors: _backward_in_tiles(*build(tensors)))
+            dq, dk, dv, *dlearned = recomputed(tiled, tensors, shortcut=flat.fn(*(x.detach() for x in tensors)))
+        else:  # eagerly, torch.func.grad would record this pass and keep every hop's keys
+            dq, dk, dv, *dlearned = flat.fn(*tensors) if COMPILER.get() else recomputed(flat, tensors)
         return None, dq, dk, dv, dlearned[0] if dlearned else None, *[None] * len(rest)
 
     @staticmethod
@@ -146,6 +156,29 @@ def _backward(
     dq = dqs[0].to(q.dtype)
     dkvs += [unstacked(wait(), (k, v)) for wait in arrivals]
     return dq, *(_total(parts, lse.dtype).to(k.dtype) for parts in zip(*dkvs, strict=True)), *dlearned
+
+
+def _backward_in_tiles(
+    q: Tensor, k: Tensor, v: Tensor, learned: Maybe, _: Tensor, lse: Tensor, dout: Maybe, dlse: Maybe,
+    ring: Ring, learned_too: bool,
+) -> Tensors:  # fmt: skip
+    """`_backward`, with the softmax made again, so that the terms of its derivatives round alike and cancel.
+
+    lse only keeps the exponentials in range: the result does not depend on it.
+    """
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, learned: Maybe = learned) -> tuple[Tensor, Tensor]:
+        parts = [
+            rules.sums_in_tiles(call.cut(q), call.arrived[0], call.arrived[1], learned, call.cut(lse, 2), call.block)
+            for call in ring.travel(k, v)
+        ]
+        weighted, total = (_total(each, lse.dtype) for each in zip(*parts, strict=True))
+        total = torch.where(total == 0, 1, total)
+        return weighted / total[..., None], total.log().mT
+
+    (out, _), pull = torch.func.vjp(attend, *(q, k, v, learned)[: 3 + learned_too])[:2]
+    dlse = torch.zeros_like(lse) if dlse is None else torch.where(lse == -math.inf, 0, dlse)
+    return pull((torch.zeros_like(out) if dout is None else dout, dlse))
 
 
 def _time_to_add(number: int, call: Call, ring: Ring, q: Tensor) -> bool:
