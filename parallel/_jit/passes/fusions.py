@@ -27,7 +27,7 @@ def fuse_products(graph: fx.Graph) -> fx.Graph:
         return graph
     for target, rewrite in _REWRITES.items():
         while not all(rewrite(graph, node) for node in reversed(graph.find_nodes(op="call_function", target=target))):
-            graph = _in_order(graph)
+            graph = in_order(graph)
     return graph
 
 
@@ -195,7 +195,7 @@ def _halves(matrix: Node) -> list[tuple[Node, int, int, int]]:
     return [(matrix, 1, 0, _width(matrix) // 2), (matrix, 1, _width(matrix) // 2, _width(matrix))]
 
 
-def _in_order(graph: fx.Graph) -> fx.Graph:
+def in_order(graph: fx.Graph) -> fx.Graph:
     """New nodes stand at the end. In the copy each comes just before its first use, and those replaced are gone."""
     copier = Copier(lambda _: False, graphs.placeholders(graph))
     # Stores into donated inputs stay last, since a new node may read what they overwrite.
