@@ -76,11 +76,17 @@ from layers._experts import ops as expert_ops
 from layers._experts.layer import SWIGLU_ALPHA, GroupedLinear, RoutedLogits, grouped_linear
 from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
 from layers._experts.rules import grouped_outer_square
-from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
+from layers._gated.ops import ADAPTED_GRADIENT, ADAPTED_PRODUCT, BLOCK, GRADIENT, PRODUCT, RANK_MULTIPLE, WIDTH_MULTIPLE
 from layers._head.logits import check_divergence
 from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
-from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
+from layers._kernels.hopper import (
+    FEWEST_ADAPTED_ROWS,
+    FEWEST_ROWS,
+    runs_gluon,
+    takes_adapted_products,
+    takes_fused_products,
+)
 from layers._masks.branches import branches
 from layers._masks.mask import Node, node_of
 from layers._masks.predicate import indexed_by, result_reads

@@ -3,6 +3,8 @@
 The gate's part moves up to five times as many bytes as the product's result has, so it has warps of its own.
 """
 
+from typing import Any
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from layers._gated.product import HEIGHT, WIDTH, product
 from layers._kernels.gluon import REGISTERS, described, wait
 from layers._kernels.products import COLUMNS, DEPTH, ROWS, dense, programs_for
-from layers._kernels.triton import launching_on
+from layers._kernels.triton import ceil_div, launching_on
 
 _DEEP = 4096  # the inner size from which a tile takes so long that two warps keep up with the backward pass
 
@@ -77,18 +79,36 @@ def _back_through_gate(part, ready, tensors, m, n, M, N: gl.constexpr):
             gl.store(Hidden + start + at, (active * up).to(part.dtype), inside)
 
 
-def _launch(a: Tensor, b: Tensor, forward: bool, tensors: tuple[Tensor, ...]) -> None:
-    left, right = [ROWS.value, DEPTH.value], [COLUMNS.value, DEPTH.value][:: 1 if forward else -1]
-    wanted, sizes = tuple(dense(x) if len(x) else None for x in tensors), (len(a), b.shape[not forward], a.shape[1])
+def _launch(terms: list[tuple[Tensor, ...]], forward: bool, tensors: tuple[Tensor, ...]) -> None:
+    """The terms are the layer's operands, and perhaps its adapter's. Forward, each may have two second operands."""
+    a, b, *apart = terms[0]
+    left = [ROWS.value, DEPTH.value]
+    right = [WIDTH.value // 2 if apart else COLUMNS.value, DEPTH.value][:: 1 if forward else -1]
+    wanted = tuple(dense(x) if len(x) else None for x in tensors)
+    sizes = len(a), b.shape[not forward] * (2 if apart else 1), a.shape[1]
     start, finish = product[(programs_for(*sizes[:2], a.device),)], _gate if forward else _back_through_gate
+    operands: dict[str, Any] = {
+        name: described(dense(x), right if i else left)
+        for names, term in zip(("ABC", "UVW"), terms, strict=False)
+        for i, (name, x) in enumerate(zip(names, term, strict=False))
+    }
+    rank = ceil_div(terms[1][0].shape[1], DEPTH.value) * DEPTH.value if terms[1:] else 0
     with launching_on(a.device):
-        operands = described(dense(a), left), described(dense(b), right)
-        start(*operands, finish, wanted, *sizes, forward or a.shape[1] >= _DEEP, num_warps=4, maxnreg=REGISTERS.value)
+        first = operands.pop("A"), operands.pop("B"), finish, wanted, *sizes, forward or a.shape[1] >= _DEEP
+        start(*first, **operands, RANK=rank, num_warps=4, maxnreg=REGISTERS.value)
 
 
 def forward_(x: Tensor, weights: Tensor, hidden: Tensor, gate: Tensor, up: Tensor) -> None:
-    _launch(x, weights, True, (hidden, gate, up))
+    _launch([(x, weights)], True, (hidden, gate, up))
 
 
 def backward_(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, both: Tensor, hidden: Tensor) -> None:
-    _launch(dy, down, False, (gate, up, both, hidden))
+    _launch([(dy, down)], False, (gate, up, both, hidden))
+
+
+def adapted_forward_(x: Tensor, weights: list[Tensor], inner: Tensor, b: list[Tensor], *results: Tensor) -> None:
+    _launch([(x, *weights), (inner, *b)], True, results)
+
+
+def adapted_backward_(dy: Tensor, down: Tensor, dinner: Tensor, a: Tensor, *gate_up_and_results: Tensor) -> None:
+    _launch([(dy, down), (dinner, a)], False, gate_up_and_results)

@@ -1,8 +1,11 @@
-"""Two opaque operators on bfloat16 matrices, with hidden = silu(gate) * up.
+"""Opaque operators on bfloat16 matrices, with hidden = silu(gate) * up.
 
 They have no derivatives: `jit` puts them into graphs that it has already differentiated. A result that is not asked for
 has no rows.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from layers._core.kernels import register_kernel
 
 BLOCK = 64  # `gated_product` takes this many rows of the gate's weight, as many of up's, and so on in turn
 WIDTH_MULTIPLE = 4 * BLOCK  # of the hidden width: the columns of one tile of a product
+RANK_MULTIPLE = 16  # of an adapter's R, so that its rows are aligned
 # For exact strides, Inductor would store an operand a second time if another product reads it too.
 _ANY_STRIDES = (torch.Tag.flexible_layout,)
 
@@ -39,18 +43,58 @@ def _backward(dy: Tensor, down: Tensor, gate: Tensor, up: Tensor, again: bool) -
     return results
 
 
-torch.library.define(
-    "funczoo::gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)", tags=_ANY_STRIDES
+def _adapted_forward_results(
+    x: Tensor, weights: list[Tensor], inner: Tensor, b: list[Tensor], keep: bool
+) -> tuple[Tensor, ...]:
+    """Gate and up are each x @ weights[i].T + inner @ b[i].T, with weights [N, K], inner [M, R] and b [N, R]."""
+    return tuple(x.new_empty(len(x) * wanted, len(weights[0])) for wanted in (True, keep, keep))
+
+
+def _adapted_backward_results(dy: Tensor, down: Tensor, dinner: Tensor, a: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Hidden's cotangent is dy @ down + dinner @ a, with dinner [M, R] and a [R, N]."""
+    return _backward_results(dy, down, *rest)
+
+
+def _adapted_forward(*args: Any) -> tuple[Tensor, ...]:
+    from layers._gated import kernels
+
+    kernels.adapted_forward_(*args[:-1], *(results := _adapted_forward_results(*args)))
+    return results
+
+
+def _adapted_backward(*args: Any) -> tuple[Tensor, ...]:
+    from layers._gated import kernels
+
+    kernels.adapted_backward_(*args[:-1], *(results := _adapted_backward_results(*args)))
+    return results
+
+
+def _define(name: str, schema: str, run: Callable[..., Any], results: Callable[..., Any]) -> Any:
+    torch.library.define(f"funczoo::{name}", schema, tags=_ANY_STRIDES)
+    torch.library.impl(f"funczoo::{name}", "cuda", run)
+    torch.library.register_fake(f"funczoo::{name}", results)
+    register_kernel(op := getattr(torch.ops.funczoo, name).default)
+    return op
+
+
+PRODUCT = _define(
+    "gated_product", "(Tensor x, Tensor weights, bool keep) -> (Tensor, Tensor, Tensor)", _forward, _forward_results
 )
-torch.library.impl("funczoo::gated_product", "cuda", _forward)
-torch.library.register_fake("funczoo::gated_product", _forward_results)
-torch.library.define(
-    "funczoo::gated_gradient",
+GRADIENT = _define(
+    "gated_gradient",
     "(Tensor dy, Tensor down, Tensor gate, Tensor up, bool again) -> (Tensor, Tensor)",
-    tags=_ANY_STRIDES,
+    _backward,
+    _backward_results,
 )
-torch.library.impl("funczoo::gated_gradient", "cuda", _backward)
-torch.library.register_fake("funczoo::gated_gradient", _backward_results)
-PRODUCT, GRADIENT = torch.ops.funczoo.gated_product.default, torch.ops.funczoo.gated_gradient.default
-register_kernel(PRODUCT)
-register_kernel(GRADIENT)
+ADAPTED_PRODUCT = _define(
+    "adapted_gated_product",
+    "(Tensor x, Tensor[] weights, Tensor inner, Tensor[] b, bool keep) -> (Tensor, Tensor, Tensor)",
+    _adapted_forward,
+    _adapted_forward_results,
+)
+ADAPTED_GRADIENT = _define(
+    "adapted_gated_gradient",
+    "(Tensor dy, Tensor down, Tensor dinner, Tensor a, Tensor gate, Tensor up, bool again) -> (Tensor, Tensor)",
+    _adapted_backward,
+    _adapted_backward_results,
+)

@@ -22,30 +22,49 @@ def _own_tiles(M, N):
 
 
 @gluon.jit
-def _load_at(operands, step, m, n, k):
-    A, B, lefts, rights, loaded, freed = operands
+def _load_from(A, B, C, stages, step, m, n, k):
+    lefts, rights, loaded, freed = stages
     wait(freed, step - _STAGES)
-    mbarrier.expect(of_step(loaded, step), A.block_type.nbytes + B.block_type.nbytes)
+    mbarrier.expect(of_step(loaded, step), (ROWS + COLUMNS) * DEPTH * A.dtype.primitive_bitwidth // 8)
     load_async(A, [m, k], of_step(loaded, step), of_step(lefts, step))
-    load_async(B, [k, n] if B.block_shape[0] == DEPTH else [n, k], of_step(loaded, step), of_step(rights, step))
+    if C is None:
+        load_async(B, [k, n] if B.block_shape[0] == DEPTH else [n, k], of_step(loaded, step), of_step(rights, step))
+    else:
+        BLOCK: gl.constexpr = B.block_shape[0]
+        for i in gl.static_range(COLUMNS // BLOCK):
+            block = of_step(rights, step).slice(i * BLOCK, BLOCK)
+            load_async(B if i % 2 == 0 else C, [n // 2 + i // 2 * BLOCK, k], of_step(loaded, step), block)
 
 
 @gluon.jit
-def _load(operands, step, M, N: gl.constexpr, K: gl.constexpr):
+def _load_at(operands, step, m, n, k, K: gl.constexpr, RANK: gl.constexpr):
+    """The adapter's steps come after the layer's."""
+    layer, adapter, stages = operands
+    END: gl.constexpr = (K + DEPTH - 1) // DEPTH * DEPTH
+    if RANK == 0:  # noqa: SIM114 (this branch is taken when compiling)
+        _load_from(*layer, stages, step, m, n, k)
+    elif k < END:
+        _load_from(*layer, stages, step, m, n, k)
+    else:
+        _load_from(*adapter, stages, step, m, n, k - END)
+
+
+@gluon.jit
+def _load(operands, step, M, N: gl.constexpr, K: gl.constexpr, RANK: gl.constexpr):
     """Steps are counted through all of this program's tiles."""
-    tile = gl.program_id(0) + step // gl.cdiv(K, DEPTH) * gl.num_programs(0)
+    tile = gl.program_id(0) + step // gl.cdiv(K + RANK, DEPTH) * gl.num_programs(0)
     if tile < count_tiles(M, N):
         m, n = corner(tile, M, N, K)
-        _load_at(operands, step, m, n, step % gl.cdiv(K, DEPTH) * DEPTH)
+        _load_at(operands, step, m, n, step % gl.cdiv(K + RANK, DEPTH) * DEPTH, K, RANK)
 
 
 @gluon.jit
-def _load_all(operands, M, N: gl.constexpr, K: gl.constexpr):
+def _load_all(operands, M, N: gl.constexpr, K: gl.constexpr, RANK: gl.constexpr):
     step = 0
     for i in range(_own_tiles(M, N)):
         m, n = corner(gl.program_id(0) + i * gl.num_programs(0), M, N, K)
-        for k in range(0, K, DEPTH):
-            _load_at(operands, step, m, n, k)
+        for k in range(0, K + RANK, DEPTH):
+            _load_at(operands, step, m, n, k, K, RANK)
             step += 1
 
 
@@ -64,14 +83,16 @@ def _hand_over(part, hatch, number):
 
 
 @gluon.jit
-def _multiply(operands, hatch, M, N: gl.constexpr, K: gl.constexpr, GROUP: gl.constexpr, LOADS: gl.constexpr):
+def _multiply(
+    operands, hatch, M, N: gl.constexpr, K: gl.constexpr, RANK: gl.constexpr, GROUP: gl.constexpr, LOADS: gl.constexpr
+):
     """A @ B or A @ B.T, as the shape of B's tiles says."""
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    STEPS: gl.constexpr = (K + DEPTH - 1) // DEPTH
-    _A, _B, lefts, rights, loaded, freed = operands
+    STEPS: gl.constexpr = (K + RANK + DEPTH - 1) // DEPTH
+    lefts, rights, loaded, freed = operands[2]
     if LOADS:
         for early in range(_STAGES - 1):
-            _load(operands, early, M, N, K)
+            _load(operands, early, M, N, K, RANK)
     step, second = 0, _halves(gl.zeros([HEIGHT, COLUMNS], lefts.dtype, LAYOUT))[1]
     for i in range(_own_tiles(M, N)):
         total = gl.zeros([HEIGHT, COLUMNS], gl.float32, LAYOUT)
@@ -82,7 +103,7 @@ def _multiply(operands, hatch, M, N: gl.constexpr, K: gl.constexpr, GROUP: gl.co
             total = warpgroup_mma_wait(1, [started])  # only for the step before, whose buffers are then free
             mbarrier.arrive(of_step(freed, step - 1), pred=k > 0)
             if LOADS:
-                _load(operands, step + _STAGES - 1, M, N, K)
+                _load(operands, step + _STAGES - 1, M, N, K, RANK)
             if (k == STEPS // 2) & (i > 0):
                 _hand_over(second, hatch, 2 * i - 1)
             step += 1
@@ -106,23 +127,33 @@ def _finish(FINISH: gl.constexpr, tensors, hatches, M, N: gl.constexpr, K: gl.co
 
 
 @gluon.jit(do_not_specialize=["M"])
-def product(A, B, FINISH: gl.constexpr, tensors, M, N: gl.constexpr, K: gl.constexpr, LOADER: gl.constexpr):
+def product(
+    A, B, FINISH: gl.constexpr, tensors, M, N: gl.constexpr, K: gl.constexpr, LOADER: gl.constexpr,
+    C=None, U=None, V=None, W=None, RANK: gl.constexpr = 0,
+):  # fmt: skip
     """`FINISH(part, ready, tensors, first row, first column, M, N)` reads the part after `wait(*ready)`.
 
     The registers hold twelve warps. With a LOADER, one does nothing but load, which is faster if two are enough to
     finish. Otherwise four finish, and the second group loads between its products.
+
+    With C, the second operand is a block of B's rows, then one of C's, and so on in turn. With a RANK, which is a
+    multiple of DEPTH, an adapter's product is added: U, V and W are its A, B and C. Beyond their ends all are zero.
     """
-    lefts, rights = buffers_for(A, _STAGES), buffers_for(B, _STAGES)
-    operands = A, B, lefts, rights, barriers(_STAGES, 1), barriers(_STAGES, 2)
+    lefts = buffers_for(A, _STAGES)
+    if C is None:
+        rights = buffers_for(B, _STAGES)
+    else:
+        rights = gl.allocate_shared_memory(B.dtype, [_STAGES, COLUMNS, DEPTH], B.layout)
+    operands = (A, B, C), (U, V, W), (lefts, rights, barriers(_STAGES, 1), barriers(_STAGES, 2))
     parts = gl.allocate_shared_memory(A.dtype, [2, HEIGHT, WIDTH], A.layout)
     upper, lower = (parts.index(0), barriers(1, 1), barriers(1, 1)), (parts.index(1), barriers(1, 1), barriers(1, 1))
     if LOADER:
         gl.warp_specialize(
             [
-                (_multiply, (operands, upper, M, N, K, 0, False)),
-                (_multiply, (operands, lower, M, N, K, 1, False)),
+                (_multiply, (operands, upper, M, N, K, RANK, 0, False)),
+                (_multiply, (operands, lower, M, N, K, RANK, 1, False)),
                 (_finish, (FINISH, tensors, (upper, lower), M, N, K)),
-                (_load_all, (operands, M, N, K)),
+                (_load_all, (operands, M, N, K, RANK)),
             ],
             worker_num_warps=[4, 2, 1],
             worker_num_regs=[192, 120, 120],
@@ -130,8 +161,8 @@ def product(A, B, FINISH: gl.constexpr, tensors, M, N: gl.constexpr, K: gl.const
     else:
         gl.warp_specialize(
             [
-                (_multiply, (operands, upper, M, N, K, 0, False)),
-                (_multiply, (operands, lower, M, N, K, 1, True)),
+                (_multiply, (operands, upper, M, N, K, RANK, 0, False)),
+                (_multiply, (operands, lower, M, N, K, RANK, 1, True)),
                 (_finish, (FINISH, tensors, (upper, lower), M, N, K)),
             ],
             worker_num_warps=[4, 4],

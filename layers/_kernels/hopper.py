@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FEWEST_ROWS = 8192  # an estimate of where a fused product saves more than preparing its operands costs
+FEWEST_ADAPTED_ROWS = 4096  # with adapters it saves more, and the weights are read where they lie
 # Attention in Gluon takes the host 0.2 ms longer to launch. These many scores make up for that, with heads of up to 128
 # and with wider ones, where it gains more.
 _FEWEST_SCORES, _FEWEST_WIDE_SCORES = 1 << 29, 1 << 27
@@ -22,6 +23,11 @@ def _is_hopper(device: torch.device) -> bool:
 def takes_fused_products(x: Tensor) -> bool:
     """For a matrix that is a product's first operand, or its result."""
     return x.dtype == torch.bfloat16 and len(x) >= FEWEST_ROWS and _is_hopper(x.device)
+
+
+def takes_adapted_products(x: Tensor) -> bool:
+    """The same, where an adapter's product is added."""
+    return x.dtype == torch.bfloat16 and len(x) >= FEWEST_ADAPTED_ROWS and runs_gluon(x)
 
 
 def fits_gluon(size: int, value_size: int) -> bool:

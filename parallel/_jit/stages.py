@@ -12,6 +12,7 @@ from parallel._jit.backend.pieces import extract, pieces
 from parallel._jit.ir import graphs
 from parallel._jit.ir.listing import listing, sections
 from parallel._jit.loops.summation import summations
+from parallel._jit.passes.adapted_gates import fuse_adapted_gates
 from parallel._jit.passes.fusions import explain_fusions
 from parallel._jit.passes.offload import pinned_bytes
 
@@ -52,7 +53,7 @@ class Traced(Generic[F]):
             f"{title}, {line}"
             for title, graph, _ in sections(self._graph)
             for piece in pieces(graph, region=graph not in whole)
-            for line in explain_fusions(extract(piece.nodes)[0])
+            for line in explain_fusions(fuse_adapted_gates(extract(piece.nodes)[0]))
         ]
 
     def compile(self) -> F:

@@ -9,13 +9,29 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import parallel
+import zoo
+from layers._core import nf4
 from layers._core.remat import run_region
 from parallel._jit.backend import executable
 from parallel._jit.ir import sums
-from parallel._jit.passes import adapters
-from tests.parallel.test_fusions import HOPPER, check
+from parallel._jit.passes import adapted_gates, adapters
+from tests.parallel.test_fusions import HOPPER, PLACE, check
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason="needs Hopper, or no GPU")
+
+
+@torch.library.impl("funczoo::adapted_gated_product", "cpu")
+def adapted_gated_product(x, weights, inner, b, keep):
+    assert inner.shape[1] % 16 == 0
+    gate, up = (x @ weights[i].T + inner @ b[i].T for i in range(2))
+    return F.silu(gate) * up, gate[: len(x) * keep], up[: len(x) * keep]
+
+
+@torch.library.impl("funczoo::adapted_gated_gradient", "cpu")
+def adapted_gated_gradient(dy, down, dinner, a, gate, up, again):
+    assert len(a) % 16 == 0
+    return torch.ops.funczoo.gated_gradient(torch.cat([dy, dinner], 1), torch.cat([down, a]), gate, up, again)
 
 
 @pytest.fixture
@@ -30,6 +46,7 @@ def launched(monkeypatch):
     monkeypatch.setattr(executable, "inductor", note)
     monkeypatch.setattr(executable, "_COMPILED", {})
     monkeypatch.setattr(adapters, "_FEWEST", 1)
+    monkeypatch.setattr(adapted_gates, "takes_adapted_products", lambda x: x.dtype == PLACE[1])
     monkeypatch.setattr(sums, "_FEWEST", 1)
     monkeypatch.setattr(sums, "_THIN", 72)
     return counts
@@ -87,3 +104,95 @@ def test_thin_products_that_cannot_run_together_stay_apart(launched):
 def test_joined_products_read_a_donated_input_before_it_is_overwritten(launched):
     check(lambda x, a, b: (x + 1, x @ a, x @ b), torch.randn(90, 80), *torch.randn(2, 80, 4), donate=0)
     assert launched["mm"] == 1
+
+
+def mlp(x, gate, up, down):
+    return down(F.silu(gate(x)) * up(x))
+
+
+def fused(launched):
+    return launched["adapted_gated_product"], launched["adapted_gated_gradient"]
+
+
+@pytest.mark.quick("ranks0-*", "ranks2-*", "ranks3-*")
+@pytest.mark.parametrize(
+    ("ranks", "policy", "hidden", "counts"),
+    [
+        ((16, 16, 16), "none", 512, (1, 1)),
+        ((3, 70, 5), "none", 512, (1, 1)),
+        ((3, 70, 5), "full", 512, (1, 1)),
+        ((0, 4, 0), "full", 512, (1, 0)),
+        ((4, 0, 0), "none", 512, (1, 0)),
+        ((0, 0, 4), "none", 512, (0, 1)),
+        ((76, 4, 76), "none", 512, (0, 0)),
+        ((4, 4, 4), "none", 384, (0, 0)),
+    ],
+)
+def test_a_gated_mlp_with_adapters(ranks, policy, hidden, counts, launched):
+    launched["use inductor"] = HOPPER and ranks == (16, 16, 16)
+    check_block(mlp, [layer(80, hidden, ranks[0]), layer(80, hidden, ranks[1]), layer(hidden, 80, ranks[2])], policy)
+    assert fused(launched) == counts
+
+
+def test_a_gate_and_an_up_that_cannot_be_made_together_are_left_alone(launched):
+    def fed(x, w, v, a, b):
+        gate = x @ w.T
+        return F.silu(gate) * (x @ v.T + gate[:, :4] @ b.T)
+
+    def other_input(x, w, v, a, b):
+        return F.silu(x @ w.T) * adapted(x.flip(0), v, (a, b))
+
+    def scaled_sum(x, w, v, a, b):
+        return F.silu(x @ w.T) * torch.add(x @ v.T, x @ a.T @ b.T, alpha=3)
+
+    for f in fed, other_input, scaled_sum:
+        check(f, torch.randn(20, 80), *torch.randn(2, 256, 80) / 9, *layer(80, 256, 4)[1])
+    assert fused(launched) == (0, 0)
+
+
+def test_a_fused_gate_with_adapters_says_so(launched):
+    (w, _), (v, adapter) = layer(80, 256, 0), layer(80, 256, 4)
+    inputs = [x.to(*PLACE) for x in (torch.randn(20, 80), w, v, *adapter)]
+    traced = parallel.jit(lambda x, w, v, *adapter: F.silu(x @ w.T) * adapted(x, v, adapter)).trace(*inputs)
+    assert traced.fusions() == ["function, silu: fused with its matrix products"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the graphs are the same on a GPU")
+@pytest.mark.quick("none-0.25-nf4")
+@pytest.mark.parametrize("frozen", ["float32", "nf4"])
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("remat", ["none", "keep_attention", "full"])
+def test_a_step_with_adapters_is_the_eager_one(remat, dropout, frozen, launched):
+    base = zoo.Model(zoo.preset("tiny", layers=1, dim=128, mlp_dim=256))
+    model, params = zoo.lora.add(base, base.init(), rank=5, alpha=3)
+    params |= {name: torch.randn_like(x) / 8 for name, x in params.items() if name.endswith("lora_b")}
+    if frozen == "nf4":
+        pytest.importorskip("bitsandbytes")
+        params |= {n: nf4.quantize(x) for n, x in params.items() if n.removesuffix("weight") + "lora_a" in params}
+    optimizer, batch = zoo.optim.sgd(1.0), zoo.Batch.from_tokens(torch.randint(257, (3, 50)))
+    state = zoo.TrainState.create(params, optimizer, freeze=["*", "!*.lora_?"])
+    got, want = (
+        zoo.train_step(model, optimizer, remat=remat, lora_dropout=dropout, compile=compile)(state, batch)[0].params
+        for compile in (True, False)
+    )
+    for name in params.keys() - state.frozen:
+        assert (got[name] - want[name]).norm() < 1e-4 * (want[name] - params[name]).norm(), name
+    assert fused(launched) == (1, not dropout)
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("rows", "dim", "rank"), [(9001, 80, 80), (9001, 4096, 16)])  # the backward has two forms
+def test_the_gated_kernels_with_more_tiles_than_programs(rows, dim, rank):
+    def randn(*shape, scale=1):
+        return (torch.randn(shape, device="cuda") * scale).bfloat16()
+
+    x, inner = randn(rows, dim), randn(rows, rank)
+    weights, b = ([randn(768, size, scale=size**-0.5) for _ in "gu"] for size in (dim, rank))
+    exact = [x.double() @ w.double().T + inner.double() @ v.double().T for w, v in zip(weights, b, strict=True)]
+    hidden, gate, up = torch.ops.funczoo.adapted_gated_product(x, weights, inner, b, True)
+    down, a = weights[1].T.contiguous(), b[1].T.contiguous()  # so that hidden's cotangent is up
+    both, again = torch.ops.funczoo.adapted_gated_gradient(x, down, inner, a, gate, up, True)
+    want, pull = torch.func.vjp(lambda gate, up: F.silu(gate) * up, *exact)
+    wanted = *exact, want, want, *pull(exact[1])
+    for got, each in zip((gate, up, hidden, again, *both.chunk(2, 1)), wanted, strict=True):
+        assert ((got - each).norm(dim=1) < 1.5e-2 * each.norm(dim=1)).all()

@@ -1,5 +1,7 @@
 """Finding sums of large matrix products, as a layer with an adapter has in both of its passes."""
 
+from collections.abc import Hashable
+
 from torch.fx import Node
 
 from parallel._jit.ir import graphs
@@ -34,3 +36,9 @@ def products_in_sum(node: Node) -> list[Node]:
 
 def is_thin(product: Node) -> bool:
     return bool(graphs.source(product).meta["val"].shape[1] <= _THIN)
+
+
+def identity(operand: Node) -> Hashable:
+    """Equal for two views of the same values."""
+    x = operand.meta["val"]
+    return graphs.base(operand), graphs.layout(operand), x.storage_offset(), x.is_conj(), x.is_neg()

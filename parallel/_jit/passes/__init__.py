@@ -13,6 +13,7 @@ from torch import fx
 from parallel._jit.ir import graphs
 from parallel._jit.loops.summation import summations
 from parallel._jit.passes.accumulation import accumulate_early
+from parallel._jit.passes.adapted_gates import fuse_adapted_gates
 from parallel._jit.passes.adapters import join_thin_products
 from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
@@ -66,6 +67,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("piece", lambda graph, _: decompose_thin_products(graph)),
     # Adapters that share an input read it once.
     ("piece", lambda graph, _: join_thin_products(graph)),
+    # On Hopper, a gated MLP's adapters and its activation join its matrix products.
+    ("piece", lambda graph, _: fuse_adapted_gates(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
     # The products of a layer and of its adapter add into one result.

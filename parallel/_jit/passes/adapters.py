@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import aten, call
+from parallel._jit.ir.sums import identity
 from parallel._jit.passes.fusions import in_order
 
 _HIGHEST_RANK = 64  # up to which a product is bound by reading its large operand
@@ -45,14 +46,8 @@ def _by_operand(graph: fx.Graph, side: int) -> dict[Hashable, list[Node]]:
     for product in graph.find_nodes(op="call_function", target=aten.mm.default):
         x, rank = _operand(product, side).meta["val"], product.meta["val"].shape[1 - side]
         if 0 < rank <= _HIGHEST_RANK < min(x.shape) and x.numel() >= _FEWEST and x.is_contiguous():
-            groups[_identity(_operand(product, side))].append(product)
+            groups[identity(_operand(product, side))].append(product)
     return dict(groups)
-
-
-def _identity(matrix: Node) -> Hashable:
-    """Equal for two views of the same values."""
-    x = matrix.meta["val"]
-    return graphs.base(matrix), graphs.layout(matrix), x.storage_offset(), x.is_conj(), x.is_neg()
 
 
 def _can_meet(graph: fx.Graph, products: list[Node]) -> bool:

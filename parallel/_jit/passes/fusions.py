@@ -7,18 +7,51 @@ rewrite changes the graph and gives None, or says why it does not apply.
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 from torch.fx import Node
 
-from layers._core import BLOCK, FEWEST_ROWS, GRADIENT, PRODUCT, WIDTH_MULTIPLE, runs_gluon, takes_fused_products
+from layers._core import (
+    ADAPTED_GRADIENT,
+    ADAPTED_PRODUCT,
+    BLOCK,
+    FEWEST_ADAPTED_ROWS,
+    FEWEST_ROWS,
+    GRADIENT,
+    PRODUCT,
+    WIDTH_MULTIPLE,
+    runs_gluon,
+    takes_fused_products,
+)
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import Copier, append, aten, source
 
 _VIEWS = aten.view.default, aten._unsafe_view.default
-_NOT_GATED = "it is not in the form silu(x @ a.T) * (x @ b.T), with no bias, adapter or other use in between"
-_NOT_ITS_GRADIENT = "it is not the gradient of (silu(gate) * up) @ down, with no adapter or other use in between"
+_ADAPTERS = f"(adapters need {FEWEST_ADAPTED_ROWS:,} rows of bfloat16 on a Hopper GPU, and a rank of 256 at most)"
+_NOT_GATED = f"it is not in the form silu(x @ a.T) * (x @ b.T), with no bias or other use in between {_ADAPTERS}"
+_NOT_ITS_GRADIENT = f"it is not the gradient of (silu(gate) * up) @ down, with no dropout or other use {_ADAPTERS}"
+_FUSED = {PRODUCT: "silu", ADAPTED_PRODUCT: "silu", GRADIENT: "silu_backward", ADAPTED_GRADIENT: "silu_backward"}
+
+
+class Gate(NamedTuple):
+    """hidden = silu(gate) * up"""
+
+    silu: Node
+    hidden: Node
+    gate: Node
+    up: Node
+
+
+class GateGradient(NamedTuple):
+    """dgate = silu_backward(dhidden * up, gate), dup = dhidden * silu(gate), and hidden if that is recomputed."""
+
+    dhidden: Node
+    gate: Node
+    up: Node
+    dgate: Node
+    dup: Node
+    hidden: Node | None
 
 
 def fuse_products(graph: fx.Graph) -> fx.Graph:
@@ -35,8 +68,8 @@ def explain_fusions(graph: fx.Graph) -> Iterator[str]:
     """For each SiLU and each gradient of one, that it is fused, or why not. `graph` is spoilt."""
     graph = fuse_products(graph)
     for node in graphs.operations(graph):
-        if node.target in (PRODUCT, GRADIENT):
-            yield f"{'silu' if node.target is PRODUCT else 'silu_backward'}: fused with its matrix products"
+        if node.target in _FUSED:
+            yield f"{_FUSED[node.target]}: fused with its matrix products"
         elif node.target in (aten.silu.default, aten.silu_backward.default):
             yield f"{node.target.__name__.partition('.')[0]}: not fused, as {_REWRITES[node.target](graph, node)}"
 
@@ -104,42 +137,51 @@ def _multiple(of: Node, by: Node) -> Node | None:
     return next((user for user in of.users if (x := _factor(user, of)) and _rows(x) is _rows(by)), None)
 
 
+def gate_of(silu: Node) -> Gate | None:
+    hidden = next(iter(silu.users))
+    factor = _factor(hidden, silu) if len(silu.users) == 1 else None
+    return Gate(silu, hidden, _rows(source(silu)), _rows(factor)) if factor else None
+
+
+def replace_gate(graph: fx.Graph, found: Gate, op: Any, *operands: Any) -> None:
+    silu, hidden, gate, up = found
+    keep = {*graphs.readers(gate), *graphs.readers(up)} != {silu, hidden}
+    results = append(graph, op, *operands, keep)
+    for i, node in enumerate((hidden, gate, up) if keep else (hidden,)):
+        _replace(graph, node, _item(graph, results, i))
+
+
 def _gated_product(graph: fx.Graph, silu: Node) -> str | None:
     """silu(x @ a.T) * (x @ b.T)"""
-    gate, hidden = _rows(source(silu)), next(iter(silu.users))
+    gate = _rows(source(silu))
     if _is_product(gate) and (reason := _why_not_fit(gate, WIDTH_MULTIPLE)):
         return reason
-    if not (_is_product(gate) and len(silu.users) == 1 and (factor := _factor(hidden, silu))):
+    if not (_is_product(gate) and (found := gate_of(silu))):
         return _NOT_GATED
-    up = _rows(factor)
+    up = found.up
     if not _is_product(up) or up is gate or _rows(source(up)) is not _rows(source(gate)):
         return _NOT_GATED
     matrices: list[Any] = [gate.args[1], up.args[1]]
     if not graphs.depending_on(graph, [gate, up]).isdisjoint(matrices):
         return "one product's weight depends on the other product"
-    keep = {*graphs.readers(gate), *graphs.readers(up)} != {silu, hidden}
     blocks = [
         append(graph, aten.unflatten.int, append(graph, aten.t.default, matrix), 0, [-1, BLOCK]) for matrix in matrices
     ]
     weights = append(graph, aten.flatten.using_ints, append(graph, aten.stack.default, blocks, 1), 0, 2)
-    results = append(graph, PRODUCT, source(gate), weights, keep)
-    for i, node in enumerate((hidden, gate, up) if keep else (hidden,)):
-        _replace(graph, node, _item(graph, results, i))
+    replace_gate(graph, found, PRODUCT, source(gate), weights)
     return None
 
 
-def _gated_gradient(graph: fx.Graph, dgate: Node) -> str | None:
-    """With d = dy @ down: silu_backward(d * up, gate), d * silu(gate), and silu(gate) * up if that is recomputed."""
+def gradients_of_gate(graph: fx.Graph, dgate: Node) -> Iterator[GateGradient]:
+    """Each way to read a `silu_backward` as one that the kernel can take, if it makes dhidden itself."""
     scaled, gate = dgate.all_input_nodes[0], dgate.all_input_nodes[-1]
     for d, silu in itertools.product(scaled.all_input_nodes, graphs.readers(_rows(gate))):
         up, product = _factor(scaled, d), _rows(d)
         if not (up and silu.target is aten.silu.default and _rows(source(silu)) is _rows(gate)):
             continue
         dup = _multiple(silu, d)
-        if not (dup and _is_product(product) and set(graphs.readers(product)) == {scaled, dup}):
+        if not (dup and set(graphs.readers(product)) == {scaled, dup}):
             continue
-        if reason := _why_not_fit(product, WIDTH_MULTIPLE):
-            return reason
         if len(scaled.users) > 1 or not (_takes_strides(dgate) and _takes_strides(dup)):
             continue
         if not gate.meta["val"].is_contiguous() or not graphs.depending_on(graph, [product]).isdisjoint([gate, up]):
@@ -147,14 +189,27 @@ def _gated_gradient(graph: fx.Graph, dgate: Node) -> str | None:
         hidden = _multiple(silu, up)
         if hidden and product in graphs.depending_on(graph, [hidden]):  # the forward pass is in this graph too
             hidden = None
-        flat = [append(graph, aten.view.default, x, [-1, _width(d)]) for x in (gate, up)]
-        results = append(graph, GRADIENT, *product.args, *flat, hidden is not None)
-        for node, half in zip((dgate, dup), _halves(_item(graph, results, 0)), strict=True):
-            _replace(graph, node, append(graph, aten.slice.Tensor, *half))
-        if hidden:
-            _replace(graph, hidden, _item(graph, results, 1))
-        return None
-    return _NOT_ITS_GRADIENT
+        yield GateGradient(product, gate, up, dgate, dup, hidden)
+
+
+def replace_gate_gradient(graph: fx.Graph, found: GateGradient, op: Any, *operands: Any) -> None:
+    flat = [append(graph, aten.view.default, x, [-1, _width(x)]) for x in (found.gate, found.up)]
+    results = append(graph, op, *operands, *flat, found.hidden is not None)
+    for node, half in zip((found.dgate, found.dup), _halves(_item(graph, results, 0)), strict=True):
+        _replace(graph, node, append(graph, aten.slice.Tensor, *half))
+    if found.hidden:
+        _replace(graph, found.hidden, _item(graph, results, 1))
+
+
+def _gated_gradient(graph: fx.Graph, dgate: Node) -> str | None:
+    """The gate's gradient, where dhidden = dy @ down."""
+    found = next((each for each in gradients_of_gate(graph, dgate) if _is_product(each.dhidden)), None)
+    if not found:
+        return _NOT_ITS_GRADIENT
+    if reason := _why_not_fit(found.dhidden, WIDTH_MULTIPLE):
+        return reason
+    replace_gate_gradient(graph, found, GRADIENT, *found.dhidden.args)
+    return None
 
 
 def _joined_sum(graph: fx.Graph, total: Node) -> str | None:
