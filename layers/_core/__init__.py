@@ -4,6 +4,7 @@ The folder holds what all layers build on: the transforms, and torch's private i
 the modules themselves, never from this list.
 """
 
+from layers._adapters.ops import HIGHEST_PAIRED_RANK, PAIRED
 from layers._attention import decoding, prefill
 from layers._attention import rules as attention_rules
 from layers._attention.api import Options, check_inputs, gains_from_hints, with_options, worth_asking

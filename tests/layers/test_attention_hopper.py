@@ -60,6 +60,7 @@ forward, backward = (q, q, v, scores), (q, q, v, v, torch.empty(1, 2, 256), v, N
 BOTH = "launch.forward(*forward), launch.backward(*backward)"
 GATED = "kernels.forward_(*[w] * 5), kernels.backward_(*[w] * 6)"
 ADAPTED = "kernels.adapted_forward_(w, [w, w], w, [w, w], w, w, w), kernels.adapted_backward_(*[w] * 8)"
+PAIRED = "torch.ops.funczoo.paired_products(w, w[:, :16], w[:, :16])"
 
 
 @pytest.mark.skipif(not triton.__version__.startswith(_hopper.GLUON_VERSIONS), reason="not used with this Triton")
@@ -67,7 +68,7 @@ ADAPTED = "kernels.adapted_forward_(w, [w, w], w, [w, w], w, w, w), kernels.adap
     ("sizes", "softcap", "calls", "launches"),
     [
         ((128, 128), None, f"{BOTH}, {GATED}", 5),
-        pytest.param((128, 128), None, ADAPTED, 2, marks=pytest.mark.slow),
+        pytest.param((128, 128), None, f"{ADAPTED}, {PAIRED}", 3, marks=pytest.mark.slow),
         *(pytest.param(sizes, 30.0, BOTH, 3, marks=pytest.mark.slow) for sizes in [(64, 64), (128, 128)]),
         *(pytest.param(sizes, 30.0, BOTH, 4, marks=pytest.mark.slow) for sizes in SIZES[2:] + OTHER_SIZES[1:]),
     ],

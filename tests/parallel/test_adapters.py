@@ -9,13 +9,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+pytest.importorskip("triton")
+
 import parallel
 import zoo
+from layers._adapters import ops
 from layers._core import nf4
 from layers._core.remat import run_region
 from parallel._jit.backend import executable
 from parallel._jit.ir import sums
 from parallel._jit.passes import adapted_gates, adapters
+from tests.layers.interpreter import teach_bfloat16
 from tests.parallel.test_fusions import HOPPER, PLACE, check
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available() and not HOPPER, reason="needs Hopper, or no GPU")
@@ -46,7 +50,9 @@ def launched(monkeypatch):
     monkeypatch.setattr(executable, "inductor", note)
     monkeypatch.setattr(executable, "_COMPILED", {})
     monkeypatch.setattr(adapters, "_FEWEST", 1)
-    monkeypatch.setattr(adapted_gates, "takes_adapted_products", lambda x: x.dtype == PLACE[1])
+    monkeypatch.setattr(adapters, "_FEWEST_COLUMNS", 90)
+    for module in adapted_gates, adapters:
+        monkeypatch.setattr(module, "takes_adapted_products", lambda x: x.dtype == PLACE[1])
     monkeypatch.setattr(sums, "_FEWEST", 1)
     monkeypatch.setattr(sums, "_THIN", 72)
     return counts
@@ -80,7 +86,7 @@ def check_block(block, layers, policy="none", rows=(3, 50)):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_adapters_that_share_an_input_read_it_once(compiled, launched):
     launched["use inductor"] = compiled
-    check_block(lambda x, q, k, v: q(x) * k(x).tanh() * v(x), [layer(80, 96, rank) for rank in (3, 16, 1)])
+    check_block(lambda x, q, k, v: q(x) * k(x).tanh() * v(x), [layer(80, 88, rank) for rank in (3, 16, 1)])
     assert launched["mm"] == 2 + 6  # x @ a and its gradient for all three, and dy @ b and b's gradient for each
 
 
@@ -106,6 +112,40 @@ def test_joined_products_read_a_donated_input_before_it_is_overwritten(launched)
     assert launched["mm"] == 1
 
 
+def test_an_adapter_reads_its_cotangent_once(launched):
+    check_block(lambda x, f, g: g(f(x).tanh()), [layer(80, 300, 5), layer(300, 96, 33)])
+    assert launched["paired_products"] == 1
+
+
+def test_products_that_are_no_pair_stay_apart(launched):
+    x, b = torch.randn(96, 96), torch.randn(96, 4)
+    for f in (
+        lambda x, b: x.T @ (x @ b),
+        lambda x, b: (x @ b, x.T @ b[:, :3]),
+        lambda x, b: (x[:95] @ b, x[1:].T @ b[1:]),
+    ):
+        check(f, x, b)
+    assert not launched["paired_products"]
+    check(lambda x, b: (x @ b, x.T @ (b * 3).view(4, 96).T), x, b)  # a pair, whose scale stays where it is
+    assert launched["paired_products"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "rank"),
+    [(9001, 14336, 16), (4099, 2051, 5), (70, 2304, 32)] if HOPPER else [(330, 300, 5), (1, 256, 32)],
+)
+def test_the_paired_kernel(rows, columns, rank, monkeypatch):
+    """On one half of a wider matrix, and with b in float32."""
+    teach_bfloat16(monkeypatch)
+    monkeypatch.setattr(ops, "_PROGRAMS", ops._PROGRAMS if HOPPER else 8)  # so that one block is empty
+    dy = torch.randn(rows, 2 * columns, device=PLACE[0]).bfloat16()[:, columns:]
+    b, inner = torch.randn(columns, rank, device=PLACE[0]), torch.randn(rows, rank, device=PLACE[0]).bfloat16()
+    first, second = (torch.ops.funczoo.paired_products(dy, b, inner) for _ in range(2))
+    exact = dy.double() @ b.bfloat16().double(), dy.double().T @ inner.double()
+    for shares, again, want, error in zip(first, second, exact, (2**-7, 1e-4), strict=True):  # bfloat16, float32
+        assert (shares.double().sum(0) - want).abs().max() < error * want.abs().max() and torch.equal(shares, again)
+
+
 def mlp(x, gate, up, down):
     return down(F.silu(gate(x)) * up(x))
 
@@ -114,13 +154,14 @@ def fused(launched):
     return launched["adapted_gated_product"], launched["adapted_gated_gradient"]
 
 
-@pytest.mark.quick("ranks0-*", "ranks2-*", "ranks3-*")
+@pytest.mark.quick("ranks0-*", "ranks2-*", "ranks3-*", "ranks4-*")
 @pytest.mark.parametrize(
     ("ranks", "policy", "hidden", "counts"),
     [
         ((16, 16, 16), "none", 512, (1, 1)),
         ((3, 70, 5), "none", 512, (1, 1)),
         ((3, 70, 5), "full", 512, (1, 1)),
+        ((4, 4, 4), "full", 512, (1, 1)),
         ((0, 4, 0), "full", 512, (1, 0)),
         ((4, 0, 0), "none", 512, (1, 0)),
         ((0, 0, 4), "none", 512, (0, 1)),
@@ -129,9 +170,15 @@ def fused(launched):
     ],
 )
 def test_a_gated_mlp_with_adapters(ranks, policy, hidden, counts, launched):
-    launched["use inductor"] = HOPPER and ranks == (16, 16, 16)
     check_block(mlp, [layer(80, hidden, ranks[0]), layer(80, hidden, ranks[1]), layer(hidden, 80, ranks[2])], policy)
     assert fused(launched) == counts
+
+
+@pytest.mark.slow
+def test_all_the_rewrites_under_inductor(launched):
+    launched["use inductor"] = True
+    check_block(mlp, [layer(96, 512, 16), layer(96, 512, 5), layer(512, 96, 16)])
+    assert (*fused(launched), launched["paired_products"], launched["mm"]) == (1, 1, 3, 4)
 
 
 def test_a_gate_and_an_up_that_cannot_be_made_together_are_left_alone(launched):
@@ -158,7 +205,7 @@ def test_a_fused_gate_with_adapters_says_so(launched):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the graphs are the same on a GPU")
-@pytest.mark.quick("none-0.25-nf4")
+@pytest.mark.quick("full-0.0-nf4")
 @pytest.mark.parametrize("frozen", ["float32", "nf4"])
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("remat", ["none", "keep_attention", "full"])

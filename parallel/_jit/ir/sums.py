@@ -1,6 +1,6 @@
 """Finding sums of large matrix products, as a layer with an adapter has in both of its passes."""
 
-from collections.abc import Hashable
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -38,7 +38,19 @@ def is_thin(product: Node) -> bool:
     return bool(graphs.source(product).meta["val"].shape[1] <= _THIN)
 
 
-def identity(operand: Node) -> Hashable:
-    """Equal for two views of the same values."""
-    x = operand.meta["val"]
-    return graphs.base(operand), graphs.layout(operand), x.storage_offset(), x.is_conj(), x.is_neg()
+class Identity(NamedTuple):
+    """A matrix as the values of `root` in some shape, and then perhaps transposed."""
+
+    root: Node
+    shape: tuple[int, ...]
+    transposed: bool
+
+
+def identity(matrix: Node, transposed: bool = False) -> Identity:
+    """Equal only for the same values. It does not go by strides, which a rewrite may have left out of date."""
+    while matrix.target is aten.t.default or (matrix.target is aten.permute.default and matrix.args[1] == [1, 0]):
+        matrix, transposed = graphs.source(matrix), not transposed
+    shape = tuple(matrix.meta["val"].shape)
+    while matrix.target in (aten.view.default, aten._unsafe_view.default):
+        matrix = graphs.source(matrix)
+    return Identity(matrix, shape, transposed)

@@ -14,7 +14,7 @@ from parallel._jit.ir import graphs
 from parallel._jit.loops.summation import summations
 from parallel._jit.passes.accumulation import accumulate_early
 from parallel._jit.passes.adapted_gates import fuse_adapted_gates
-from parallel._jit.passes.adapters import join_thin_products
+from parallel._jit.passes.adapters import join_thin_products, pair_thin_products
 from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
 from parallel._jit.passes.donation import donate
@@ -71,6 +71,8 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     ("piece", lambda graph, _: fuse_adapted_gates(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
+    # On Hopper, an adapter's backward pass reads its layer's cotangent once.
+    ("piece", lambda graph, _: pair_thin_products(graph)),
     # The products of a layer and of its adapter add into one result.
     ("piece", lambda graph, _: accumulate_products(graph)),
 ]
