@@ -4,6 +4,7 @@ The folder holds what all layers build on: the transforms, and torch's private i
 the modules themselves, never from this list.
 """
 
+from layers._adapters.ops import HIGHEST_PAIRED_RANK, PAIRED
 from layers._attention import decoding, prefill
 from layers._attention import rules as attention_rules
 from layers._attention.api import Options, check_inputs, gains_from_hints, with_options, worth_asking
@@ -76,11 +77,17 @@ from layers._experts import ops as expert_ops
 from layers._experts.layer import SWIGLU_ALPHA, GroupedLinear, RoutedLogits, grouped_linear
 from layers._experts.routing import BIAS, dtype_for, is_balancing_bias
 from layers._experts.rules import grouped_outer_square
-from layers._gated.ops import BLOCK, GRADIENT, PRODUCT, WIDTH_MULTIPLE
+from layers._gated.ops import ADAPTED_GRADIENT, ADAPTED_PRODUCT, BLOCK, GRADIENT, PRODUCT, RANK_MULTIPLE, WIDTH_MULTIPLE
 from layers._head.logits import check_divergence
 from layers._head.norms import head_norms
 from layers._head.ops import NO_TARGET
-from layers._kernels.hopper import FEWEST_ROWS, runs_gluon, takes_fused_products
+from layers._kernels.hopper import (
+    FEWEST_ADAPTED_ROWS,
+    FEWEST_ROWS,
+    runs_gluon,
+    takes_adapted_products,
+    takes_fused_products,
+)
 from layers._kernels.thin_op import MOST_MATRICES, THIN_PRODUCTS, takes_thin_products
 from layers._masks.branches import branches
 from layers._masks.mask import Node, node_of

@@ -13,6 +13,8 @@ from torch import fx
 from parallel._jit.ir import graphs
 from parallel._jit.loops.summation import summations
 from parallel._jit.passes.accumulation import accumulate_early
+from parallel._jit.passes.adapted_gates import fuse_adapted_gates
+from parallel._jit.passes.adapters import join_thin_products, pair_thin_products
 from parallel._jit.passes.cast_motion import move_casts
 from parallel._jit.passes.cse import eliminate_common_subexpressions
 from parallel._jit.passes.donation import donate
@@ -23,7 +25,7 @@ from parallel._jit.passes.offload import offload
 from parallel._jit.passes.products import accumulate_products, decompose_thin_products, zero_ignored_addends
 from parallel._jit.passes.schedule import schedule
 from parallel._jit.passes.sharing import share_products
-from parallel._jit.passes.thin import join_thin_products
+from parallel._jit.passes.thin import join_decoding_products
 from parallel._jit.passes.updates import cancel_round_trips, update_in_turn
 
 Stage = Literal["whole", "order", "piece"]
@@ -68,9 +70,15 @@ _PASSES: list[tuple[Stage, Callable[[fx.Graph, Options], fx.Graph | None]]] = [
     # On a CPU, a few rows times a large matrix become sums.
     ("piece", lambda graph, _: decompose_thin_products(graph)),
     # On Hopper, they become one launch for the matrices that read the same rows.
+    ("piece", lambda graph, _: join_decoding_products(graph)),
+    # Adapters that share an input read it once.
     ("piece", lambda graph, _: join_thin_products(graph)),
+    # On Hopper, a gated MLP's adapters and its activation join its matrix products.
+    ("piece", lambda graph, _: fuse_adapted_gates(graph)),
     # On Hopper, a gated MLP's activation joins its matrix products.
     ("piece", lambda graph, _: fuse_products(graph)),
+    # On Hopper, an adapter's backward pass reads its layer's cotangent once.
+    ("piece", lambda graph, _: pair_thin_products(graph)),
     # The products of a layer and of its adapter add into one result.
     ("piece", lambda graph, _: accumulate_products(graph)),
 ]

@@ -13,7 +13,7 @@ from parallel._jit.ir.graphs import aten, source
 _SAME_ORDER = aten.view.default, aten._unsafe_view.default
 
 
-def join_thin_products(graph: fx.Graph) -> None:
+def join_decoding_products(graph: fx.Graph) -> None:
     sharing: dict[tuple[Node, int], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs and _weight(node):
