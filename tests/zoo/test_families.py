@@ -375,10 +375,12 @@ def test_cached_logits_equal_the_full_forward(case, monkeypatch):
 
 @battery
 def test_prompts_of_several_lengths_are_read_together(case, monkeypatch):
-    seen, prompts = watch_logits(monkeypatch), [TOKENS[0, :6], TOKENS[1, :1]]
-    rows = zoo.generate(case.model, case.params, prompts, 2, compile=False)
-    for row, logits in zip(rows, torch.stack(seen, 1), strict=True):
-        assert_close(logits, case.model(case.params, row[:-1])[-2:], rtol=0, atol=1e-4)
+    seen, prompts = watch_logits(monkeypatch), [TOKENS[0, :6], TOKENS[1, :1], TOKENS[1, :11]]
+    rows, oracle = zoo.generate(case.model, case.params, prompts, 2, compile=False), read(case.folder)
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    for prompt, row, logits in zip(prompts, rows, torch.stack(seen, 1), strict=True):
+        alone = oracle.generate(prompt[None], attention_mask=torch.ones_like(prompt[None]), **options)
+        assert_close((row, logits), (alone.sequences[0], torch.cat(alone.logits)), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "attending"), [("mamba2", 0), ("qwen3_next", 1)])

@@ -14,7 +14,7 @@ from zoo._generation import session
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["windows", "masked", "biased", "latent"])
-def test_the_gpus_kernels_read_padded_rows_and_the_cache(kind, monkeypatch):
+def test_the_gpus_kernels_read_short_prompts_together_and_the_cache(kind, monkeypatch):
     """Without a GPU, in Triton's interpreter."""
     monkeypatch.setattr(session, "_CHUNK", 16)
     (model, params), prompts = make(kind), prompts_of(7, 37, 3)

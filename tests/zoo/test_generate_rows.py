@@ -1,7 +1,6 @@
 """Long prompts, many prompts, conversations and meshes, each against the forward pass without a cache."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from tests.forked import Job
 from tests.parallel.test_recurrent_sharded import Hybrid
 from tests.zoo.small import Mixer, small_model
 from tests.zoo.test_generate import Masked
-from zoo._generation import session
+from zoo._generation import passes, session
 from zoo._models.latent_attention import Latent
 
 LATENT = Latent(query_rank=None, rank=6, rotary_dim=2, value_dim=3)
@@ -89,7 +88,7 @@ def chunks(monkeypatch):
     shapes, forward = [], session.forward
 
     def watched(model, params, tokens, context, past):
-        shapes.extend([tuple(tokens.shape)] * isinstance(context, session.ChunkContext))
+        shapes.extend([tuple(tokens.shape)] * isinstance(context, session.ChunkContext | session.PackedContext))
         return forward(model, params, tokens, context, past)
 
     monkeypatch.setattr(session, "forward", watched)
@@ -101,7 +100,8 @@ def test_long_prompts_are_read_in_chunks_and_short_ones_together(kind, chunks, m
     monkeypatch.setattr(session, "_CHUNK", 16)
     monkeypatch.setattr("zoo._generation.context._EXPANDED", 7)
     checked(*make(kind), prompts_of(2, 49, 5, 1, 17, 8), 4)
-    assert chunks == [(1, 16)] * 3 + [(1, 1), (1, 16), (1, 1), (2, 8), (2, 2)]
+    short = [(1, 16)] if isinstance(KINDS[kind], dict) else [(2, 8), (2, 2)]
+    assert chunks == [(1, 16)] * 3 + [(1, 1), (1, 16), (1, 1), *short]
 
 
 def test_a_module_may_hold_a_tensor_for_each_row(monkeypatch):
@@ -153,7 +153,7 @@ def test_a_score_mod_that_a_cache_cannot_serve_is_refused():
 def test_less_than_a_tenth_of_what_is_read_is_padding(device, count, shortest, longest):
     draw = random.Random(0).random
     lengths = {row: round(shortest * (longest / shortest) ** draw()) for row in range(count)}
-    groups = list(session.Session._groups(SimpleNamespace(device=torch.device(device)), lengths))
+    groups = list(passes.padded_groups(lengths, 8192, torch.device(device)))
     assert sorted(row for group in groups for row in group) == list(lengths)
     assert sum(lengths.values()) > 0.9 * sum(len(group) * max(map(lengths.get, group)) for group in groups)
 
@@ -177,7 +177,7 @@ def test_a_mask_that_reads_the_rows_index_is_refused_where_rows_move():
 @pytest.mark.parametrize("kind", ["windows", "recurrent"])
 def test_samples_share_one_reading(kind, chunks):
     rows = checked(*make(kind), prompts_of(7, 4), 6, samples=3, temperature=20.0)
-    assert chunks == [(2, 7)] and len(set(map(tuple, rows))) == 6
+    assert chunks == [(1, 11) if kind == "windows" else (2, 7)] and len(set(map(tuple, rows))) == 6
 
 
 def test_a_tensor_gives_tensors_with_zeros_after_a_stop():

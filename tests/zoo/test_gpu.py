@@ -70,7 +70,7 @@ def test_replayed_sampling_refills_rows_and_takes_new_weights():
     assert len(graphs[0]) == 2 and graphs[0] == graphs[1]
 
 
-def test_long_and_padded_prompts_in_bfloat16_take_the_cache_and_a_constant():
+def test_long_and_packed_prompts_in_bfloat16_take_the_cache_and_a_constant():
     model = zoo.Model(zoo.preset("tiny", layers=2, head_dim=64, windows=(700, None), max_length=1 << 17))
     params, random = model.init(dtype=torch.bfloat16, device="cuda"), torch.Generator().manual_seed(0)
     peaks = []
@@ -86,6 +86,26 @@ def test_long_and_padded_prompts_in_bfloat16_take_the_cache_and_a_constant():
         want = torch.stack([model(params, ids.cuda())[-1] for ids in prompts])
         assert error(session.logits, want.double()) < 0.03
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_packed_prompts_in_bfloat16_fill_their_rows_without_waiting_for_the_device():
+    model = zoo.Model(zoo.preset("tiny", layers=2, head_dim=64, windows=(100, None), max_length=8192))
+    params, random = model.init(dtype=torch.bfloat16, device="cuda"), torch.Generator().manual_seed(0)
+    rows = [torch.randint(257, (n + 1,), generator=random) for n in (1, 5000, 333, 4000, 99, 2, 100, 1025)]
+    prompts, session = dict(enumerate(ids[:-1].tolist() for ids in rows)), Session(model, params, False)
+    session.allocate(len(rows), 8192)
+    session.begin(Sampling(repetition_penalty=1.2), False, 0)
+    session.read(dict(enumerate(reversed(prompts.values()))))  # it compiles the kernels, and leaves other keys behind
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        session.read(prompts)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    first = session.logits.clone()
+    session.tokens.copy_(torch.stack([ids[-1] for ids in rows]))
+    session.advance()
+    for ids, got in zip(rows, torch.stack([first, session.logits], 1), strict=True):
+        assert error(got, model(params, ids.cuda())[-2:].double()) < 0.03
 
 
 @pytest.mark.skipif(not HOPPER, reason="needs grouped products")

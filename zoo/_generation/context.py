@@ -61,9 +61,11 @@ def with_cache(f: Callable[..., Any], args: Any, kwargs: Any, past: Entries | No
 def forward(
     model: Model, params: Params, tokens: Tensor, context: "CachedContext", past: Entries | None
 ) -> tuple[Tensor, Entries]:
-    """The logits [B, vocab] after tokens [B, T], and what they add to the cache."""
+    """The logits [prompts, vocab] after tokens [B, T], and what they add to the cache."""
     output, new = with_cache(layers.apply, (model._current(), params, tokens, context), {}, past)
-    return replace(output, hidden=output.hidden[:, -1]).dense() if isinstance(output, Logits) else output[:, -1], new
+    if isinstance(output, Logits):
+        return replace(output, hidden=context._last(output.hidden)).dense(), new
+    return context._last(output), new
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,10 @@ class CachedContext(Context):
         """Of whole rows [B, T], or of one token for each row at positions [B]."""
         fields = vars(Context.create(tokens, positions=None if positions is None else positions[:, None], dtype=dtype))
         return cls(**fields | {"_depth": fields["positions"]}, _stripe=stripe)
+
+    def _last(self, x: Tensor) -> Tensor:
+        """x [B, T, ...] at each prompt's last token."""
+        return x[:, -1]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, **scores: Any) -> Any:
         return self._attend_storing((k, v), q, k, v, mask, **scores)
@@ -120,6 +126,22 @@ class CachedContext(Context):
         result, cache = run_region(with_cache, (module, args, kwargs, tape.next()), {}, "none")
         tape.new.append(cache)
         return result
+
+
+@dataclass(frozen=True, eq=False)
+class PackedContext(CachedContext):
+    """Of whole prompts, as the documents of one row."""
+
+    _ends: Tensor  # [prompts], the place of each one's last token
+
+    @staticmethod
+    def over(segments: Tensor, positions: Tensor, lengths: Tensor, ends: Tensor, dtype: torch.dtype) -> "PackedContext":
+        """The first three are [1, T]. Unlike `create`, this does not wait for the device."""
+        mask = layers.causal() & layers.documents(segments)
+        return PackedContext(positions, segments, lengths, mask, dtype, "none", positions, True, ends)
+
+    def _last(self, x: Tensor) -> Tensor:
+        return x[0, self._ends]
 
 
 @dataclass(frozen=True, eq=False)

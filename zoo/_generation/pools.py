@@ -94,6 +94,20 @@ class Pools:
                 else:
                     prefill.store_several_(old, stripe.own(x.ring, first), rows, stripe.before(first))
 
+    def store_packed(self, new: Entries, rows: Tensor, positions: Tensor, lengths: Tensor) -> None:
+        """Whole prompts, from one row. Each token has its row in the cache, position and prompt's length, all [T]."""
+        places = torch.arange(len(rows), device=rows.device)
+        for pool, added, _ in self._beside(new):
+            # Writes to one slot of a ring land in any order, so each brings the key that is to stay: the last.
+            size = pool.shape[4]
+            slots, staying = positions % size, places + (lengths - 1 - positions) // size * size
+            for old, x in zip(pool, added, strict=True):
+                old[:, rows, :, slots] = x.ring[:, 0].movedim(2, 0)[staying]
+
+    @property
+    def has_states(self) -> bool:
+        return any(kind.most is None for kind in self._places)
+
     def copy_row(self, source: int, rows: Sequence[int]) -> None:
         for pool, row in itertools.product(self._pools.values(), rows):
             pool[:, :, row] = pool[:, :, source]

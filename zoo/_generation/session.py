@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -18,7 +18,8 @@ from layers._core import Params, at_least_float32, autocast_state
 from layers._core import expert_ops as experts
 from parallel._internal import as_own_rank, captured
 from zoo._errors import InputError
-from zoo._generation.context import CachedContext, ChunkContext, Entries, forward
+from zoo._generation.context import CachedContext, ChunkContext, Entries, PackedContext, forward
+from zoo._generation.passes import packs, padded_groups
 from zoo._generation.pools import Pools
 from zoo._generation.sampling import Sampling
 from zoo._generation.stripes import Stripe
@@ -29,7 +30,6 @@ Compile = bool | Literal["trace"]
 
 _SHORTEST_CACHE = 128
 _CHUNK = 8192  # tokens of prompts that are read at a time
-_FREE_PADDING = {"cuda": 1024, "cpu": 32}  # tokens that take about as long as one more pass through the model
 _EXAMPLES: weakref.WeakKeyDictionary[nn.Module, dict[Any, Trial]] = weakref.WeakKeyDictionary()
 
 
@@ -61,8 +61,10 @@ class Session:
                 self._stripe = Stripe(axes, parallel.axis_size(axes), int(parallel.axis_index(axes)))
         self._replays = compile is True and self.device.type == "cuda" and self._stripe.ranks == 1
         self._graphs: dict[str, Callable[[], None]] = {}
-        self.logits, example, self.longest = self._example()
+        self.logits, example, self.longest, is_relative = self._example()
         self.pools, self.rows, self.capacity = Pools(example, self._stripe), 0, 0
+        # A packed row would leave only its last prompt's state, and a user's code may count places in it.
+        self._packs = is_constant(model) and is_relative and not self.pools.has_states and self._stripe.ranks == 1
 
     def _example(self) -> Trial:
         """One token shows what the model keeps, and so how many rows fit. The zoo's own decoder is asked only once."""
@@ -114,45 +116,49 @@ class Session:
         rows_of: dict[tuple[int, ...], list[int]] = {}
         for row, ids in prompts.items():
             rows_of.setdefault(tuple(ids), []).append(row)
-        sources = [rows[0] for rows in rows_of.values()]
-        for group in [list(prompts)] if self._together else self._groups({row: len(prompts[row]) for row in sources}):
-            self._read_group(group, [prompts[row] for row in group], start, end)
+        lengths = {rows[0]: len(ids) for ids, rows in rows_of.items()}
+        groups = packs(lengths, _CHUNK) if self._packs else padded_groups(lengths, _CHUNK, self.device)
+        for group in [list(prompts)] if self._together else groups:
+            if self._packs and len(group) > 1:
+                self._read_packed(group, [prompts[row] for row in group])
+            else:
+                self._read_group(group, [prompts[row] for row in group], start, end)
         for source, *rows in () if self._together else rows_of.values():
             self.pools.copy_row(source, rows)
             for row in rows:
                 self.logits[row] = self.logits[source]
         for ids, rows in rows_of.items():
-            index = torch.tensor(ids, device=self.device) if self._seen is not None else None
+            index = self._on_device(ids) if self._seen is not None else None
             for row in rows:
                 self._cursors[0, row].fill_(len(ids))
                 self._cursors[1, row].fill_(1)
                 if self._seen is not None and index is not None:
                     self._seen[row].zero_().index_fill_(0, index, True)
 
-    def _groups(self, lengths: dict[int, int]) -> Iterator[list[int]]:
-        """Rows of about one length, which fill a chunk with little padding. A longer row is alone."""
-        group: list[int] = []
-        padding = 0
-        for row in sorted(lengths, key=lambda row: -lengths[row]):
-            longest = lengths[group[0] if group else row]
-            size, padding = (len(group) + 1) * longest, padding + longest - lengths[row]
-            if group and (size > _CHUNK or padding > size // 8 + _FREE_PADDING[self.device.type]):
-                yield group
-                group, padding = [], 0
-            group.append(row)
-        yield group
+    def _on_device(self, values: Sequence[Any]) -> Tensor:
+        """Through pinned memory the copy does not wait for the passes before, so the host runs ahead of the GPU."""
+        on_host = torch.tensor(values, device="cpu", pin_memory=self.device.type == "cuda")
+        return on_host.to(self.device, non_blocking=True)
+
+    def _read_packed(self, group: list[int], prompts: list[Sequence[int]]) -> None:
+        tokens = self._on_device([list(itertools.chain(*prompts))])
+        rows, sizes = self._on_device([group, list(map(len, prompts))])
+        ends, places = sizes.cumsum(0), torch.arange(tokens.shape[1], device=self.device)[None]
+        segments = torch.searchsorted(ends, places, right=True)
+        positions, lengths = places - (ends - sizes)[segments], sizes[segments]
+        context = PackedContext.over(segments, positions, lengths, ends - 1, self.model._dtype(self.params))
+        logits, new = forward(self.model, self.params, tokens, context, None)
+        self.pools.store_packed(new, rows[segments[0]], positions[0], lengths[0])
+        self.logits.index_copy_(0, rows, logits.to(self.logits.dtype))
 
     def _read_group(self, group: list[int], prompts: list[Sequence[int]], start: int, end: int | None) -> None:
         """A group that takes several chunks has consecutive rows, and no padding."""
         longest, size = max(map(len, prompts)), max(_CHUNK // len(group), 1)
-        # Through pinned memory the copy does not wait for the groups before, so the host runs ahead of the GPU.
         table = [
             [row, len(ids), *[ids[0]] * (longest - len(ids)), *ids[start:]]
             for row, ids in zip(group, prompts, strict=True)
         ]
-        given = torch.tensor(table, device="cpu", pin_memory=self.device.type == "cuda").to(
-            self.device, non_blocking=True
-        )
+        given = self._on_device(table)
         rows, lengths, tokens = given[:, 0].contiguous(), given[:, 1:2], given[:, 2:][:, : (end or longest) - start]
         dtype, own = self.model._dtype(self.params), slice(group[0], group[-1] + 1)
         for at, chunk in zip(itertools.count(start, size), tokens.split(size, 1)):

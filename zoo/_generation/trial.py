@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     logits: Tensor  # on the meta device, as are the entries
     entries: Entries
     longest: float  # the tokens in a row that the tensors of its score_mods have room for
+    is_relative: bool  # whether attention goes by distances alone, so that a prompt may start anywhere in a row
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,4 +57,5 @@ def trial(model: Model, params: Params, together: int) -> Trial:
             'one at a time, or prompts of one length without samples=, cache_bytes= or a "data" axis.'
         )
     logits, entries = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), found)
-    return Trial(logits, entries, longest)
+    is_relative = not score_mods and all(node_of(x)[0] == "sliding_window" for x in masks)
+    return Trial(logits, entries, longest, is_relative)
