@@ -1,4 +1,4 @@
-"""Prefill and decoding on the GPU's attention kernels."""
+"""Prefill and decoding on the GPU's kernels."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from layers._attention import decoding, ops
 from tests.forked import Job
 from tests.zoo.test_generate_rows import make, prompts_of
 from zoo._generation import session
+from zoo._generation.sampling import Sampling
 
 
 @pytest.mark.slow
@@ -43,3 +44,11 @@ def through_the_decoding_kernel(ranks, kind, compile):
 @pytest.mark.parametrize(("ranks", "kind", "compile"), [(1, "latent", True), (2, "windows", False)])
 def test_the_decoding_kernel_serves_refilled_rows_under_inductor_and_on_a_mesh(ranks, kind, compile):
     Job(through_the_decoding_kernel, ranks, kind, compile, world=ranks).finish()
+
+
+@pytest.mark.parametrize("vocabulary", [1, 512, 513, 50_257])
+def test_greedy_takes_the_first_of_the_largest_logits_or_a_nan(vocabulary):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    logits = torch.randint(-300, 0, (5, vocabulary), generator=torch.Generator().manual_seed(0)).float()
+    logits[0], logits[1, -1], logits[2:4, 0], logits[3, -1] = -torch.inf, 0, torch.inf, torch.nan
+    assert_close(Sampling().choose(logits.to(device), torch.empty(5, 0)).cpu(), logits.argmax(-1))

@@ -331,7 +331,7 @@ def on_a_mesh(axes, kinds, compile):
         pytest.param({"seq": 3}, ["latent", "recurrent", "longrope"], "trace", id="three"),
         pytest.param({"heads": 2, "data": 2}, ["windows"], False, id="four"),
         pytest.param({"seq": 2}, ["plain"], True, id="compiled"),
-        pytest.param({"data": 2}, ["masked"], False, id="rows"),
+        pytest.param({"data": 2}, ["masked", "windows"], False, id="rows"),
     ],
 )
 def test_a_mesh_gives_one_devices_tokens(axes, kinds, compile):
