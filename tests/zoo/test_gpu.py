@@ -218,3 +218,15 @@ def test_a_step_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert second["loss"] < first["loss"]
+
+
+def test_a_hessian_product_whose_norms_triton_cannot_compile_at_first():
+    """At just these sizes, Triton 3.6 fails on one of Inductor's kernels."""
+    model = zoo.Model(zoo.preset("1b", layers=1, vocab_size=256), precision="bfloat16", remat="keep_attention")
+    batch = zoo.Batch.from_tokens(torch.randint(256, (1, 32768))).to("cuda")
+
+    def product(params, along):
+        return torch.func.jvp(grad(lambda p: zoo.loss(model, p, batch)), (params,), (along,))[1]
+
+    args = model.init(0, device="cuda"), model.init(1, device="cuda")
+    assert worst(parallel.jit(product)(*args), product(*args)) < 0.05

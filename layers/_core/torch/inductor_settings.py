@@ -28,6 +28,10 @@ from layers._core.torch.versions import needs
 _CASTS: dict[Any, int] = {aten._to_copy.default: 0, aten.copy.default: 1}  # with the position of what they cast
 _WHOLE = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _SEARCHES = aten.searchsorted.Tensor, aten.bucketize.Tensor
+_IMPORTED = {  # by every GPU kernel, since other processes compile those
+    "unpack 16-bit additions": "layers._core.torch.ptxas",
+    "keep layout conversions": "layers._core.torch.triton_retry",
+}
 _SOURCE = hashlib.sha256(Path(__file__).read_bytes() + Path(passes.__file__).read_bytes()).digest()
 _RECOMPUTE = SchedulerNode.recompute_size_and_body
 
@@ -47,8 +51,8 @@ def configured(graph: fx.Graph) -> Iterator[dict[str, Any]]:
             stack.enter_context(mock.patch.dict(pass_patterns[1].patterns, without))
         if needs("torch's own search"):  # Inductor's fails on a reshaped table, and ignores where a slice starts
             stack.enter_context(mock.patch.dict(lowerings, {op: fallback_handler(op, False) for op in _SEARCHES}))
-        if torch.version.cuda and needs("unpack 16-bit additions"):
-            imports = TritonKernel.gen_common_triton_imports() + "import layers._core.torch.ptxas\n"
+        if torch.version.cuda and (modules := [name for patch, name in _IMPORTED.items() if needs(patch)]):
+            imports = TritonKernel.gen_common_triton_imports() + f"import {', '.join(modules)}\n"
             stack.enter_context(mock.patch.object(TritonKernel, "gen_common_triton_imports", lambda *_: imports))
         # A kernel holds 16-bit floats in float32, so `x - x.bfloat16().float()` would be zero.
         if any(map(_rounding_shows, graph.nodes)):

@@ -14,6 +14,7 @@ PATCHES: dict[str, tuple[int, int] | None] = {
     "torch's own search": (2, 13),
     "keep loop order": (2, 14),
     "no cumsum shortcut": (2, 14),
+    "keep layout conversions": (2, 14),
     "unpack 16-bit additions": None,
     "check the code cache": None,
     "unary operators under Dynamo": None,
