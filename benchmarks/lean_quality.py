@@ -3,8 +3,9 @@
     python benchmarks/lean_quality.py [--seeds 3] [--states float32 int8] [--data, --steps and the like]
 
 By default it tunes SmolLM2-135M for 200 steps at 2e-5, on the source of Python's standard library, with the optimizer
-and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run's weights are widened to
-float32 before they are measured, so that only the training differs. It exits with 1 if a mean is over 3% off.
+and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run is measured with float32
+weights and products, since rounding float32 weights to bfloat16 would undo a part of such small updates. On a GPU all
+but the first train with bfloat16 products. It exits with 1 if a mean is over 3% off.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from zoo._cli.step import make_optimizer, make_step
 
 DEFAULTS = "--model HuggingFaceTB/SmolLM2-135M --steps 200 --lr 2e-5 --buckets 1 --remat none"
 STATES = {
-    "float32": "",
+    "float32": "--precision float32",
+    "default": "",
     "moments": "--moment-dtype bfloat16",
     "int8": "--moment-dtype int8",
     "gradients": "--grad-dtype bfloat16",
@@ -53,9 +55,11 @@ def fall(settings):
     params = lean.with_weight_dtype(settings, chosen.params())
     state = zoo.TrainState.create(params, optimizer, seed=settings.seed, freeze=chosen.freeze)
 
+    exact = zoo.train_step(chosen.model, optimizer, precision="float32", compile=False)
+
     def held_out(state):
         wide = {name: x.float() for name, x in state.params.items()}
-        return step.evaluate(state.replace(params=wide, opt_state={}), data.held_out)
+        return exact.evaluate(state.replace(params=wide, opt_state={}), data.held_out)
 
     before, seconds = held_out(state), []
     for number in range(settings.steps):
