@@ -57,10 +57,12 @@ def _thin_products(X, Ws, Outs, M: tl.constexpr, WIDTHS: tl.constexpr, K: tl.con
 
 
 def tiling_for(rows: int, outputs: int, depth: int) -> Tiling:
+    """The quickest of those timed on an H200, at Llama's shapes of 1B and 8B."""
     most = max(1 << (depth - 1).bit_length(), 16)
     if rows == 1:
-        return Tiling(4, min(1024, most), 4, 1)
-    return Tiling(32 if outputs < 8192 else 64, min(128, most), 4, 5)
+        return Tiling(1, min(2048, most), 4, 1)
+    each, stages = (32, 5) if outputs < 4096 else (64, 5) if outputs < 12288 else (128, 4)
+    return Tiling(each, min(128, most), 4, stages)
 
 
 def products(x: Tensor, matrices: list[Tensor]) -> list[Tensor]:

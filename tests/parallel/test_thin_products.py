@@ -15,7 +15,15 @@ DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16  # the in
 
 @pytest.mark.parametrize(
     ("rows", "widths", "depth"),
-    [(1, [7], 1100), (1, [8, 1, 13], 5), (2, [40, 33], 128), (17, [32, 5, 70], 200), (64, [64, 16, 16], 8)],
+    [
+        (1, [7], 2100),
+        (33, [4000, 100], 24),
+        (3, [9000, 3300], 16),
+        (1, [8, 1, 13], 5),
+        (2, [40, 33], 128),
+        (17, [32, 5, 70], 200),
+        (64, [64, 16, 16], 8),
+    ],
 )
 def test_ragged_sizes(rows, widths, depth):
     x, matrices = randn(rows, depth, dtype=DTYPE), [randn(width, depth, dtype=DTYPE) for width in widths]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo._errors import InputError
 
-_RUN = 512
+_RUN = 256  # most vocabularies are a multiple of it, and so need no padded copy
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Sampling:
 
 def _argmax(x: Tensor) -> Tensor:
     """[B, n] -> [B], in two stages. In one, a GPU gives each row to a single multiprocessor."""
-    tops, places = F.pad(x, (0, -x.shape[1] % _RUN), value=-math.inf).unflatten(1, (-1, _RUN)).max(2)
+    x = F.pad(x, (0, spare), value=-math.inf) if (spare := -x.shape[1] % _RUN) else x
+    tops, places = x.unflatten(1, (-1, _RUN)).max(2)
     run = tops.argmax(1)
     return places.gather(1, run[:, None])[:, 0].add(run, alpha=_RUN)
