@@ -109,7 +109,7 @@ CASES = {
         "8b-lora": Case("Llama-8B", 1, 4096, False, ("lora", "peft"), 72),
         "8b-lora-dense": Case("Llama-8B", 1, 32768, False, ("lora", "peft"), 72, True, peers_keep=10),
         "8b-lora-longest": Case("Llama-8B", 1, 524288, True, ("lora",), 72, host_limit=95),
-        "million": Case("Llama-3.2-1B", 1, 1048576, True, ("lean",), 72),
+        "million": Case("Llama-3.2-1B", 1, 1048576, True, ("lean",), 64),
         "8b-nf4": Case("Llama-8B", 1, 32768, False, ("lora+nf4",), 21),
     },
     "cpu": {

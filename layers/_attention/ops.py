@@ -14,6 +14,7 @@ from layers._attention.scores import GRADIENTS, Point, Scores
 from layers._core.dtypes import at_least_float32
 from layers._core.flat import autocast_as
 from layers._core.kernels import register_kernel
+from layers._core.torch import cudnn
 
 _BACK_ENDS = {"cpu": "cpu", "cuda": "cuda"}  # device type -> module of this package
 
@@ -82,6 +83,13 @@ def _scratch_of_forward(
     return gpu * max(5 * q.nbytes * (q.dtype == torch.float32 and (to_merge or several)), merging)
 
 
+def _scratch_of_backward(gpu: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> int:
+    """A float32 dq, and in cuDNN dk and dv for every query head. Gluon pads dq's width, and notes 32 bytes beside."""
+    padded = 1 << (q.shape[3] - 1).bit_length()
+    ours_alone = q.numel() > cudnn.MOST_ELEMENTS and _intervals(rest[-1]) == 1
+    return gpu * (q[..., 0].numel() * (4 * padded + 32) if ours_alone else 4 * q.nbytes * _intervals(rest[-1]))
+
+
 def _dtype_of_lse(q: Tensor, to_merge: bool) -> torch.dtype:
     return torch.float64 if to_merge and q.dtype == torch.float32 else at_least_float32(q.dtype)
 
@@ -148,8 +156,8 @@ _BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout
 _FORWARD = f"(Tensor q, Tensor k, Tensor v, {_REST}, bool to_merge=False)"
 define("attention", f"{_FORWARD} -> (Tensor, Tensor)", _forward, _forward_shapes)
 register_kernel(torch.ops.funczoo.attention.default, _scratch_of_forward)
-# The scratch is a float32 dq, and dk and dv for every query head.
-define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]), 4)
+define("attention_backward", f"{_BACKWARD} -> (Tensor, Tensor, Tensor)", _backward, lambda *x: empty_like(*x[:3]))
+register_kernel(torch.ops.funczoo.attention_backward.default, _scratch_of_backward)
 define(
     "attention_backward_learned",
     f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)",

@@ -8,6 +8,8 @@ import functools
 import torch
 from torch import Tensor
 
+MOST_ELEMENTS = 2**31 - 1  # torch keys its plans on 32-bit strides
+
 
 @functools.cache
 def _widest_head(device: torch.device) -> int:
@@ -25,7 +27,7 @@ def supports(q: Tensor, k: Tensor) -> bool:
         and q.shape[3] % 8 == 0
         and q.shape[3] <= _widest_head(q.device)
         and max(q.shape[0], q.shape[2]) <= 65535  # rows and heads are dimensions of its grid
-        and max(q.numel(), k.numel()) < 2**31  # torch keys its plans on 32-bit strides
+        and max(q.numel(), k.numel()) <= MOST_ELEMENTS
         and torch.backends.cuda.cudnn_sdp_enabled()
         and not torch.are_deterministic_algorithms_enabled()  # its backward adds with atomics
     )
