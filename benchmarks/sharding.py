@@ -20,6 +20,7 @@ import collections
 import datetime
 import functools
 import importlib.util
+import itertools
 import math
 import os
 import random
@@ -235,16 +236,45 @@ def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none"):
     return run
 
 
-def in_turns(runs, rounds, calls=3):
-    """Each one's median milliseconds a call, from Python. Taking turns spreads the swings of the clock over all."""
-    times = collections.defaultdict(list)
-    for _ in range(rounds):
-        for name, run in runs.items():
-            run().item()
-            start = time.perf_counter()
-            [run() for _ in range(calls)][-1].item()
-            times[name].append((time.perf_counter() - start) * 1e3 / calls)
-    return {name: statistics.median(x) for name, x in times.items()}
+def back_to_back(runs, on_gpu):
+    """Each call's milliseconds on the device, where waits for the host count too, and on the host."""
+    events, clock = [], []
+
+    def mark():
+        clock.append(time.perf_counter() * 1e3)
+        if on_gpu:
+            events.append(torch.cuda.Event(enable_timing=True))
+            events[-1].record()
+
+    mark()
+    for run in runs:
+        run()
+        mark()
+    host = [end - start for start, end in itertools.pairwise(clock)]
+    if not on_gpu:
+        return host, host
+    events[-1].synchronize()
+    return [start.elapsed_time(end) for start, end in itertools.pairwise(events)], host
+
+
+def in_turns(runs, rounds):
+    """For each case, in milliseconds: its step, what that takes beyond "without", the spread of that, and the host's.
+
+    A case alternates with "without", and each of its steps is compared with the mean of its two neighbours, which ran
+    at nearly the same clock rate. Causal attention is half of its step, so half as many rounds are as precise.
+    """
+    found = {}
+    for name in (name for name in runs if name != "without"):
+        on_gpu = runs[name]().is_cuda  # this step warms up, and the next ones queue behind it
+        count = max(2, rounds // 2 if name.startswith("causal") else rounds)
+        times, host = back_to_back([runs["without"], *[runs[name], runs["without"]] * count], on_gpu)
+        # A host that cannot keep up with a case could catch up during "without", which it cannot in training.
+        launching = min(host[1::2])
+        steps = [max(x, launching) for x in times[1::2]]
+        beyond = [x - statistics.mean(pair) for x, pair in zip(steps, itertools.pairwise(times[::2]), strict=True)]
+        low, median, high = statistics.quantiles(beyond, method="inclusive")
+        found[name] = statistics.median(steps), median, (high - low) / 2, launching
+    return found
 
 
 def time_step(rank, processes, store, flags):
@@ -262,7 +292,7 @@ def time_step(rank, processes, store, flags):
     times = in_turns(runs, flags.repeats)
     store.set(f"done{rank}", "")
     store.wait([f"done{ranks}"])
-    return {name: (x / flags.layers, (x - times["without"]) / flags.layers) for name, x in times.items()}
+    return {name: [x / flags.layers for x in found] for name, found in times.items()}
 
 
 def no_attention(_context, q, k, v, *_, **__):
@@ -271,17 +301,19 @@ def no_attention(_context, q, k, v, *_, **__):
 
 def step(flags):
     *ranks, whole = spawn(time_step, flags.ranks + 1, flags)
-    print(f"{hardware(flags)}; ms for each block\n")
+    print(f"{hardware(flags)}; ms for each block: the median ± half the interquartile range\n")
     print(
-        f"| mask | strategy | attention: one device ÷ {flags.ranks} | slowest rank | fastest | efficiency "
-        f"| whole step: one device ÷ {flags.ranks} | slowest rank | efficiency |\n{'|---' * 9}|"
+        f"| mask | strategy | attention: one device ÷ {flags.ranks} | slowest rank | mean | fastest | efficiency "
+        f"| whole step: one device ÷ {flags.ranks} | slowest rank | efficiency | the host's time |\n{'|---' * 11}|"
     )
     for case in flags.cases:
-        ideal_step, ideal = (x / flags.ranks for x in whole[case.split(",")[0]])
-        steps, times = zip(*(rank[case] for rank in ranks), strict=True)
+        ideal_step, ideal, ideal_spread, _ = (x / flags.ranks for x in whole[case.split(",")[0]])
+        steps, times, spreads, host = zip(*(rank[case] for rank in ranks), strict=True)
+        slowest, spread = max(zip(times, spreads, strict=True))
         print(
-            f"| {case.replace(',', ' | ')} | {ideal:.2f} | {max(times):.2f} | {min(times):.2f} "
-            f"| {ideal / max(times):.1%} | {ideal_step:.2f} | {max(steps):.2f} | {ideal_step / max(steps):.1%} |"
+            f"| {case.replace(',', ' | ')} | {ideal:.2f} ± {ideal_spread:.2f} | {slowest:.2f} ± {spread:.2f} "
+            f"| {statistics.mean(times):.2f} | {min(times):.2f} | {ideal / slowest:.1%} "
+            f"| {ideal_step:.2f} | {max(steps):.2f} | {ideal_step / max(steps):.1%} | {max(host):.2f} |"
         )
 
 
@@ -299,7 +331,8 @@ def time_scaling(rank, ranks, store, flags):
         if (key := (kind, axis, strategy if ranks > 1 else None)) not in found:
             mesh = parallel.Mesh(device=flags.device, **{axis: ranks}) if ranks > 1 else None
             run = train_step(flags, kind, mesh, strategy, flags.ranks if axis == "data" else 1, "keep_attention")
-            found[key] = in_turns({key: run}, flags.repeats)[key], run().item()
+            times, _ = back_to_back([run] * (1 + 3 * flags.repeats), flags.device == "cuda")
+            found[key] = statistics.median(times[1:]), run().item()
     return found
 
 
@@ -524,7 +557,7 @@ def main():
     for run in (step, scaling):
         sub[run].add_argument("--cases", nargs="+", default=STEP_CASES, metavar="MASK,STRATEGY")
         sub[run].add_argument("--layers", type=int, default=2 if run is step else 8)
-        sub[run].add_argument("--repeats", type=int, default=5, help="the median counts")
+        sub[run].add_argument("--repeats", type=int, default=7 if run is step else 5, help="the median counts")
     sub[held].add_argument("--hold", type=int, default=16, help="multiprocessors; NCCL takes one for each channel")
     sub[held].set_defaults(device="cuda")
     sub[share].add_argument("--cases", nargs="+", default=CASES, metavar="MASK,STRATEGY,LAYOUT")
