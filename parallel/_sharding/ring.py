@@ -146,8 +146,9 @@ def _backward(
         merged = call.cut(out), call.cut(lse, 2), call.cut(dout), call.cut(dlse, 2)
         dq, dk, dv, more = rules.backward(call.cut(q), keys, values, learned, *merged, call.block, learned_too)
         dkvs += [unstacked(wait(), (k, v)) for wait in arrivals] if number else [(dk, dv)]
-        if len(dkvs) > (PARTS_A_PASS if k.itemsize == 2 else 1):
-            dkvs = [[_total(parts, lse.dtype) for parts in zip(*dkvs, strict=True)]]
+        # After the last call nothing hides a sum, so its gradients leave first.
+        if len(dkvs) > (PARTS_A_PASS if k.itemsize == 2 else 1) and call.hops.stop < ring.hops:
+            dkvs = [_totals(dkvs, lse.dtype)]
         arrivals = ring.send_home(call, (dk, dv)) if number else []
         dqs.append(dq)
         dlearned = [] if more is None else [sum(dlearned, more)]
@@ -155,7 +156,7 @@ def _backward(
             dqs = [_total(dqs, lse.dtype)]
     dq = dqs[0].to(q.dtype)
     dkvs += [unstacked(wait(), (k, v)) for wait in arrivals]
-    return dq, *(_total(parts, lse.dtype).to(k.dtype) for parts in zip(*dkvs, strict=True)), *dlearned
+    return dq, *(x.to(k.dtype) for x in _totals(dkvs, lse.dtype)), *dlearned
 
 
 def _backward_in_tiles(
@@ -188,6 +189,11 @@ def _time_to_add(number: int, call: Call, ring: Ring, q: Tensor) -> bool:
 def _total(parts: Tensors, dtype: torch.dtype) -> Tensor:
     """Of [B, t, ...]. The first part has every token, and the others may have only the last ones."""
     return sum((_to_length(x, parts[0].shape[1]) for x in parts[1:]), parts[0].to(dtype))
+
+
+def _totals(dkvs: Sequence[Tensors], dtype: torch.dtype) -> Tensors:
+    """dk and dv. The latest arrival comes first, so that no wait lies within the sums."""
+    return [_total(parts, dtype) for parts in zip(*reversed(dkvs), strict=True)]
 
 
 def _to_length(x: Tensor, length: int, fill: float = 0) -> Tensor:

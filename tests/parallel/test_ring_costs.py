@@ -25,6 +25,7 @@ class Log(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.order, self.sent, self.blocks, self.pending = "", [], [], set()
+        self.additions = []  # for each, how much of `order` came before it
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result, name = op(*args, **kwargs or {}), op.name().split("::")[1]
@@ -35,6 +36,8 @@ class Log(TorchDispatchMode):
         elif name == "wait_tensor" and args[0].data_ptr() in self.pending:
             self.order += "w"
             self.pending.remove(args[0].data_ptr())
+        elif name == "add.Tensor":
+            self.additions.append(len(self.order))
         elif name in ("attention", "attention_backward"):
             self.order += "F" if name == "attention" else "B"
             block = Block(*args[4:6] if name == "attention" else args[-2:])
@@ -90,6 +93,13 @@ def check_packed_blocks_share_a_call(mesh):
     gradient = grad(_loss(mesh, layers.causal() & layers.documents(segments(20, 12)), "balanced"), (0, 1, 2))
     for f in (gradient, jit(gradient)):
         assert logged(f, *_qkv(32)).order == "sssFwwwF" + "sssBwwwBssswww"
+
+
+def check_no_wait_cuts_the_sum_of_the_keys_gradients(mesh):
+    """Inductor could not fuse across it."""
+    gradient = grad(_loss(mesh, layers.causal() & layers.documents(segments(20, 12)), "balanced"), (0, 1, 2))
+    log = logged(jit(gradient), *_qkv(32, torch.bfloat16))
+    assert [n for n in log.additions if n > log.order.rindex("s") + 1] == [len(log.order)] * 6
 
 
 def check_a_rank_saves_only_its_own_keys(mesh):

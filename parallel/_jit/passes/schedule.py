@@ -17,10 +17,11 @@ from torch.fx import Node
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
 from parallel._jit.ir.graphs import aten, is_alias, source
+from parallel._jit.ir.partition import is_cheap
 from parallel._jit.loops.summation import calls_of_regions
 from parallel._jit.passes.bucketing import buckets, finish_bucket, is_cast, start_bucket
 from parallel._jit.passes.updates import IN_TURN
-from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT, place_in
+from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, WAIT, place_in
 from parallel._torch.replicas import replicas_of
 
 _SUMS = ALL_REDUCE, REDUCE_SCATTER
@@ -160,6 +161,9 @@ def _sink_waits(graph: fx.Graph) -> None:
     def is_sum(node: Node) -> bool:
         return node in moving and source(_before_preparation(node)).target in _SUMS
 
+    def is_message(node: Node) -> bool:
+        return node in moving and source(_before_preparation(node)).target is ALL_TO_ALL
+
     def narrows_sum(node: Node) -> bool:
         return is_cast(node) and graphs.layout(node).dtype.itemsize == 2 and is_sum(source(node))
 
@@ -170,18 +174,23 @@ def _sink_waits(graph: fx.Graph) -> None:
                 bring(read, before)
                 before.prepend(read)
 
-    first_of_run = None
+    first_of_run = first_of_loop = None
     for node in list(graph.nodes):
         if node.target is WAIT or (is_alias(node) and source(node) in moving) or narrows_sum(node):
             moving.add(node)
         elif graphs.is_collective(node) or node.target is REGION or node.op != "call_function":
             bring(node, node)
-            first_of_run = None
+            first_of_run = first_of_loop = None
         else:
             # A wait ends a piece. So those for gradients go before the optimizer's run of operations, not amid it.
             first_of_run = first_of_run or node
             sums = all(is_sum(x) for x in node.all_input_nodes if x in moving)
-            bring(node, first_of_run if sums else node)
+            # Nor do those for messages cut up what could be one loop, such as a ring's sum of gradients.
+            if not is_cheap(node):
+                first_of_loop = None
+            elif any(map(is_message, node.all_input_nodes)):
+                first_of_loop = first_of_loop or node
+            bring(node, first_of_run if sums else first_of_loop or node)
 
 
 def _hoist_reductions(graph: fx.Graph) -> None:
