@@ -9,6 +9,7 @@ from layers._attention import decoding, prefill
 from layers._attention import rules as attention_rules
 from layers._attention.api import Options, check_inputs, gains_from_hints, with_options, worth_asking
 from layers._attention.block import Block, Queries
+from layers._attention.in_turn import backward_in_turn, gains_in_turn
 from layers._attention.rules import Maybe
 from layers._attention.scores import Dense
 from layers._attention.stacking import stacked, unstacked

@@ -16,5 +16,6 @@ overlap another's products. Names of pointers and of the copy engine's descripto
 """
 
 from layers._attention.hopper.launch import backward, forward, supports, supports_backward
+from layers._attention.hopper.tuning import fits_one_pass
 
-__all__ = ["backward", "forward", "supports", "supports_backward"]
+__all__ = ["backward", "fits_one_pass", "forward", "supports", "supports_backward"]

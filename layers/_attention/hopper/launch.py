@@ -4,7 +4,7 @@ Gluon is imported only when a kernel runs, since `supports` must work with any v
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,12 @@ from layers._kernels.triton import ceil_div, launching_on
 
 _CACHED = 20 << 20  # bytes of keys and values that stay in the L2 cache, which may keep two copies
 _SUM_COLUMNS = 256  # the longest row that the copy engine takes
+
+
+class Running(NamedTuple):
+    """What the backward pass of one block of keys leaves for the next. See `staging.py`."""
+
+    sums: Tensor
 
 
 def supports(q: Tensor, v: Tensor, scores: Scores) -> bool:
@@ -74,14 +80,19 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Te
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *parts: Scores
-) -> tuple[Tensor, Tensor, Tensor]:
-    """It sums over `parts`, which differ only in their intervals. In one pass they all add to the same sums for dq."""
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *parts: Scores,
+    earlier: Running | None = None, last: bool = True,
+) -> tuple[Any, Tensor, Tensor]:  # fmt: skip
+    """It sums over `parts`, which differ only in their intervals. In one pass they all add to the same sums for dq.
+
+    So can several blocks of keys, which then always take one pass: all but the `last` give a `Running` in place of dq.
+    """
     from layers._attention.hopper import one_pass, two_pass
     from layers._kernels.gluon import REGISTERS, described
 
     (batch, T, heads, size), (S, key_heads, value_size) = q.shape, v.shape[1:]
-    at_once = tuning.fits_one_pass(size, value_size) and not torch.are_deterministic_algorithms_enabled()
+    alone = earlier is None and last
+    at_once = tuning.fits_one_pass(size, value_size) and not (alone and torch.are_deterministic_algorithms_enabled())
     C = (tuning.one_pass if at_once else tuning.key_gradients)(size, value_size)
     columns, value_columns = tuning.chunking(size)[1], tuning.width(value_size)
     tiles, dout, capped = batch * ceil_div(T, C.queries), dout.contiguous(), parts[0].softcap is not None
@@ -89,10 +100,10 @@ def backward(
     offsets = q.new_empty(tiles * heads * C.queries, staging.OFFSETS.value, dtype=torch.bfloat16)
     notes = lse.new_empty(tiles * heads * 2 * C.queries) if capped or not at_once else None
     spans = parts[0].lo.new_empty(tiles * 2 * C.queries)
-    sums = lse.new_empty(tiles * heads * staging.SUMS.value) if at_once else None
+    sums = earlier.sums if earlier else lse.new_empty(tiles * heads * staging.SUMS.value) if at_once else None
     programs, group = batch * key_heads * ceil_div(S, C.keys), heads // key_heads
     splits = tuning.splits(group, programs, programs_on(q.device))
-    dq = q.new_empty(batch * (1 if at_once else len(parts)), T, heads, size)
+    dq = q.new_empty(batch * (last if at_once else len(parts)), T, heads, size)
     dk, dv = (x.new_empty(batch * len(parts), S, key_heads * splits, x.shape[3]) for x in (k, v))
     with launching_on(q.device):
         for n, scores in enumerate(parts):
@@ -100,7 +111,7 @@ def backward(
             share = batch // len(rule.Lo)
             staging.prepare[(tiles * heads,)](
                 *(out.contiguous(), dout, lse.contiguous(), None if dlse is None else dlse.contiguous()),
-                *(offsets, notes, spans, None if n else sums),
+                *(offsets, notes, spans, None if n or earlier else sums),
                 *(rule, T, heads, share, C.queries, value_size, value_columns),
             )
             arguments = (
@@ -123,6 +134,8 @@ def backward(
                 start = _over_keys(two_pass.query_gradient, Q, q, k, v, rule)
                 start((_tiles(dout, 64, value_columns, Q.pack), notes, dq[own]), (spans.new_zeros(1),))
         if sums is not None:
+            if not last:
+                return Running(sums), _summed(dk, k), _summed(dv, v)
             staging.finish[(tiles * heads,)](sums, dq, rule.scale, T, heads, C.queries, size)
     return _summed(dq, q), _summed(dk, k), _summed(dv, v)
 

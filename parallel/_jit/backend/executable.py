@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from layers._core import Tensors, inductor, lean_inductor
+from parallel._jit.backend.chaining import chain_attention_gradients
 from parallel._jit.backend.check import Checker
 from parallel._jit.backend.pieces import Piece, extract, pieces
 from parallel._jit.backend.strides import keeping_layouts, may_change_strides, restrider
@@ -57,6 +58,7 @@ def _build(
     def part(inner: fx.Graph, lean: bool = lean) -> Executable:
         return _build(run_passes("order", inner), warm_up, checker, built, _IN_LOOP if lean else _IN_REGION, lean)
 
+    graph = chain_attention_gradients(graph)
     compile = functools.partial(_compiled, lean=lean, warm_up=warm_up)
     outer = Copier(lambda _: False, graphs.placeholders(graph))
     work = [node for node in graph.nodes if node.op == "call_function"]

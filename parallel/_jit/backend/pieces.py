@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torch import Tensor, fx
 from torch.fx import Node
 
+from layers._core import backward_in_turn
 from parallel._host_memory import TO_DEVICE, TO_HOST
 from parallel._jit.ir import graphs
 from parallel._jit.ir.calls import REGION
@@ -53,7 +54,7 @@ def _stands_alone(node: Node) -> bool:
     if node.target is aten.cat.default and len(node.all_input_nodes) > _FEW_PARTS:
         return node.meta["val"].nbytes >= _LARGE
     return (
-        node.target in (REGION, MOVE, MOVE_BACK, TO_DEVICE, TO_HOST, PACK, UNPACK, *_LEFT_TO_TORCH)
+        node.target in (REGION, MOVE, MOVE_BACK, TO_DEVICE, TO_HOST, PACK, UNPACK, backward_in_turn, *_LEFT_TO_TORCH)
         or graphs.has_effect(node)
         or graphs.is_collective(node)
     )
