@@ -59,6 +59,7 @@ forward, backward = (q, q, v, scores), (q, q, v, v, torch.empty(1, 2, 256), v, N
 {calls}
 """
 BOTH = "launch.forward(*forward), launch.backward(*backward)"
+IN_TURN = "launch.backward(*backward, earlier=launch.backward(*backward, last=False)[0])"
 GATED = "kernels.forward_(*[w] * 5), kernels.backward_(*[w] * 6)"
 ADAPTED = "kernels.adapted_forward_(w, [w, w], w, [w, w], w, w, w), kernels.adapted_backward_(*[w] * 8)"
 PAIRED = "torch.ops.funczoo.paired_products(w, w[:, :16], w[:, :16])"
@@ -69,6 +70,7 @@ PAIRED = "torch.ops.funczoo.paired_products(w, w[:, :16], w[:, :16])"
     ("sizes", "softcap", "calls", "launches"),
     [
         ((128, 128), None, f"{BOTH}, {GATED}", 5),
+        pytest.param((128, 128), None, IN_TURN, 2, marks=pytest.mark.slow),
         pytest.param((128, 128), None, f"{ADAPTED}, {PAIRED}", 3, marks=pytest.mark.slow),
         *(pytest.param(sizes, 30.0, BOTH, 3, marks=pytest.mark.slow) for sizes in [(64, 64), (128, 128)]),
         *(pytest.param(sizes, 30.0, BOTH, 4, marks=pytest.mark.slow) for sizes in SIZES[2:] + OTHER_SIZES[1:]),

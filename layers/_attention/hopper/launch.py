@@ -26,6 +26,7 @@ class Running(NamedTuple):
     """What the backward pass of one block of keys leaves for the next. See `staging.py`."""
 
     sums: Tensor
+    deltas: Tensor | None
 
 
 def supports(q: Tensor, v: Tensor, scores: Scores) -> bool:
@@ -100,7 +101,10 @@ def backward(
     offsets = q.new_empty(tiles * heads * C.queries, staging.OFFSETS.value, dtype=torch.bfloat16)
     notes = lse.new_empty(tiles * heads * 2 * C.queries) if capped or not at_once else None
     spans = parts[0].lo.new_empty(tiles * 2 * C.queries)
-    sums = earlier.sums if earlier else lse.new_empty(tiles * heads * staging.SUMS.value) if at_once else None
+    sums, deltas = earlier or (
+        lse.new_empty(tiles * heads * staging.SUMS.value) if at_once else None,
+        None if last else lse.new_empty(lse.shape),
+    )
     programs, group = batch * key_heads * ceil_div(S, C.keys), heads // key_heads
     splits = tuning.splits(group, programs, programs_on(q.device))
     dq = q.new_empty(batch * (last if at_once else len(parts)), T, heads, size)
@@ -108,10 +112,11 @@ def backward(
     with launching_on(q.device):
         for n, scores in enumerate(parts):
             rule, own = make_rule(scores, batch), slice(n * batch, None)
-            share = batch // len(rule.Lo)
+            share, known = batch // len(rule.Lo), earlier or (n and not last)
             staging.prepare[(tiles * heads,)](
-                *(out.contiguous(), dout, lse.contiguous(), None if dlse is None else dlse.contiguous()),
-                *(offsets, notes, spans, None if n or earlier else sums),
+                None if known else out.contiguous(),
+                *(dout, lse.contiguous(), None if dlse is None else dlse.contiguous()),
+                *(offsets, notes, spans, None if n or earlier else sums, deltas),
                 *(rule, T, heads, share, C.queries, value_size, value_columns),
             )
             arguments = (
@@ -135,7 +140,7 @@ def backward(
                 start((_tiles(dout, 64, value_columns, Q.pack), notes, dq[own]), (spans.new_zeros(1),))
         if sums is not None:
             if not last:
-                return Running(sums), _summed(dk, k), _summed(dv, v)
+                return Running(sums, deltas), _summed(dk, k), _summed(dv, v)
             staging.finish[(tiles * heads,)](sums, dq, rule.scale, T, heads, C.queries, size)
     return _summed(dq, q), _summed(dk, k), _summed(dv, v)
 

@@ -4,6 +4,7 @@
     Notes    float32 [B, H, tiles, 2, TILE]: lse in base 2, and delta; for a softcap, and for `query_gradient`
     Spans    int32 [B, tiles, 2, TILE]: each query's first key, and how many it sees
     Sums     float32 [B, H, tiles, 2, 64 * 64]: dq / scale, each half `in_register_order`; for one pass
+    Deltas   float32 [B, H, T]: delta, which the first of several blocks of keys keeps, so that the rest need no Out
 
 The tensor cores add the offsets to their products. Reading them into every thread would compete with the products for
 shared memory, whose bandwidth bounds the pass.
@@ -40,18 +41,25 @@ def _terms(x):
 
 @triton.jit(do_not_specialize=["T", "H", "share"])
 def prepare(
-    Out, DOut, Lse, DLse, Offsets, Notes, Spans, Sums, rule, T, H, share,
+    Out, DOut, Lse, DLse, Offsets, Notes, Spans, Sums, Deltas, rule, T, H, share,
     TILE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     b, h, of_row, of_head, queries = _own_tile(T, H, TILE)
     lo, hi = load_intervals(rule, b // share, queries, T)
     wanted, rows, columns = lo < hi, tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
-    at, inside = (((b * T + queries) * H + h) * SIZE)[:, None] + columns, wanted[:, None] & (columns < SIZE)
-    out, dout = tl.load(Out + at, inside, 0.0), tl.load(DOut + at, inside, 0.0)
+    if Out is not None:
+        read = wanted if Deltas is None else queries < T
+        at, inside = (((b * T + queries) * H + h) * SIZE)[:, None] + columns, read[:, None] & (columns < SIZE)
+        out, dout = tl.load(Out + at, inside, 0.0), tl.load(DOut + at, inside, 0.0)
     lse = tl.load(Lse + (b * H + h) * T + queries, wanted, -_INF)
-    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    if DLse is not None:
-        delta -= tl.load(DLse + (b * H + h) * T + queries, wanted, 0.0)
+    if Out is None:
+        delta = tl.load(Deltas + (b * H + h) * T + queries, wanted, 0.0)
+    else:
+        delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
+        if DLse is not None:
+            delta -= tl.load(DLse + (b * H + h) * T + queries, read, 0.0)
+        if Deltas is not None:
+            tl.store(Deltas + (b * H + h) * T + queries, delta, read)
     blind = lse == -_INF
     delta = tl.where(blind, 0.0, delta)
     Offsets += ((of_head * TILE + rows) * OFFSETS)[:, None] + tl.arange(0, OFFSETS // 2)[None, :]
