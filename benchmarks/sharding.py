@@ -265,11 +265,13 @@ def in_turns(runs, rounds):
     """
     found = {}
     for name in (name for name in runs if name != "without"):
+        start = time.perf_counter()
         on_gpu = runs[name]().is_cuda  # this step warms up, and the next ones queue behind it
+        unhindered = (time.perf_counter() - start) * 1e3  # later, the host may wait for room in the device's queue
         count = max(2, rounds // 2 if name.startswith("causal") else rounds)
         times, host = back_to_back([runs["without"], *[runs[name], runs["without"]] * count], on_gpu)
         # A host that cannot keep up with a case could catch up during "without", which it cannot in training.
-        launching = min(host[1::2])
+        launching = min(unhindered, *host[1::2])
         steps = [max(x, launching) for x in times[1::2]]
         beyond = [x - statistics.mean(pair) for x, pair in zip(steps, itertools.pairwise(times[::2]), strict=True)]
         low, median, high = statistics.quantiles(beyond, method="inclusive")
