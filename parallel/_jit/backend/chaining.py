@@ -4,6 +4,8 @@ It works on graphs that are already differentiated, so it needs no rules. A dq t
 higher derivative, is left as it is. The sum takes no more memory than was estimated for the parts and their scratch.
 """
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch.fx import Node
@@ -20,8 +22,7 @@ _OF_THE_SOFTMAX = 0, 3, 4, 5, 6  # the places of q, out, lse, dout and dlse amon
 
 def chain_attention_gradients(graph: fx.Graph) -> fx.Graph:
     """A copy that is fit only to be run, or the graph itself."""
-    calls = graph.find_nodes(op="call_function", target=_BACKWARD)
-    if sum(gains_in_turn(*fx.map_arg(call.args, lambda x: x.meta["val"])) for call in calls) < 2:
+    if sum(map(_gains, graph.find_nodes(op="call_function", target=_BACKWARD))) < 2:
         return graph
     original, graph = graph, fx.Graph()
     graph.output(graph.graph_copy(original, {}))
@@ -41,6 +42,11 @@ def chain_attention_gradients(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
+def _gains(call: Node) -> bool:
+    arguments: Any = fx.map_arg(call.args, lambda x: x.meta["val"])
+    return gains_in_turn(*arguments)
+
+
 def _terms(node: Node) -> list[Node] | None:
     """The dq of each call, if the node is their sum, element by element, and has one use, as has all on the way."""
     if len(node.users) != 1 or not graphs.values(node) or not graphs.values(node)[0].is_contiguous():
@@ -48,7 +54,7 @@ def _terms(node: Node) -> list[Node] | None:
     if graphs.is_item(node):
         call = source(node)
         is_dq = call.target is _BACKWARD and [x for x in call.users if x.args[1] == 0] == [node]
-        return [node] if is_dq and gains_in_turn(*fx.map_arg(call.args, lambda x: x.meta["val"])) else None
+        return [node] if is_dq and _gains(call) else None
     if node.target is aten.view.default or (is_cast(node) and graphs.layout(node).dtype == torch.float32):
         return _terms(source(node))
     operands = node.all_input_nodes
