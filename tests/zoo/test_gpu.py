@@ -220,6 +220,7 @@ def test_a_step_does_not_wait_for_the_device():
     assert second["loss"] < first["loss"]
 
 
+@pytest.mark.filterwarnings("ignore:Triton's error above")
 def test_a_hessian_product_whose_norms_triton_cannot_compile_at_first():
     """At just these sizes, Triton 3.6 fails on one of Inductor's kernels."""
     model = zoo.Model(zoo.preset("1b", layers=1, vocab_size=256), precision="bfloat16", remat="keep_attention")

@@ -4,13 +4,14 @@ It fails on some sums whose results are both stored and used again, as in a norm
 compiled again without that pass, and then moves more through shared memory. Each of Inductor's kernels imports this.
 """
 
-import contextvars
+import threading
+import warnings
 from typing import Any
 
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton._C.libtriton import passes
 
-_RETRYING = contextvars.ContextVar("retrying", default=False)  # other threads compile our own kernels meanwhile
+_RETRYING: set[int] = set()  # by thread, since others compile our own kernels meanwhile
 _compile, _add_pass = CachingAutotuner._precompile_config, passes.ttgpuir.add_remove_layout_conversions
 
 
@@ -20,10 +21,14 @@ def _compile_or_retry(kernel: CachingAutotuner, *args: Any, **kwargs: Any) -> An
     except RuntimeError as error:
         if "PassManager::run failed" not in str(error):
             raise
-    retry = contextvars.copy_context()
-    retry.run(_RETRYING.set, True)
-    return retry.run(_compile, kernel, *args, **kwargs)
+    _RETRYING.add(threading.get_ident())
+    try:
+        compiled = _compile(kernel, *args, **kwargs)
+    finally:
+        _RETRYING.remove(threading.get_ident())
+    warnings.warn("Triton's error above does no harm: that kernel was compiled again, in a slower form.", stacklevel=1)
+    return compiled
 
 
 CachingAutotuner._precompile_config = _compile_or_retry  # type: ignore[method-assign, assignment]
-passes.ttgpuir.add_remove_layout_conversions = lambda manager: _RETRYING.get() or _add_pass(manager)
+passes.ttgpuir.add_remove_layout_conversions = lambda manager: threading.get_ident() in _RETRYING or _add_pass(manager)
