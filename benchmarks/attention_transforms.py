@@ -121,6 +121,7 @@ def main() -> None:
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("There is no GPU to time.")
+    torch.manual_seed(0)  # a few short rows dominate the errors, which vary threefold with the data
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}. Times are in ms.")
     if "orders" in flags.tables:
         orders_table(flags.tokens, flags.heads, flags.size)

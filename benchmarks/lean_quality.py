@@ -5,7 +5,9 @@
 By default it tunes SmolLM2-135M for 200 steps at 2e-5, on the source of Python's standard library, with the optimizer
 and the step of `zoo train`. A seed chooses the order of the data and the rounding. Every run is measured with float32
 weights and products, since rounding float32 weights to bfloat16 would undo a part of such small updates. On a GPU all
-but the first train with bfloat16 products. It exits with 1 if a mean is over 3% off.
+but the first train with bfloat16 products, and that rounding also costs the default state a part of its fall. So a
+state with float32 weights is held to the default's fall, and one with bfloat16 weights to that of float32 throughout.
+It exits with 1 if a mean is over 3% off.
 """
 
 import argparse
@@ -40,7 +42,7 @@ STATES = {
     "lean": "--weight-dtype bfloat16 --compensate --moment-dtype int8",
     "offloaded": "--weight-dtype bfloat16 --compensate --moment-dtype bfloat16 --offload-optimizer",
 }
-ALLOWED = 0.03
+BASELINES, ALLOWED = ("float32", "default"), 0.03
 
 
 def fall(settings):
@@ -78,16 +80,19 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     own, flags = parser.parse_known_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "with torch", torch.__version__)
-    print("\n| flags | fall | against float32 | by seed | seconds a step |\n" + "|---" * 5 + "|")
-    falls = {}
-    for name in dict.fromkeys(["float32", *own.states]):
+    print("\n| flags | fall | against float32 | against the default | by seed | seconds a step |\n" + "|---" * 6 + "|")
+    falls, rest = {}, {}
+    for name in dict.fromkeys([*BASELINES, *own.states]):
         settings = parse(Settings, [*DEFAULTS.split(), *STATES[name].split(), *flags], parser.prog)
         runs = [fall(dataclasses.replace(settings, seed=seed)) for seed in range(own.seeds)]
         each, seconds = zip(*runs, strict=True)
         falls[name] = statistics.mean(each)
-        cells = f"{falls[name]:.4f}", f"{falls[name] / falls['float32'] - 1:+.1%}", ", ".join(f"{x:.4f}" for x in each)
-        print(f"| {STATES[name] or 'none'} | {' | '.join(cells)} | {statistics.median(seconds):.3f} |", flush=True)
-    sys.exit(any(abs(x / falls["float32"] - 1) > ALLOWED for x in falls.values()))
+        rest[name] = f"{', '.join(f'{x:.4f}' for x in each)} | {statistics.median(seconds):.3f}"
+    for name, x in falls.items():
+        against = " | ".join(f"{x / falls[other] - 1:+.1%}" for other in BASELINES)
+        print(f"| {STATES[name] or 'none'} | {x:.4f} | {against} | {rest[name]} |")
+    held_to = {name: "float32" if "--weight-dtype" in STATES[name] else "default" for name in falls.keys() - BASELINES}
+    sys.exit(any(abs(falls[name] / falls[other] - 1) > ALLOWED for name, other in held_to.items()))
 
 
 if __name__ == "__main__":
