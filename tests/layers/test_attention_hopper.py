@@ -2,9 +2,6 @@
 
 import contextlib
 import itertools
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -20,6 +17,7 @@ from layers._attention.hopper import tuning
 from layers._attention.scores import Dense
 from layers._core import branches
 from layers._kernels import hopper as _hopper
+from tests.compiling import launched
 from tests.layers.test_kernels import (
     MASKS,
     arange,
@@ -39,18 +37,11 @@ SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]  # of keys and of values;
 OTHER_SIZES = [(80, 80), (64, 128), (160, 48), (192, 192), (256, 64)]
 
 COMPILE = """
-import types, torch, triton
 from layers._attention.hopper import launch
 from layers._attention.scores import Scores
 from layers._gated import kernels
 from layers._kernels import products
 
-target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 products.programs_on = launch.programs_on = lambda device: 132
 bounds, w = torch.empty(1, 256, dtype=torch.int32), torch.empty(256, 256, dtype=torch.bfloat16)
 q, v = (w.new_empty(1, 256, 2, size) for size in {sizes})
@@ -77,8 +68,7 @@ PAIRED = "torch.ops.funczoo.paired_products(w, w[:, :16], w[:, :16])"
     ],
 )
 def test_the_kernels_in_gluon_compile_for_hopper_and_fit_its_shared_memory(sizes, softcap, calls, launches):
-    env, code = os.environ | {"TRITON_INTERPRET": "0"}, COMPILE.format(sizes=sizes, softcap=softcap, calls=calls)
-    used = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=300).split()
+    used = launched(COMPILE.format(sizes=sizes, softcap=softcap, calls=calls))
     large = [size for size in map(int, used) if size > 64 << 10]
     assert len(large) == launches and max(large) <= 227 << 10
 

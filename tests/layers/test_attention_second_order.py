@@ -1,8 +1,5 @@
 """The kernels for attention's tangent and second order, against dense float64. Without a GPU they are interpreted."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -19,6 +16,7 @@ from layers._attention.ops import dtotal_of
 from layers._attention.scores import Point
 from layers._attention.triton_kernels import tuning
 from tests import reference as ref
+from tests.compiling import launched
 from tests.layers import battery
 from tests.layers.test_kernels import (
     DEVICE,
@@ -176,16 +174,9 @@ def test_the_graph_of_a_models_hessian_product_does_not_grow_with_the_length():
 
 
 COMPILE = """
-import types, torch, triton
 from layers._attention.scores import Point, Scores
 from layers._attention.triton_kernels import launch, tuning
 
-target = triton.backends.compiler.GPUTarget("cuda", {capability}, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 tuning.is_hopper = lambda device: target.arch == 90
 bounds, q = torch.empty(1, 256, dtype=torch.int32), torch.empty(1, 256, 2, {size}, dtype=torch.bfloat16)
 lse, slopes = torch.empty(1, 2, 256), torch.empty(1, 2)
@@ -194,8 +185,7 @@ lse, slopes = torch.empty(1, 2, 256), torch.empty(1, 2)
 
 def shared_memory(calls, size, capability):
     """Of each kernel that the calls would launch."""
-    env, code = os.environ | {"TRITON_INTERPRET": "0"}, COMPILE.format(size=size, capability=capability) + calls
-    return list(map(int, subprocess.check_output([sys.executable, "-c", code], env=env, timeout=300).split()))
+    return list(map(int, launched(COMPILE.format(size=size) + calls, capability)))
 
 
 @pytest.mark.slow

@@ -1,9 +1,6 @@
 """One token's attention to a ring of keys, against dense float64: on a GPU, or else in Triton's interpreter."""
 
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -16,6 +13,7 @@ from layers._attention import decoding
 from layers._attention.api import Options
 from layers._attention.triton_kernels import decode
 from layers._masks.mask import node_of
+from tests.compiling import launched
 from tests.layers.test_kernels import DEVICE, assert_close, randn
 
 CAUSAL = layers.causal()
@@ -98,15 +96,8 @@ def test_a_long_row_among_short_ones_under_inductor(mask):
 
 
 COMPILE = """
-import types, torch, triton
 from layers._attention.triton_kernels import decode
 
-target = triton.backends.compiler.GPUTarget("cuda", 86, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 decode.programs_on = lambda device: 132
 half, full = torch.bfloat16, torch.float32
 for size, value_size, dtype in (64, 64, half), (576, 512, half), (256, 256, full), (576, 512, full):
@@ -118,6 +109,5 @@ for size, value_size, dtype in (64, 64, half), (576, 512, half), (256, 256, full
 
 @pytest.mark.slow
 def test_it_compiles_for_ampere_and_fits_its_shared_memory():
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    used = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, text=True, timeout=300).split()
+    used = launched(COMPILE, 86)
     assert len(used) == 8 and max(map(int, used)) <= 99 << 10

@@ -1,9 +1,6 @@
 """The GPU's head on the scored tokens alone, against dense float64. Without a GPU, Triton's interpreter runs it."""
 
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ import triton
 
 import layers
 from layers._head import ops, triton_odds
+from tests.compiling import launched
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 2**-7) if GPU else ("cpu", torch.float32, 2e-6)
@@ -125,16 +123,9 @@ def test_a_graph_follows_the_count_and_nothing_waits_or_compiles(monkeypatch):
 
 
 COMPILE = """
-import types, torch, triton
 from layers._head import triton_scored
 from layers._kernels import products
 
-target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).metadata.shared)
 products.programs_on = lambda device: 132
 for width in 512, 576:
     x, losses = torch.empty(512, width, dtype=torch.bfloat16), torch.empty(512)
@@ -146,6 +137,5 @@ for width in 512, 576:
 @pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="the other tests compile them")
 def test_the_kernels_compile_for_hopper_and_fit_its_shared_memory():
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    used = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, text=True, timeout=300).split()
+    used = launched(COMPILE)
     assert 128 << 10 < max(map(int, used)) <= 227 << 10

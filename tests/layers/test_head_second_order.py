@@ -1,9 +1,6 @@
 """The head's tangent and second order against dense cross-entropy. test_head.py has the other transforms."""
 
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import layers
 import parallel
 from layers._head import hessian_op, ops, second_order
+from tests.compiling import launched
 from tests.layers.battery import TRANSFORMS, assert_near, in_mode
 
 # The interpreter also computes on the rows' padding, which holds anything.
@@ -184,15 +182,9 @@ def test_several_chunks_on_a_gpu_never_wait_for_it(vocab, monkeypatch):
 
 
 COMPILE = """
-import itertools, types, torch, triton
+import itertools
 from layers._head.triton_hessian import tangents_
 
-target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **kw: print("ld.global.v4" in run(*args, warmup=True, **kw).asm["ptx"])
 for weights, softcap in itertools.product([None, torch.empty(4)], [None, 30.0]):
     tangents_(torch.empty(2, 4, 50272).bfloat16(), 50257, torch.empty(4).long(), weights, torch.empty(4), softcap)
 """
@@ -201,5 +193,4 @@ for weights, softcap in itertools.product([None, torch.empty(4)], [None, 30.0]):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run it")
 def test_the_kernel_compiles_to_wide_loads_for_an_odd_vocabulary():
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    assert subprocess.check_output([sys.executable, "-c", COMPILE], env=env, timeout=300).split() == [b"True"] * 4
+    assert launched(COMPILE, shown="'ld.global.v4' in kernel.asm['ptx']") == ["True"] * 4

@@ -1,9 +1,5 @@
 """Random numbers from a seed, against Random123's known answers, Triton's Philox and the distributions themselves."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from scipy import stats
@@ -15,6 +11,7 @@ import parallel
 from layers import random
 from layers._core import normal_rows
 from layers._random import ops
+from tests.compiling import launched
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SEEDS = torch.tensor([0, 1, -1, 2**63 - 1, -(2**63), 0x299F31D0A4093822])
@@ -56,15 +53,8 @@ def test_the_gpus_kernel_gives_the_same_words(count, below):
 
 
 COMPILE = """
-import types, torch, triton
 from layers._random.triton_philox import fill_
 
-target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-))
-run = triton.JITFunction.run
-triton.JITFunction.run = lambda *args, warmup, **options: print(run(*args, warmup=True, **options).name)
 seeds = torch.zeros(3, dtype=torch.int64)
 for count, below in (64, None), (1, None), (64, 3 << 30), (5, 1 << 32):
     fill_(torch.empty(3, count, dtype=torch.bool if below else torch.int32), seeds, seeds, 1, below)
@@ -73,8 +63,7 @@ for count, below in (64, None), (1, None), (64, 3 << 30), (5, 1 << 32):
 
 @pytest.mark.slow
 def test_the_kernel_compiles_for_hopper():
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    assert subprocess.check_output([sys.executable, "-c", COMPILE], env=env, timeout=300).split() == [b"_philox"] * 4
+    assert launched(COMPILE, shown="kernel.name") == ["_philox"] * 4
 
 
 def test_the_distributions():
