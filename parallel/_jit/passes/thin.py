@@ -8,19 +8,15 @@ from torch.fx import Node
 
 from layers._core import MOST_MATRICES, THIN_PRODUCTS, takes_thin_products
 from parallel._jit.ir import graphs
-from parallel._jit.ir.graphs import aten, source
-
-_SAME_ORDER = aten.view.default, aten._unsafe_view.default
+from parallel._jit.ir.graphs import aten
+from parallel._jit.ir.sums import Identity, identity
 
 
 def join_decoding_products(graph: fx.Graph) -> None:
-    sharing: dict[tuple[Node, int], list[Node]] = defaultdict(list)
+    sharing: dict[Identity, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs and _weight(node):
-            rows = _rows(node)
-            while rows.target in _SAME_ORDER:
-                rows = source(rows)
-            sharing[rows, len(node.meta["val"])].append(node)
+            sharing[identity(_rows(node))].append(node)
     for products in sharing.values():
         for first in range(0, len(products), MOST_MATRICES):
             _join(graph, products[first : first + MOST_MATRICES])
@@ -32,12 +28,10 @@ def _rows(product: Node) -> Node:
 
 def _weight(product: Node) -> Node | None:
     """Its matrix [N, K], if that is an input of the graph, and so can be read at any place."""
-    matrix: Node = product.args[-1]  # type: ignore[assignment]
-    is_transposed = matrix.target is aten.t.default or (
-        matrix.target is aten.permute.default and matrix.args[1] == [1, 0]
-    )
-    weight = source(matrix) if is_transposed else None
-    return weight if weight and weight.op == "placeholder" and weight.meta["val"].is_contiguous() else None
+    weight, shape, transposed = identity(product.args[-1])  # type: ignore[arg-type]
+    if not transposed or weight.op != "placeholder":
+        return None
+    return weight if weight.meta["val"].shape == shape and weight.meta["val"].is_contiguous() else None
 
 
 def _join(graph: fx.Graph, products: list[Node]) -> None:
