@@ -102,8 +102,9 @@ def _attend_ring(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output [B, 1, H, D] and the log-sum-exp [B, H, 1], for keys and values [B, KV, S, D] and slopes [B, H]."""
     wide, places = at_least_float32(q.dtype), _key_positions(positions, keys.shape[2])[:, None]
-    seen = places >= 0
-    if lo is not None and hi is not None:
+    if lo is None or hi is None:
+        seen = places >= 0
+    else:
         seen = ((places >= lo[..., None]) & (places < hi[..., None])).any(1, keepdim=True)
     grouped = q[:, 0].unflatten(1, (k.shape[2], -1)).to(wide) * scale  # [B, KV, G, D]
     own = (grouped * k[:, 0, :, None]).sum(-1, keepdim=True)

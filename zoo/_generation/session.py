@@ -206,9 +206,8 @@ class Session:
         if sampling.temperature and not logprobs:  # a greedy choice is a NaN if there is one, but a draw need not be
             self._chosen[1] = self.logits.amax(-1)
         else:
-            self._chosen[1] = (self.logits.log_softmax(-1) if logprobs else self.logits).gather(1, tokens[:, None])[
-                :, 0
-            ]
+            scores = self.logits.log_softmax(-1) if logprobs else self.logits
+            self._chosen[1] = scores.gather(1, tokens[:, None])[:, 0]
 
     def advance(self) -> None:
         """Read `tokens`, for the next `logits`. Every row must be shorter than `capacity`."""

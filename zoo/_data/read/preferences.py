@@ -47,7 +47,7 @@ def _is_answer(value: Any) -> bool:
 def ends_in_question(value: Any) -> bool:
     """Whether it is a chat whose last answer is missing, as in the prompt of a pair."""
     last = value[-1] if is_chat(value) else None
-    return isinstance(last, Mapping) and plain(last.get("role") or last.get("from")) in ("user", "human")
+    return isinstance(last, Mapping) and _role(last) in ("user", "human")
 
 
 def doubts(sample: Sequence[Mapping[str, Any]], column: str) -> Callable[[Mapping[str, Any]], list[str]]:
@@ -87,16 +87,16 @@ def without_repeats(prompt: Sequence[Any], answer: Sequence[Any]) -> tuple[list[
 def without_answer(prompt: list[Any], answers: Sequence[Any]) -> list[Any]:
     """A chat that also serves supervised tuning ends in one of the answers, which the model must not be shown."""
     said = [_said(each[0] if is_chat(each) else each) for each in answers if not is_chat(each) or len(each) == 1]
-    is_answered = len(prompt) > 1 and isinstance(prompt[-1], Mapping) and _is_assistants(prompt[-1])
+    is_answered = len(prompt) > 1 and isinstance(prompt[-1], Mapping) and _role(prompt[-1]) in ("assistant", "gpt")
     return prompt[:-1] if is_answered and _said(prompt[-1]) in filter(None, said) else prompt
 
 
-def _is_assistants(message: Mapping[str, Any]) -> bool:
-    return plain(message.get("role") or message.get("from")) in ("assistant", "gpt")
+def _role(message: Mapping[str, Any]) -> str:
+    return plain(message.get("role") or message.get("from"))
 
 
 def opens_with_answer(messages: Sequence[Any]) -> bool:
-    return plain(messages[0].get("role") or messages[0].get("from")) not in ("system", "developer", "user", "human")
+    return _role(messages[0]) not in ("system", "developer", "user", "human")
 
 
 def _said(message: Any) -> str:
