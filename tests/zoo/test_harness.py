@@ -14,6 +14,7 @@ from lm_eval.tasks import TaskManager
 import parallel
 import zoo
 from tests.zoo.small import Mixer
+from zoo._generation.session import Session
 from zoo.harness import LM
 
 WORDS = (Path(__file__).parent.parent.parent / "LICENSE").read_text().split()
@@ -120,6 +121,17 @@ def test_a_module_of_your_own_that_returns_plain_logits():
     assert found == pytest.approx(float(model(params, torch.tensor([1, 2, 3])).log_softmax(-1)[[1, 2], [3, 4]].sum()))
     with pytest.raises(ValueError, match="Pass max_length"):
         LM(model, params, zoo.Tokenizer.bytes())
+
+
+def test_requests_with_options_of_their_own_share_a_cache(folder, monkeypatch):
+    starts, read = [], Session.read
+    monkeypatch.setattr(Session, "read", lambda *args: starts.append(args[2:]) or read(*args))
+    texts = ["the shore: a", "the shore: bc", "a tide", "the shore", "the shore: a"]
+    asked = [
+        Instance("generate_until", {}, (x, {"max_gen_toks": n}), 0) for x, n in zip(texts, (5, 6, 7, 7, 4), strict=True)
+    ]
+    assert loaded(folder).generate_until(asked) == HFLM(str(folder / "model"), device="cpu").generate_until(asked)
+    assert starts == [(0,), (len("the shore: "),), (), (0,)]
 
 
 def test_what_it_cannot_do_is_refused(folder):

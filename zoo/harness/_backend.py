@@ -21,6 +21,7 @@ import parallel
 from zoo._data.read.records import Chat
 from zoo._data.tokenize.tokenizer import Tokenizer
 from zoo._errors import InputError
+from zoo._generation.cache import Cache
 from zoo._generation.sampling import Sampling
 from zoo._generation.spread import answers
 from zoo._generation.stops import Stops
@@ -180,17 +181,17 @@ class LM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        results = []
+        results, cache = [], Cache()  # it lives no longer than this call, so that scoring has the memory
         with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
             for options, alike in itertools.groupby(requests, lambda request: request.args[1]):
                 # Many at once keep the rows full, but the harness's cache should hear of results before the end.
                 while prompts := [request.args[0] for request in itertools.islice(alike, 32 * self.batch_size)]:
-                    for prompt, text in zip(prompts, self._continue(prompts, options, progress), strict=True):
+                    for prompt, text in zip(prompts, self._continue(prompts, options, cache, progress), strict=True):
                         results.append(text)
                         self.cache_hook.add_partial("generate_until", (prompt, options), text)
         return results
 
-    def _continue(self, prompts: list[str], given: dict[str, Any], progress: Any) -> list[str]:
+    def _continue(self, prompts: list[str], given: dict[str, Any], cache: Cache, progress: Any) -> list[str]:
         options = dict(normalize_gen_kwargs(given))
         until = [text for text in options.pop("until") if text]
         most, samples = options.pop("max_gen_toks"), options.pop("do_sample")
@@ -205,7 +206,7 @@ class LM(TemplateLM):
         stops = Stops(self._stop_ids(), until, self._tokenizer, in_prompt=False)
         request = Request(most, sampling, stops, next(self._seeds), self._compile, rows=self.batch_size)
         rows = [_last(self.tok_encode(text) or [self.prefix_token_id], self.max_length - most) for text in prompts]
-        found = answers(self._model, self._params, rows, 1, request, mesh=self._mesh, on_answer=progress.update)
+        found = answers(self._model, self._params, rows, 1, request, cache, self._mesh, progress.update)
         texts = (self._tokenizer._backend.decode(ids, skip_special_tokens=True) for ids, _ in found)
         return [postprocess_generated_text(text, until, None) for text in texts]
 
