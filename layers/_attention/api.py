@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layers._attention import rules
+from layers._attention import flash, rules
 from layers._attention.block import Queries
 from layers._attention.scores import Dense, widest_on_gpu
 from layers._core.dtypes import at_least_float32
@@ -94,13 +94,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, node: Node, options: tuple[Any, 
 
 
 def worth_asking(queries: Queries, q: Tensor) -> bool:
-    """Whether to find out if a block is dense. Flags make the host wait, and serve only cuDNN."""
+    """Whether to find out if a block is dense. Flags make the host wait, and serve only other libraries' kernels."""
     return not queries.flags or gains_from_hints(q)
 
 
 def gains_from_hints(q: Tensor) -> bool:
     """On Hopper our kernels keep up with cuDNN for the heads that Gluon takes, and it takes none above 128."""
-    return not runs_gluon(q) or (q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3]))
+    return not runs_gluon(q) or (q.shape[3] <= 128 and not fits_gluon(q.shape[3], q.shape[3])) or flash.is_wanted(q)
 
 
 def with_options(core: Core, q: Tensor, k: Tensor, v: Tensor, options: Options, modifies: bool = False) -> Any:
