@@ -258,6 +258,7 @@ GOOD, BAD = answer("Good"), answer("Bad")
         ({"prompt": "A", "chosen_response": "Good", "rejected_response": "Bad"}, {}),
         ({"chosen": [user("A"), GOOD], "rejected": [user("A"), BAD]}, {}),
         ({"instruction": "A", "input": "", "chosen": "Good", "rejected": "Bad"}, {}),
+        ({"instruction": "A", "output": "", "chosen": "Good", "rejected": "Bad"}, {}),
     ],
 )
 def test_preference_data_is_recognised(row, options):
@@ -284,6 +285,8 @@ NAMED = {"instruction": "A", "output": "B"}, {"prompt_column": "instruction", "c
         ({"text": "A"}, {}, {"chosen": "Good", "rejected": "Bad"}, None),
         ({"body": "A"}, {}, {"accepted": 3, "rejected": 0}, None),
         ({"prompt": "A"}, {}, {"accepted": True, "rejected": False}, None),
+        ({"prompt": "2+2="}, {}, {"chosen": 4, "rejected": 5}, "'prompt' .* as plain text.*--dpo"),
+        (ALPACA, {}, {"chosen": "Good", "rejected": "Bad"}, "'output' is trained on, and not the pair"),
         (CHAT, {}, {"label": False}, "the label is False.*bad"),
         (PAIR, {}, {"label": "FALSE"}, "the label is 'FALSE'"),
         ({"prompt": [user("A")], "completion": [BAD]}, {}, {"label": 0}, "the label is 0"),
@@ -291,6 +294,9 @@ NAMED = {"instruction": "A", "output": "B"}, {"prompt_column": "instruction", "c
         (PAIR, {}, {"image_url": "cat.png"}, "without the images in the column 'image_url'"),
         (CHAT, {}, {"functions": ["main", "run"]}, None),
         (*NAMED, {"context": ["A passage."], "history": 0.5}, "'context' has text that is left out"),
+        (*NAMED, {"input": [3, 1]}, "'input' is left out"),
+        (*NAMED, {"input": 2.5}, "'input' is left out"),
+        (*NAMED, {"input": [], "context": float("nan")}, None),
     ],
 )
 def test_further_columns_leave_a_document_its_tokens(row, options, more, warning):

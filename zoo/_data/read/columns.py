@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt
+from zoo._data.read.instructions import INSTRUCTION, OUTPUTS, instruction_chat, instruction_prompt, unread_inputs
 from zoo._data.read.media import media_notes, media_warning
 from zoo._data.read.preference_rows import PROMPTS, Names, answer_columns, preferences_of
 from zoo._data.read.preferences import doubts, ends_in_question, ranked_answers, ranked_error, without_repeats
 from zoo._data.read.records import Chat, Pair, Record
-from zoo._data.read.rows import MESSAGES, NUMBER, chat_of, is_chat, messages_in, pair_of, plain, token_ids
+from zoo._data.read.rows import MESSAGES, NUMBER, chat_of, is_blank, is_chat, messages_in, pair_of, plain, token_ids
 from zoo._data.read.side_columns import noted, with_notes, with_reasoning, with_usual_names
 from zoo._errors import InputError, warn
 
@@ -137,14 +137,18 @@ def documents_of(rows: Iterable[Record], origin: str, columns: Columns, typed: b
 
 def _warn_of_answers(row: Row, column: str, origin: str) -> None:
     """A column of plain text was chosen, although the rows look like pairs."""
-    if not is_chat(row.get(column)) and (
-        answer := next((x for x in row if plain(x) in _ANSWERS and x != column), None)
-    ):
-        warn(
-            f"All of the column {column!r} of {origin} gets a loss, as plain text. For a loss on {answer!r} alone, "
-            f"pass --prompt-column NAME --completion-column {answer} --pairs-as-chats. "
-            f"--text-column {column} ends this warning."
-        )
+    if is_chat(row.get(column)):
+        return
+    if answer := next((x for x in row if plain(x) in _ANSWERS and x != column), None):
+        fix = f"For a loss on {answer!r} alone, pass --prompt-column NAME --completion-column {answer} --pairs-as-chats"
+    elif plain(column) != "text" and {"chosen", "rejected"} <= {plain(x) for x in row if x != column}:
+        fix = "To train on the pairs in 'chosen' and 'rejected', pass --dpo (preferences=True)"  # they may be numbers
+    else:
+        return
+    warn(
+        f"All of the column {column!r} of {origin} gets a loss, as plain text. {fix}. "
+        f"--text-column {column} ends this warning."
+    )
 
 
 def _answered(row: Row, column: str, prompt: Any, answer: Any, where: str, columns: Columns) -> Chat | Pair | None:
@@ -155,7 +159,8 @@ def _answered(row: Row, column: str, prompt: Any, answer: Any, where: str, colum
     if plain(column) == INSTRUCTION and not is_chat(prompt) and not is_chat(answer):
         if columns.prompt is None or columns.as_chats:
             return instruction_chat(row, prompt, answer, where)
-        prompt = instruction_prompt(row, prompt, where)
+        pair = pair_of(row, instruction_prompt(row, prompt, where), answer, where)
+        return pair and noted(pair, *unread_inputs(row))
     if isinstance(prompt, str) and (columns.as_chats or is_chat(answer)):
         prompt = [{"role": "user", "content": prompt}]
     if is_chat(prompt) and is_chat(answer):
@@ -215,7 +220,8 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
         if ranked and all(ends_in_question(row.get(text)) for row in rows):
             raise ranked_error(origin, ranked)
         return (text,)
-    if not (columns.released or ranked) and called(INSTRUCTION) and called(*OUTPUTS):
+    has_output = any(not is_blank(row.get(name)) for name in called(*OUTPUTS) for row in rows)
+    if not columns.released and (has_output or not ranked) and called(INSTRUCTION) and called(*OUTPUTS):
         return only(called(INSTRUCTION)), only(called(*OUTPUTS))
     texts = [key for key in present if any(_holds_text(key, row.get(key)) or is_chat(row.get(key)) for row in rows)]
     if not typed and len(present) > 1:

@@ -1,11 +1,12 @@
 """Alpaca's rows: an instruction, perhaps an input for it, and an output."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
 from zoo._data.read.records import Chat
 from zoo._data.read.rows import cell, chat_of, is_blank, parsed, plain
+from zoo._data.read.side_columns import is_prose, texts_in
 from zoo._errors import InputError
 
 INSTRUCTION, OUTPUTS = "instruction", ("output", "response")
@@ -35,6 +36,16 @@ def instruction_prompt(row: Mapping[str, Any], instruction: Any, where: str) -> 
     if all(map(is_blank, [*earlier, cell(row, "input"), cell(row, "context")])):
         return instruction
     return "\n\n".join([*(_text(x, where) for x in earlier if not is_blank(x)), _request(row, instruction, where)])
+
+
+def unread_inputs(row: Mapping[str, Any]) -> tuple[str, ...]:
+    """Notes of the inputs that `instruction_prompt` leaves out. `with_notes` finds those that hold prose."""
+    return tuple(
+        f"the column {name!r} is left out, since it is not a string; put it in quotes"
+        for name, x in row.items()
+        if plain(name) in ("input", "context") and not (_is_alpacas(plain(name), x) or is_blank(x))
+        if not (isinstance(x, Sized) and not len(x)) and not any(map(is_prose, texts_in(x)))
+    )
 
 
 def _is_alpacas(name: str, value: Any) -> bool:

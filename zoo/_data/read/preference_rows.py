@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from zoo._data.read.instructions import INSTRUCTION, instruction_chat, instruction_messages, instruction_prompt
+from zoo._data.read.instructions import (
+    INSTRUCTION,
+    instruction_chat,
+    instruction_messages,
+    instruction_prompt,
+    unread_inputs,
+)
 from zoo._data.read.media import refuse_media
 from zoo._data.read.preferences import opens_with_answer, ranked_pairs, without_answer, without_repeats
 from zoo._data.read.records import Chat, Pair, Preference, Record, check_text
@@ -75,8 +81,10 @@ def preferences_of(
             pair = _questions(row, column, prompt, answers, where, template_optional=not as_chats)
         else:
             prompt = instruction_prompt(row, prompt, where) if column == INSTRUCTION else prompt
-            notes = ("both answers repeat the prompt, which then stands twice",)
-            pair = _ranked([Pair(prompt, x) for x in answers], notes * all(x.startswith(prompt) for x in answers))
+            notes = unread_inputs(row) if column == INSTRUCTION else ()
+            if all(x.startswith(prompt) for x in answers):
+                notes += ("both answers repeat the prompt, which then stands twice",)
+            pair = _ranked([Pair(prompt, x) for x in answers], notes)
         if pair.fault == NO_PROMPT and not any(map(is_chat, answers)):
             raise InputError(
                 f"{where} has no prompt: its answers do not start alike, and none of the columns "
