@@ -32,6 +32,7 @@ from layers._core.torch.functorch import (
     inside_jvp_rule,
     mapped_like,
     needs_gradient,
+    unwrap,
     without_dead_wrappers,
 )
 
@@ -157,6 +158,8 @@ def attach(rules: Rules, inputs: Tensors, outputs: Tensors) -> Tensors:
     floating = tuple(map(is_inexact, outputs))
     if not any(floating):
         return outputs
+    if forward_mode_active():  # torch copies a tangent into its result's layout, which fails for an expanded one
+        outputs = [y.clone() if 0 in unwrap(y)[0].stride() else y for y in outputs]
     # torch's generated vmap rule would count the cotangent of an unmapped output once for each example.
     attached = _Attach.apply(rules, *inputs, *mapped_like(select(outputs, floating), inputs))
     return replace(outputs, floating, attached)

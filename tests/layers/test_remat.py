@@ -72,6 +72,14 @@ def test_a_pullback_that_outlives_its_vjp():
     )
 
 
+def test_the_hessian_where_a_gradient_is_an_expanded_tensor():
+    def f(x, y, remat):
+        return remat(lambda x, y: x.sin().sum() + y.sum())(x, y)
+
+    inputs, hessian = torch.randn(2, 3, dtype=torch.float64), torch.func.hessian(f, (0, 1))
+    assert_near(hessian(*inputs, layers.remat), hessian(*inputs, lambda g: g))
+
+
 def test_eager_remat_saves_memory_under_func_grad():
     x, w = torch.randn(4096, 16), torch.randn(16, 16)
 
