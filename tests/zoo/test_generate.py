@@ -166,6 +166,17 @@ def test_a_seed_past_64_bits_and_weights_that_are_not_finite_are_refused():
         zoo.generate(model, params, [[1]], compile=False)
 
 
+def test_no_token_is_drawn_from_logits_that_overflow():
+    model, params = small_model(tie_embeddings=False)
+    narrow = {name: x.float() for name, x in params.items()}
+    assert_close(*(zoo.generate(model, narrow, PROMPTS, 3, temperature=x, compile=False) for x in (1e-40, 0)))
+    narrow = {name: x.half() for name, x in params.items()}
+    narrow["head.weight"] *= 6e4
+    assert model(narrow, torch.tensor([1]))[-1].max() == torch.inf
+    with pytest.raises(ValueError, match="logits are NaN or infinite"):
+        zoo.generate(model, narrow, [[1]], 1, temperature=1.0, compile=False)
+
+
 @pytest.mark.parametrize("options", [{}, {"top_k": 7}, {"top_p": 0.8}], ids=str)
 def test_a_seed_gives_the_samples_of_torchs_multinomial(options):
     """As it did in the first release."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from zoo._errors import InputError
 
 _RUN = 256  # most vocabularies are a multiple of it, and so need no padded copy
+_COLDEST = 1e-30  # a lower temperature would draw the same tokens, but the logits could overflow
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Sampling:
         ids = None
         if self.top_k or self.top_p:
             logits, ids = logits.topk(noise.shape[-1])
-        p = (logits / self.temperature).softmax(-1)
+        p = (logits / max(self.temperature, _COLDEST)).softmax(-1)
         if self.top_p:  # nucleus sampling: the fewest tokens whose probabilities reach top_p
             p = p.masked_fill(p.cumsum(-1) - p >= self.top_p, 0)
         if self.min_p:

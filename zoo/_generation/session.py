@@ -178,7 +178,7 @@ class Session:
     def choose(self) -> Callable[[], list[list[float]]]:
         """Starts to choose `tokens` from `logits`. Call the result for their ids and scores, which waits for no more.
 
-        A score is the token's log-probability if `begin` asked for it, and NaN if the logits are.
+        A score is the token's log-probability if `begin` asked for it, and is not finite if the largest logit is not.
         """
         if self._noise.numel():
             self._noise.exponential_(generator=self._generator)

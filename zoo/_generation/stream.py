@@ -129,9 +129,11 @@ def stream(
 
         (tokens, scores), found, turning = chosen(), [], False
         for row, (number, ids) in list(running.items()):
-            if math.isnan(scores[row]):
+            if math.isnan(scores[row]) or (request.sampling.temperature and math.isinf(scores[row])):
                 cache._session = None  # on a CPU, a NaN in an unused slot would spoil later calls
-                raise InputError("The model's logits are NaN. Check that its weights are finite, and fit their dtype.")
+                raise InputError(
+                    "The model's logits are NaN or infinite. Check that its weights are finite, and fit their dtype."
+                )
             ids.append(int(tokens[row]))
             is_last = row in spent or request.ends(ids, len(prompts[number]))
             found.append(Token(number, ids[-1], scores[row], is_last))
