@@ -120,6 +120,13 @@ def test_each_shape_of_a_chat_with_a_call_reads_the_same(name, tools):
     )
 
 
+def test_a_tool_that_is_only_a_name_reaches_the_template():
+    tokenizer = with_template("{{ tools | tojson }}" + PLAIN)
+    with pytest.warns(UserWarning, match="a tool is only a name"):
+        text, _ = trained_on({"messages": [user("A"), answer("B")], "tools": ["search", TOOLS[0]]}, tokenizer)
+    assert text.startswith(json.dumps(["search", TOOLS[0]]))
+
+
 @pytest.mark.parametrize("written", ["c.function.arguments", "'' + c.function.arguments"])
 @pytest.mark.parametrize("encode", [json.dumps, dict])
 def test_a_template_that_wants_the_arguments_as_text(written, encode):
@@ -266,6 +273,15 @@ def test_preference_data_is_recognised(row, options):
         trained_on(row, with_template(PLAIN), **options)
 
 
+def test_preference_data_is_recognised_in_csv_and_beside_an_empty_row(tmp_path):
+    row = {"messages": [user("A"), answer("B"), user("C")], "chosen": "Good", "rejected": "Bad"}
+    with open(tmp_path / "pairs.csv", "w", newline="") as file:
+        csv.writer(file).writerows([row, [json.dumps(row["messages"]), "Good", "Bad"]])
+    for source in tmp_path / "pairs.csv", [row, dict.fromkeys(row)]:
+        with pytest.raises(InputError, match="is preference data"):
+            zoo.batches(source, with_template(PLAIN), Buckets([128]))
+
+
 PAIR, CHAT = {"prompt": "A", "completion": "B"}, {"messages": [user("A"), answer("B")]}
 NAMED = {"instruction": "A", "output": "B"}, {"prompt_column": "instruction", "completion_column": "output"}
 
@@ -293,6 +309,9 @@ NAMED = {"instruction": "A", "output": "B"}, {"prompt_column": "instruction", "c
         (ALPACA, {}, {"kto_tag": False}, "the kto_tag is False"),
         (PAIR, {}, {"image_url": "cat.png"}, "without the images in the column 'image_url'"),
         (CHAT, {}, {"functions": ["main", "run"]}, None),
+        (CHAT, {}, {"functions": "{ return 0; }"}, None),
+        (CHAT, {}, {"tools": ["search"]}, "a tool is only a name"),
+        (*NAMED, {"history": [[{"a": 1}, {"b": 2}]]}, None),
         (*NAMED, {"context": ["A passage."], "history": 0.5}, "'context' has text that is left out"),
         (*NAMED, {"input": [3, 1]}, "'input' is left out"),
         (*NAMED, {"input": 2.5}, "'input' is left out"),

@@ -217,7 +217,8 @@ def _choose(rows: list[Row], origin: str, columns: Columns, typed: bool) -> tupl
     ranked = None if columns.released else ranked_answers(rows)
     if called(*_TEXTS):
         text = only(called(*_TEXTS))
-        if ranked and all(ends_in_question(row.get(text)) for row in rows):
+        chats = (messages_in(row[text], text, origin) for row in rows if not is_blank(row.get(text)))
+        if ranked and set(map(ends_in_question, chats)) == {True}:
             raise ranked_error(origin, ranked)
         return (text,)
     has_output = any(not is_blank(row.get(name)) for name in called(*OUTPUTS) for row in rows)

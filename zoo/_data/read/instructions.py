@@ -52,7 +52,7 @@ def _is_alpacas(name: str, value: Any) -> bool:
     if name != "history":
         return type(value) is int or isinstance(value, str)
     try:
-        return bool(_history({name: value}, ""))
+        return bool([_text(x, "") for turn in _history({name: value}, "") for x in turn if not is_blank(x)])
     except InputError:
         return False
 

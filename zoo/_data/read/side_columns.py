@@ -10,7 +10,7 @@ from zoo._data.read.rows import REASONING, cell, plain
 
 Row = Mapping[str, Any]
 _SYNONYMS = {"functions": "tools", "system_prompt": "system"}
-_OBJECTS = re.compile(r"""\s*(\[\s*"?)?\{""")
+_OBJECTS = re.compile(r"""\s*(\[\s*"?)?\{(\s|\\n)*\\?["']""")
 _OF_A_CHAT = ("system", "tools", *_SYNONYMS, *REASONING)
 
 

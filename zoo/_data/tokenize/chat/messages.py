@@ -22,6 +22,7 @@ _WEIGHTS = ("weight", "train", "training", "loss")
 _KNOWN = {"role", "content", "tool_calls", "function_call", "refusal", *_KEYS, *_WEIGHTS, *REASONING}
 _ARGUMENTS = ("parameters", "args", "input")  # as Llama, LangChain and Anthropic call them
 _A_CALL = 'one is JSON like {"name": "f", "arguments": {"x": 1}}.'
+_NAME = re.compile(r"\w[\w .:/-]*")  # of a tool; unlike JSON that was cut short
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # Models whose prompt ends in <think> write only the closing tag.
 _THOUGHT = re.compile(rf"(\s*<think>|(?!.*<think>)(?=.*\n<{SHIELD}?/think>))(.*?)(<{SHIELD}?/think>)(.*)", re.DOTALL)
@@ -71,7 +72,7 @@ def conversation_of(chat: Chat, where: str) -> Conversation:
 
 def _tools(given: Any, where: str) -> list[Any]:
     tools = list(map(_decoded, given)) if isinstance(given, list) else [given]
-    if not all(isinstance(tool, dict) for tool in tools):
+    if not all(isinstance(tool, dict) or (isinstance(tool, str) and _NAME.fullmatch(tool)) for tool in tools):
         raise InputError(
             f'{where} has the tools {given!r:.80}, but each is JSON like {{"name": "f", "parameters": {{}}}}.'
         )

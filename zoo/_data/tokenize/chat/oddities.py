@@ -28,6 +28,8 @@ def oddities(rendered: Rendered, words: set[str], turn_ends: list[str]) -> Itera
         yield "the template drops the reasoning between the calls of the last turn"
     if any(piece.kind == "tool" and piece.start >= 0 and lists_tool(rendered.chat, piece.text) for piece in pieces):
         yield "the tools are listed twice, by the system message and by the template"
+    if any(isinstance(tool, str) for tool in rendered.chat.variables.get("tools", ())):
+        yield "a tool is only a name, where templates expect its JSON schema"
     for _, field in dropped_fields(rendered):
         yield f"the template drops the field {field!r:.40} of a message"
 

@@ -99,7 +99,8 @@ def _lost(rendered: Rendered, has_field: bool) -> list[Piece]:
 def lists_tool(chat: Conversation, name: str) -> bool:
     """Whether the system message describes that tool itself, as some data's does."""
     system = chat.messages[0]
-    tool = next(each for each in map(function_of, chat.variables["tools"]) if str(each.get("name")).strip() == name)
+    functions = (function_of(each) for each in chat.variables["tools"] if isinstance(each, dict))
+    tool = next(each for each in functions if str(each.get("name")).strip() == name)
     if system.role != "system" or name not in system.content:
         return False
     return (
