@@ -405,6 +405,14 @@ def test_a_block_has_its_gradient_in_inference_mode():
         assert_close(jit(grad(lambda x: block(torch.sin, x).sum()))(x), x.cos())
 
 
+def test_a_block_has_its_gradient_for_no_rows():
+    def loss(w, x):
+        context = layers.Context.create(torch.zeros(1, dtype=torch.long), remat="none")
+        return context.block(lambda x, w: (x @ w).tanh(), x, w).sum()
+
+    assert_close(jit(grad(loss))(torch.ones(4, 4), torch.ones(0, 4)), torch.zeros(4, 4))
+
+
 def test_a_blocks_result_may_be_changed_in_place():
     def f(w):
         y, z = block(lambda w: (y := w @ w, (y + 1).sin()), w)

@@ -46,7 +46,9 @@ class TensorSpec(NamedTuple):
     @classmethod
     def of(cls, x: Tensor) -> "TensorSpec":
         shape, strides = tuple(x.shape), x.stride()
-        if 1 in shape:  # such a dimension's stride means nothing, and must not cause a compilation
+        if 0 in shape:  # it counts as contiguous with any strides, so `contiguous` would leave them
+            strides = tuple(_dense_strides(shape))
+        elif 1 in shape:  # such a dimension's stride means nothing, and must not cause a compilation
             strides = tuple(_dense_strides(shape)[i] if n == 1 else strides[i] for i, n in enumerate(shape))
         return cls(shape, strides, x.dtype, x.device)
 
