@@ -405,6 +405,13 @@ def test_a_block_has_its_gradient_in_inference_mode():
         assert_close(jit(grad(lambda x: block(torch.sin, x).sum()))(x), x.cos())
 
 
+def test_a_tangent_at_a_slice_can_be_traced_twice():
+    x = torch.randn(3, 4)
+    for _ in range(2):
+        found = jit(lambda x: jvp(lambda row: row[1:].sin(), (x[1],), (x[2],))[1])(x)
+        assert_close(found, x[1, 1:].cos() * x[2, 1:])
+
+
 def test_a_block_has_its_gradient_for_no_rows():
     def loss(w, x):
         context = layers.Context.create(torch.zeros(1, dtype=torch.long), remat="none")

@@ -5,6 +5,7 @@ An optimizer does the same twenty to every weight, and they would take most of a
 
 from collections.abc import Callable, Hashable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -17,6 +18,7 @@ from layers._core.torch.randomness import is_draw
 from layers._core.torch.zeros import MAKE_ZEROS, Zeros
 
 _DETACH, _SUM = torch.ops.aten.detach.default, torch.ops.aten.sum.default
+_TANGENT_LIKE = torch.ops.aten._new_zeros_with_same_feature_meta.default
 _VALUES = bool, int, float, str, type(None)
 
 
@@ -37,6 +39,9 @@ class Repeats(TorchDispatchMode):
             self._on_draw()
         if (op is MAKE_ZEROS or self._zeros.known) and (zeros := self._zeros.call(op, args, kwargs or {})) is not None:
             return zeros
+        if op is _TANGENT_LIKE:  # a result from the fakes' cache would lose its offset and the size of its storage
+            with mock.patch.object(self._fakes, "cache_enabled", False):
+                return op(*args, **kwargs or {})
         if kwargs or not (op is _DETACH or op is _SUM or _is_elementwise(op)) or get_proxy_mode() is not self._proxies:
             return op(*args, **kwargs or {})
         nodes = tuple(x if type(x) in _VALUES else self._node(x) for x in args)
