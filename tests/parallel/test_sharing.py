@@ -108,6 +108,17 @@ def test_blocks_within_blocks_and_one_that_is_linear(transform):
     assert_near(found, TRANSFORMS[transform](lambda *xs: f(*xs, lambda g: g))(*inputs))
 
 
+def test_results_that_are_one_product_have_memory_of_their_own():
+    def tangents(x, a):
+        blocks = layers.remat(lambda x: (x @ a,)), layers.remat(lambda x: (x @ a, x.sin()))
+        return [jvp(block, (x,), (x,))[1][0] for block in blocks]
+
+    x, a = torch.randn(2, 4, 4)
+    first, second = parallel.jit(tangents, compile="trace")(x, a)
+    first.zero_()
+    assert_close(second, x @ a)
+
+
 @pytest.mark.slow
 def test_two_products_in_one_function_keep_their_directions_apart():
     def both(x, a, b, directions):

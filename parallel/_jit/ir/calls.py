@@ -78,9 +78,14 @@ def calls_by_region(graph: fx.Graph) -> dict[Region, list[fx.Node]]:
     return calls
 
 
-def replace_region(calls: Sequence[fx.Node], inputs: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
-    """Point the calls at a copy of their region, with these of its nodes as inputs and results."""
-    new = Region(graphs.rewired(calls[0].meta["region"].graph, inputs, results), saved=len(results))
+def replace_region(
+    calls: Sequence[fx.Node], inputs: Sequence[fx.Node], results: Sequence[fx.Node], owned: int = 0
+) -> None:
+    """Point the calls at a copy of their region, with these of its nodes as inputs and results.
+
+    The first `owned` results get memory of their own, even if they are now among the inputs.
+    """
+    new = Region(graphs.rewired(calls[0].meta["region"].graph, inputs, results), saved=len(results) - owned)
     values = run_on_fakes(lambda: [layout.empty() for layout in new.outputs], (), {})
     for call in calls:
         call.update_arg(1, new.number)

@@ -52,7 +52,8 @@ def share_products(graph: fx.Graph) -> None:
                 reads[call].append((maker.call, given.index(maker.node)))
     changed = [region for region in calls if taken[region] or len(results[region]) > len(region.outputs)]
     for region in changed:
-        replace_region(calls[region], [*graphs.placeholders(region.graph), *taken[region]], results[region])
+        inputs = [*graphs.placeholders(region.graph), *taken[region]]
+        replace_region(calls[region], inputs, results[region], owned=len(region.outputs) if taken[region] else 0)
     for call, places in reads.items():
         call.update_arg(0, [*call.args[0], *(_item(graph, *place) for place in places)])  # type: ignore[misc]
     graphs.eliminate_dead_code(graph)
