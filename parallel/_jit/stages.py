@@ -1,6 +1,6 @@
 """A function between its trace and its executable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import torch
@@ -53,9 +53,14 @@ class Traced(Generic[F]):
             f"{title}, {line}"
             for title, graph, _ in sections(self._graph)
             for piece in pieces(graph, region=graph not in whole)
-            for line in explain_fusions(fuse_adapted_gates(extract(piece.nodes)[0]))
+            for line in _fusions(extract(piece.nodes)[0])
         ]
 
     def compile(self) -> F:
         """The jitted function, which now has the executable for these inputs."""
         return self._compile()
+
+
+def _fusions(piece: fx.Graph) -> Iterator[str]:
+    fuse_adapted_gates(piece)
+    return explain_fusions(piece)

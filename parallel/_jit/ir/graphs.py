@@ -1,5 +1,6 @@
 """Small operations on fx graphs."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -100,6 +101,22 @@ def eliminate_dead_code(graph: fx.Graph) -> None:
     for node in reversed(list(graph.nodes)):
         if node.op in ("call_function", "get_attr") and not node.users and not (has_effect(node) or is_in_place(node)):
             graph.erase_node(node)
+
+
+def put_in_order(graph: fx.Graph) -> None:
+    """After a rewrite: each node that stands too late moves to just before its first use, and those replaced go."""
+    order = dict.fromkeys(placeholders(graph))
+    # Stores into donated inputs stay last, since a new node may read what they overwrite.
+    pending = [graph.output_node(), *reversed(sorted(operations(graph), key=is_store))]
+    while pending:
+        if missing := [x for x in pending[-1].all_input_nodes if x not in order]:
+            pending += reversed(missing)
+        else:
+            order[pending.pop()] = None
+    for following, node in itertools.pairwise(reversed(order)):
+        if node.next is not following:
+            following.prepend(node)
+    eliminate_dead_code(graph)
 
 
 def append(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

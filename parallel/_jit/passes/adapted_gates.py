@@ -9,7 +9,7 @@ from layers._core import ADAPTED_GRADIENT, ADAPTED_PRODUCT, RANK_MULTIPLE, WIDTH
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import append, aten, source
 from parallel._jit.ir.sums import identity, is_thin, products_in_sum
-from parallel._jit.passes.fusions import gate_of, gradients_of_gate, in_order, replace_gate, replace_gate_gradient
+from parallel._jit.passes.fusions import gate_of, gradients_of_gate, replace_gate, replace_gate_gradient
 
 
 class _Layer(NamedTuple):
@@ -20,15 +20,13 @@ class _Layer(NamedTuple):
     adapters: list[Node]
 
 
-def fuse_adapted_gates(graph: fx.Graph) -> fx.Graph:
-    """A graph with the same inputs and results. `graph` itself is spoilt."""
+def fuse_adapted_gates(graph: fx.Graph) -> None:
     products = graph.find_nodes(op="call_function", target=aten.mm.default)
     if not any(is_thin(x) and takes_adapted_products(x.meta["val"]) for x in products):
-        return graph
+        return
     for target, rewrite in (aten.silu_backward.default, _fuse_gradient), (aten.silu.default, _fuse_gate):
         while any(rewrite(graph, node) for node in reversed(graph.find_nodes(op="call_function", target=target))):
-            graph = in_order(graph)
-    return graph
+            graphs.put_in_order(graph)
 
 
 def _fuse_gate(graph: fx.Graph, silu: Node) -> bool:

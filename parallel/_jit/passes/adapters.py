@@ -11,14 +11,13 @@ from layers._core import HIGHEST_PAIRED_RANK, PAIRED, takes_adapted_products
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import aten, call
 from parallel._jit.ir.sums import Identity, identity
-from parallel._jit.passes.fusions import in_order
 
 _HIGHEST_RANK = 64  # up to which a product is bound by reading its large operand
 _FEWEST = 1 << 20  # values in that operand
 _FEWEST_COLUMNS = 2048  # of dy, below which adding up the shares takes as long as reading it again
 
 
-def join_thin_products(graph: fx.Graph) -> fx.Graph:
+def join_thin_products(graph: fx.Graph) -> None:
     """x @ a and x @ b are the parts of x @ [a b], and likewise with x on the right, as in the gradients of a and b."""
     for side in range(2):
         while group := next((x for x in _by_operand(graph, side).values() if _can_meet(graph, x)), None):
@@ -34,11 +33,10 @@ def join_thin_products(graph: fx.Graph) -> fx.Graph:
                     part = call(graph, aten.slice.Tensor, whole, 1 - side, start, end)
                     copy = call(graph, aten.clone.default, part, memory_format=torch.contiguous_format)
                     product.replace_all_uses_with(copy)
-            graph = in_order(graph)
-    return graph
+            graphs.put_in_order(graph)
 
 
-def pair_thin_products(graph: fx.Graph) -> fx.Graph:
+def pair_thin_products(graph: fx.Graph) -> None:
     """dy @ b and dy.T @ inner, which an adapter's backward pass needs, are one kernel."""
     while pair := next((x for x in _pairs(graph) if _can_meet(graph, x)), None):
         (dy, b), inner = pair[0].args, _operand(pair[1], 1)
@@ -52,8 +50,7 @@ def pair_thin_products(graph: fx.Graph) -> fx.Graph:
             db = call(graph, aten.mul.Tensor, db, scale)
             pair[0].replace_all_uses_with(dinner)
             pair[1].replace_all_uses_with(call(graph, aten._to_copy.default, db, dtype=graphs.layout(dinner).dtype))
-        graph = in_order(graph)
-    return graph
+        graphs.put_in_order(graph)
 
 
 def _pairs(graph: fx.Graph) -> list[list[Node]]:

@@ -25,7 +25,7 @@ from layers._core import (
     takes_fused_products,
 )
 from parallel._jit.ir import graphs
-from parallel._jit.ir.graphs import Copier, append, aten, source
+from parallel._jit.ir.graphs import append, aten, source
 
 _VIEWS = aten.view.default, aten._unsafe_view.default
 _ADAPTERS = f"(adapters need {FEWEST_ADAPTED_ROWS:,} rows of bfloat16 on a Hopper GPU, and a rank of 256 at most)"
@@ -54,19 +54,17 @@ class GateGradient(NamedTuple):
     hidden: Node | None
 
 
-def fuse_products(graph: fx.Graph) -> fx.Graph:
-    """A graph with the same inputs and results. `graph` itself is spoilt."""
+def fuse_products(graph: fx.Graph) -> None:
     if all(map(_why_not_fit, graph.find_nodes(op="call_function", target=aten.mm.default))):
-        return graph
+        return
     for target, rewrite in _REWRITES.items():
         while not all(rewrite(graph, node) for node in reversed(graph.find_nodes(op="call_function", target=target))):
-            graph = in_order(graph)
-    return graph
+            graphs.put_in_order(graph)
 
 
 def explain_fusions(graph: fx.Graph) -> Iterator[str]:
     """For each SiLU and each gradient of one, that it is fused, or why not. `graph` is spoilt."""
-    graph = fuse_products(graph)
+    fuse_products(graph)
     for node in graphs.operations(graph):
         if node.target in _FUSED:
             yield f"{_FUSED[node.target]}: fused with its matrix products"
@@ -248,14 +246,3 @@ def _replace(graph: fx.Graph, old: Node, new: Node) -> None:
 def _halves(matrix: Node) -> list[tuple[Node, int, int, int]]:
     """The arguments of `slice` for its left and right half."""
     return [(matrix, 1, 0, _width(matrix) // 2), (matrix, 1, _width(matrix) // 2, _width(matrix))]
-
-
-def in_order(graph: fx.Graph) -> fx.Graph:
-    """New nodes stand at the end. In the copy each comes just before its first use, and those replaced are gone."""
-    copier = Copier(lambda _: False, graphs.placeholders(graph))
-    # Stores into donated inputs stay last, since a new node may read what they overwrite.
-    for node in sorted(graphs.operations(graph), key=lambda node: node.target is aten.copy_.default):
-        copier.copy(node)
-    ordered = copier.finish(graphs.outputs(graph))
-    graphs.eliminate_dead_code(ordered)
-    return ordered
