@@ -17,6 +17,7 @@ def test_from_a_file_to_a_conversation(tmp_path):
     program = f"""zoo() {{ "{sys.executable}" -c 'from zoo._cli.main import main; main()' "$@"; }}\n"""
     # glibc would give each large tensor fresh pages, which doubles the time of an uncompiled step in a container.
     env = {"PYTHONPATH": str(ROOT), "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+    env["OMP_NUM_THREADS"] = "1"  # two threads wait for each other while another test holds a core
     page = (ROOT / "docs/chats.md").read_text()
     blocks = re.findall(r"^```sh\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", page, re.DOTALL | re.MULTILINE)
     assert len(blocks) == 3
