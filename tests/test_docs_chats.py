@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import transformers
 
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_from_a_file_to_a_conversation(tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     program = f"""zoo() {{ "{sys.executable}" -c 'from zoo._cli.main import main; main()' "$@"; }}\n"""

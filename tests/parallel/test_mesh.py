@@ -191,6 +191,6 @@ def run_checks(checks, world):
 
 
 @pytest.mark.parametrize("checks", [main_checks, pytest.param(wide_checks, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.slow), 3, 4])
 def test_on_real_ranks(world, checks):
     run_ranks(run_checks, world, checks, world, timeout=400)
