@@ -1,7 +1,10 @@
 """Run these first on a new torch. They say which private names are gone, and which patches are no longer needed."""
 
 import ast
+import os
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,3 +88,25 @@ def test_dynamos_unary_operators_are_where_the_patch_looks():
     from torch._dynamo.variables import TensorVariable
 
     assert hasattr(TensorVariable, "nb_absolute_impl") == (versions.VERSION >= (2, 13))
+
+
+NOTE_NEW_VARIABLES = """
+import os, sys, threading, torch, parallel
+
+def note(event, args):
+    if event == "subprocess.Popen" and threading.current_thread() is not threading.main_thread():
+        print("started")
+    if event == "os.putenv" and os.fsdecode(args[0]) not in os.environ:
+        print(args[0])
+
+sys.addaudithook(note)
+parallel.jit(lambda x: (x.sin().cos() @ x).tanh() + 1)(torch.ones(40, 40))
+"""
+
+
+@pytest.mark.slow
+def test_no_variable_joins_the_environment_while_threads_start_the_compiler():
+    env = {name: x for name, x in os.environ.items() if not name.startswith("_TORCHINDUCTOR")}
+    env |= {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    lines = subprocess.check_output([sys.executable, "-c", NOTE_NEW_VARIABLES], env=env, text=True, timeout=300).split()
+    assert set(lines[lines.index("started") :]) == {"started"}

@@ -5,6 +5,7 @@ Importing this module imports Inductor.
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ def configured(graph: fx.Graph) -> Iterator[dict[str, Any]]:
     late = [passes.keep_scales_positive, passes.restore_copies, passes.scatter_into_copies]
     late.append(passes.scatter_apart_from_joins)
     settings: dict[str, Any] = {"post_grad_custom_post_pass": _Passes(*late)}
+    # Inductor would add this while other threads start g++. A new variable moves the environment, and a start can fail.
+    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
     with contextlib.ExitStack() as stack:
         if needs("keep loop order"):
             stack.enter_context(mock.patch.object(SchedulerNode, "recompute_size_and_body", _recompute_in_order))
