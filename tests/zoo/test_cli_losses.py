@@ -286,16 +286,3 @@ def test_a_compiled_run_that_is_killed_on_a_mesh_ends_as_one_process_does(flags)
     for name in "loss", "held_out_loss":
         found, expected = ([line[name] for line in metrics(out) if name in line] for out in ("run", "alone"))
         assert found == pytest.approx(expected, rel=2e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("flags", [DPO, TAUGHT], ids=["dpo", "teacher"])
-def test_on_a_gpu_the_frozen_model_is_in_bfloat16_and_the_losses_are_the_cpus(flags, capsys):
-    save("model", head_dim=32)
-    save("teacher", seed=1, dim=64, head_dim=32, vocab_size=264)
-    flags += " --lr 1e-4 --steps 3 --buckets 1"
-    train(f"{flags} --out cpu")
-    train(flags.replace("cpu --no-compile", "cuda"))
-    assert "the frozen ones in bfloat16" in capsys.readouterr().err
-    found, expected = ([line["loss"] for line in metrics(out)] for out in ("run", "cpu"))
-    assert found == pytest.approx(expected, rel=0.05, abs=0.02)

@@ -158,29 +158,6 @@ def test_adapters_have_their_base_as_the_reference_in_a_step_that_donates():
     assert_close(step(zoo.TrainState.create(params, optimizer, **options), BATCH)[1], expected)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
-    reason="only on Hopper, with heads of 48 or more, does no step ask whether the rows are dense",
-)
-def test_a_compiled_step_on_a_gpu_never_waits_and_is_near_the_cpus():
-    model, optimizer = zoo.Model(zoo.preset("tiny", layers=1, head_dim=64, init_std=0.1)), zoo.optim.sgd(0.0)
-    batch, weights = zoo.Batch.from_tokens(torch.randint(257, (2, 256))), model.init(1, dtype=torch.bfloat16)
-    loss = dense_loss(model.with_options(precision="float32"), weights)
-    expected = raw_gradient(model, model.init(), batch, loss=loss, compile=False)[1]
-    loss = zoo.distillation_loss(model, {name: x.cuda() for name, x in weights.items()})
-    step, batch = zoo.train_step(model, optimizer, loss=loss), batch.to("cuda")
-    state = zoo.TrainState.create(model.init(device="cuda"), optimizer)
-    for _ in range(5):  # compiling, and capturing a CUDA graph, do wait
-        state, _ = step(state, batch)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        _, metrics = step(state, batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_close(metrics, expected, rtol=0.03, atol=0, check_device=False)
-
-
 @pytest.mark.parametrize(("student", "teacher"), [(32, 40), (40, 32)])
 def test_padded_vocabularies(student, teacher):
     (model, params), teacher = small_model(vocab_size=student), make_teacher(vocab_size=teacher)

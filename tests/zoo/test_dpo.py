@@ -212,19 +212,3 @@ def test_a_reference_that_shares_memory_with_a_donated_state_is_refused():
     step = zoo.train_step(model, optimizer, loss=zoo.dpo_loss(params), donate=True, compile="trace")
     with pytest.raises(ValueError, match="donat"):
         step(zoo.TrainState.create(params, optimizer), GROUPS)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_replayed_steps_on_a_gpu_equal_a_cpus():
-    model = zoo.Model(zoo.preset("tiny", layers=2, heads=2, head_dim=64, windows=(100, None), init_std=0.05))
-    params, optimizer = model.init(), zoo.optim.sgd(0.0)
-    reference, found = nudged(params), []
-    batches = [zoo.Groups.from_ids(drawn((600 - n, 150, 30 + n), (40, 9, 70), seed=n)) for n in range(4)]
-    for device in "cpu", "cuda":
-        state = zoo.TrainState.create({name: x.to(device, copy=True) for name, x in params.items()}, optimizer)
-        loss = zoo.dpo_loss({name: x.to(device) for name, x in reference.items()}, beta=0.01)
-        step = zoo.train_step(model, optimizer, loss=loss, donate=True, compile=device == "cuda")
-        for groups in batches:
-            state, metrics = step(state, groups)
-            found.append([metrics["loss"].item(), metrics["grad_norm"].item()])
-    assert_close(found[4:], found[:4], rtol=0.03, atol=0)

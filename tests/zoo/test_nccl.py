@@ -18,7 +18,7 @@ import parallel
 import zoo
 from parallel import Mesh
 from tests import reference
-from tests.forked import Job, Programs, metrics
+from tests.forked import LIMIT, Job, Programs, metrics
 from tests.parallel import test_collectives as collectives
 from tests.parallel import test_ring as ring
 from tests.parallel.test_mesh import run_checks
@@ -177,7 +177,8 @@ def test_a_killed_run_resumes_on_another_mesh_from_its_background_save(gpu, comm
     flags = command(tmp_path, f"--device={'cuda' if gpu else 'cpu'}", "--precision=float32")
     first = [*flags, "--mesh=data=2,seq=2", "--offload-optimizer"]
     with Job(train, first, before_step, 5, die_once_saved, tmp_path, world=4, gpu=gpu) as job:
-        job.until(lambda: job.ranks[3].exitcode == -signal.SIGKILL)
+        job.ranks[3].join(LIMIT)  # its peers may end first, while the driver still frees its memory
+        assert job.ranks[3].exitcode == -signal.SIGKILL, job.output
     output = Job(train, [*flags, "--mesh=seq=2"], world=2, gpu=gpu).finish()
     assert "resuming from the checkpoint of step 3" in output and saved(tmp_path) == [6, 9, STEPS]
     for line, wanted in zip(metrics(tmp_path), metrics(undisturbed), strict=True):
