@@ -85,6 +85,7 @@ from layers._head.ops import NO_TARGET
 from layers._kernels.hopper import (
     FEWEST_ADAPTED_ROWS,
     FEWEST_ROWS,
+    copy_rows,
     runs_gluon,
     takes_adapted_products,
     takes_fused_products,

@@ -11,6 +11,7 @@ FEWEST_ADAPTED_ROWS = 4096  # with adapters it saves more, and the weights are r
 # Attention in Gluon takes the host 0.2 ms longer to launch. These many scores make up for that, with heads of up to 128
 # and with wider ones, where it gains more.
 _FEWEST_SCORES, _FEWEST_WIDE_SCORES = 1 << 29, 1 << 27
+_FEWEST_CAST = 1 << 22  # elements, from which our cast saves the GPU about what its launch costs the host
 # Gluon's interface is not settled, so only the versions for which the kernels are known to compile.
 GLUON_VERSIONS = "3.6.", "3.7.", "3.8.", "3.9."
 
@@ -28,6 +29,16 @@ def takes_fused_products(x: Tensor) -> bool:
 def takes_adapted_products(x: Tensor) -> bool:
     """The same, where an adapter's product is added."""
     return x.dtype == torch.bfloat16 and len(x) >= FEWEST_ADAPTED_ROWS and runs_gluon(x)
+
+
+def copy_rows(home: Tensor, x: Tensor) -> None:
+    """home.copy_(x), for matrices of one shape, where each row of `home` is contiguous."""
+    if (x.dtype, home.dtype) == (torch.bfloat16, torch.float32) and x.numel() >= _FEWEST_CAST and _is_hopper(x.device):
+        from layers._kernels.casting import cast_into
+
+        cast_into(home, x)
+    else:
+        home.copy_(x)
 
 
 def fits_gluon(size: int, value_size: int) -> bool:

@@ -19,6 +19,7 @@ from layers._attention.triton_kernels import codegen, schedule, scoring, special
 from layers._core.torch import cudnn
 from layers._head import ops as head
 from layers._head.triton_softmax import losses_and_gradient_
+from layers._kernels.casting import cast_into
 from layers._masks.predicate import OPS, evaluate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -569,3 +570,10 @@ def test_only_idle_experts_gradients_are_zeroed():
     torch.testing.assert_close(
         zero_idle_(out.clone(), ends), out * torch.tensor([0, 1, 0, 1, 0], device=device)[:, None, None]
     )
+
+
+@pytest.mark.parametrize("width", [5, 4096, 4101])
+def test_a_cast_into_rows_that_lie_apart(width):
+    x, table = randn(width, 3, dtype=torch.bfloat16).T, torch.ones(3, width + 9, device=DEVICE)
+    cast_into(table[:, 2:-7], x)
+    assert torch.equal(table, F.pad(x.float(), (2, 7), value=1))

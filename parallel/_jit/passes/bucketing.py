@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from layers._core import copy_rows
 from parallel._jit.ir import graphs
 from parallel._jit.ir.graphs import aten, source
 from parallel._torch.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, WAIT
@@ -93,8 +94,8 @@ def _pack(tensors: Sequence[Tensor], dtypes: Sequence[str], rows: int) -> Tensor
     bucket, widths = _empty_bucket(tensors, dtypes, rows), _widths([x.numel() for x in tensors], dtypes, rows)
     table = bucket.view(torch.uint8).view(rows, -1) if rows > 1 else bucket.view(torch.uint8)
     for i, home in zip(widths, table.split(list(widths.values()), -1), strict=True):
-        home = home.view(getattr(torch, dtypes[i]))
-        home.copy_(tensors[i].reshape(home.shape))
+        home = torch.atleast_2d(home.view(getattr(torch, dtypes[i])))
+        copy_rows(home, tensors[i].reshape(home.shape))
     return bucket
 
 
