@@ -74,7 +74,7 @@ class Placement(NamedTuple):
             out, lse = self._replace(strategy=strategy)._over_seq(q, k, v, slopes, node, first_head, heads, *scoring)
             keep("keep_attention", out, lse)
             for axis in axes[::-1]:
-                out, lse = _swap(out, axis, 1, 2), _swap(lse, axis, 2, 1)
+                (out,), (lse,) = _swap([out], axis, 1, 2), _swap([lse], axis, 2, 1)
             return out, lse
 
         return with_options(core, q, k, v, options, modifies=True)
@@ -115,8 +115,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, node: Node, options: Any, fields: A
     return placement._attend(q, k, v, node, Options(*options))
 
 
-def _swap(x: Tensor, axis: Axis, split_dim: int, join_dim: int) -> Tensor:
-    return join(exchange(split(x, split_dim, axis.size), axis, "swap"), join_dim)
+def _swap(tensors: list[Tensor], axis: Axis, split_dim: int, join_dim: int) -> list[Tensor]:
+    """Each stage is done for all before the next. Nothing fuses across a collective, so no copy may lie between two."""
+    messages = [split(x, split_dim, axis.size).contiguous() for x in tensors]
+    arrived = [exchange(x, axis, "swap") for x in messages]
+    return [join(x, join_dim) for x in arrived]
 
 
 def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, axis: Axis) -> Any:
@@ -129,4 +132,5 @@ def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | No
     if (copies := axis.size // math.gcd(kv_heads, axis.size)) > 1:  # ranks that share a key head each get it
         k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
     slopes = None if slopes is None else row_of(split(slopes, 1, axis.size), axis.number)
-    return *(_swap(x, axis, 2, 1) for x in (q, k, v)), slopes
+    v, k, q = _swap([v, k, q], axis, 2, 1)  # so that the largest gradient, q's, is the first to go back
+    return q, k, v, slopes

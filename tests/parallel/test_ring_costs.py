@@ -1,6 +1,7 @@
 """What travels, when, and what is computed, by counting. test_mesh.py runs the checks on real ranks."""
 
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -143,6 +144,26 @@ def check_emptied_blocks_cost_no_arithmetic(mesh):
         mask = layers.documents(segments(*[64] * chunks * mesh.size))
         done = _products(_by_autograd, _loss(mesh, mask, layout), *_qkv(64 * chunks * mesh.size))
         assert done == [64 * 64 * chunks * here] * 2
+
+
+def check_no_copy_lies_between_the_messages_of_an_all_to_all(mesh):
+    """Nothing fuses across a collective, so such a copy would be a pass of its own over memory."""
+    letters = {"all_to_all_single": "s", "wait_tensor": "w", "clone": "c", "attention": "F", "attention_backward": "B"}
+    order = []
+
+    class Letters(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            order.append(letters.get(op.name().split("::")[1], ""))
+            return op(*args, **kwargs or {})
+
+    def loss(*qkv):
+        return sharded_attention(*qkv, layers.causal(), mesh=mesh, strategy="all_to_all").square().sum()
+
+    run, qkv = jit(grad(loss, (0, 1, 2))), _qkv(4 * mesh.size)
+    run(*qkv)
+    with Letters():
+        run(*qkv)
+    assert re.search("ssswwwF.*Bssswww", "".join(order)), "".join(order)
 
 
 ON_FOUR_RANKS = [f for name, f in list(globals().items()) if name.startswith("check_") and "compile" not in name]

@@ -186,7 +186,7 @@ def _sink_waits(graph: fx.Graph) -> None:
             first_of_run = first_of_run or node
             sums = all(is_sum(x) for x in node.all_input_nodes if x in moving)
             # Nor do those for messages cut up what could be one loop, such as a ring's sum of gradients.
-            if not is_cheap(node):
+            if not (is_cheap(node) or is_alias(node)):
                 first_of_loop = None
             elif any(map(is_message, node.all_input_nodes)):
                 first_of_loop = first_of_loop or node
