@@ -17,6 +17,7 @@ the same step without attention, so it includes every copy and every wait for th
 
 import argparse
 import collections
+import contextlib
 import datetime
 import functools
 import importlib.util
@@ -215,8 +216,11 @@ def share(flags):
         )
 
 
-def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none"):
-    """A function that takes one step on `--tokens` for each of `--ranks`, and returns the loss. It is compiled."""
+def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none", card=contextlib.nullcontext()):  # noqa: B008
+    """A function that takes one step on `--tokens` for each of `--ranks`, and returns the loss. It is compiled.
+
+    The first step holds the lock `card`, since one GPU has no room for the steps of all processes at once.
+    """
     (heads, kv_heads, size), device = flags.heads, flags.device
     dim, length = heads * size, flags.tokens * flags.ranks // rows
     shape = {"dim": dim, "heads": heads, "kv_heads": kv_heads, "head_dim": size, "mlp_dim": dim * 7 // 2}
@@ -232,7 +236,11 @@ def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none"):
         assert step.compiles == 1
         return metrics["loss"]
 
-    assert run().isfinite()
+    with torch.no_grad():
+        step._step.trace(state[0], batch).compile()
+    with card:
+        assert run().isfinite()
+        torch.cuda.empty_cache()
     return run
 
 
@@ -279,30 +287,33 @@ def in_turns(runs, rounds):
     return found
 
 
-def time_step(rank, processes, store, flags):
+def time_step(rank, processes, store, flags, card):
     """As `time_share`."""
     ranks = processes - 1
     link = FakeLink(rank, ranks, flags.device) if rank < ranks else None
     mesh, runs = link and link.mesh, {}
+    parallel._jit.api.with_replay = lambda run, *_: run  # a graph would keep its memory, and hide the host's time
     with mock.patch.object(ShardedContext if link else layers.Context, "attend", no_attention):
-        runs["without"] = train_step(flags, "causal", mesh, "all_to_all")
+        runs["without"] = train_step(flags, "causal", mesh, "all_to_all", card=card)
     for case in flags.cases if link else sorted({case.split(",")[0] for case in flags.cases}):
         kind, *strategy = case.split(",")
-        runs[case] = train_step(flags, kind, mesh, *strategy)
+        runs[case] = train_step(flags, kind, mesh, *strategy, card=card)
     store.set(f"ready{rank}", "")
     store.wait([f"ready{other}" for other in range(processes)] + [f"done{rank - 1}"] * (rank > 0))
     times = in_turns(runs, flags.repeats)
+    torch.cuda.empty_cache()
     store.set(f"done{rank}", "")
     store.wait([f"done{ranks}"])
     return {name: [x / flags.layers for x in found] for name, found in times.items()}
 
 
 def no_attention(_context, q, k, v, *_, **__):
-    return q + (k + v)[..., :1, :]  # so that their products stay in the step
+    """It keeps the products that make q, k and v in the step, and adds no pass over memory of its own."""
+    return torch.cat([k + v, q[..., k.shape[-2] :, :]], -2)
 
 
 def step(flags):
-    *ranks, whole = spawn(time_step, flags.ranks + 1, flags)
+    *ranks, whole = spawn(time_step, flags.ranks + 1, flags, mp.get_context("spawn").Lock())
     print(f"{hardware(flags)}; ms for each block: the median ± half the interquartile range\n")
     print(
         f"| mask | strategy | attention: one device ÷ {flags.ranks} | slowest rank | mean | fastest | efficiency "
