@@ -13,8 +13,8 @@ import triton
 
 import layers
 from layers._attention import cuda, hopper, ops, triton_kernels
-from layers._attention.hopper import tuning
 from layers._attention.scores import Dense
+from layers._attention.triton_kernels import tuning
 from layers._core import branches
 from layers._kernels import hopper as _hopper
 from tests.compiling import launched
@@ -27,6 +27,7 @@ from tests.layers.test_kernels import (
     documents,
     inputs,
     intervals,
+    ints,
     randn,
     reference,
 )
@@ -107,8 +108,8 @@ def test_which_kernels_run_forward_and_backward(length, size, mask, kernels, mon
 
 
 def test_groups_of_heads_are_split_only_until_the_gpu_is_full():
-    assert [tuning.splits(12, programs, 100) for programs in (300, 299, 100, 70, 1)] == [1, 2, 3, 6, 12]
-    assert tuning.splits(1, 1, 100) == 1
+    assert [tuning.splits_for(12, programs, 100) for programs in (300, 299, 100, 70, 1)] == [1, 2, 3, 6, 12]
+    assert tuning.splits_for(1, 1, 100) == 1
 
 
 def operands(T, S, sizes, *, batch=2, heads=4, key_heads=2, dtype=torch.bfloat16):
@@ -206,6 +207,16 @@ def test_blocks_of_one_softmax_in_many_programs_agree_with_the_other_kernels(siz
         arguments = *block, out, lse, dout, None, scores
         for got, want in zip(hopper.backward(*arguments), triton_kernels.backward(*arguments), strict=True):
             assert_close(got, want, torch.float16, "only the order of the sums differs")
+
+
+@needs_hopper
+@pytest.mark.parametrize("size", [64, 256])
+def test_rows_with_their_own_documents_and_a_short_band_of_heads(size):
+    """Each row's tiles of keys are taken in another order, and no power of two divides the 3 × 3 key heads."""
+    q, k, v = operands(6000, 6000, (size, size), batch=3, heads=3, key_heads=3)
+    rows = [documents(*sizes) for sizes in [(300, 5700), (5200, 800), (900, 100, 2000, -500, 2500)]]
+    lo, hi = (torch.stack([ints(x) for x in each]) for each in zip(*rows, strict=True))
+    check(q, k, v, intervals(lo, hi, scale=size**-0.5), backend=hopper)
 
 
 @needs_hopper

@@ -177,7 +177,7 @@ COMPILE = """
 from layers._attention.scores import Point, Scores
 from layers._attention.triton_kernels import launch, tuning
 
-tuning.is_hopper = lambda device: target.arch == 90
+tuning.is_hopper, launch.programs_on = lambda device: target.arch == 90, lambda device: 132
 bounds, q = torch.empty(1, 256, dtype=torch.int32), torch.empty(1, 256, 2, {size}, dtype=torch.bfloat16)
 lse, slopes = torch.empty(1, 2, 256), torch.empty(1, 2)
 """

@@ -14,11 +14,14 @@ from layers._attention.scores import NARROW, Scores
 from layers._attention.triton_kernels import schedule
 from layers._attention.triton_kernels.scoring import Rule, make_rule
 from layers._attention.triton_kernels.tiles import aligned
+from layers._attention.triton_kernels.tuning import splits_for
 from layers._kernels.hopper import takes_gluon_attention
 from layers._kernels.products import programs_on
 from layers._kernels.triton import ceil_div, launching_on
 
 _CACHED = 20 << 20  # bytes of keys and values that stay in the L2 cache, which may keep two copies
+# Queries of all heads. On documents, starting the longest first gains 6% at this size, and loses 5% at four times it.
+_MOST_RANKED = 1 << 18
 _SUM_COLUMNS = 256  # the longest row that the copy engine takes
 
 
@@ -106,7 +109,7 @@ def backward(
         None if last else lse.new_empty(lse.shape),
     )
     programs, group = batch * key_heads * ceil_div(S, C.keys), heads // key_heads
-    splits = tuning.splits(group, programs, programs_on(q.device))
+    splits, ranked = splits_for(group, programs, programs_on(q.device)), batch * T * heads <= _MOST_RANKED
     dq = q.new_empty(batch * (last if at_once else len(parts)), T, heads, size)
     dk, dv = (x.new_empty(batch * len(parts), S, key_heads * splits, x.shape[3]) for x in (k, v))
     with launching_on(q.device):
@@ -125,7 +128,7 @@ def backward(
                 described(offsets, [C.queries, staging.OFFSETS.value], 32),
                 described(notes, [C.queries], 0) if capped and notes is not None else None,
                 described(spans, [2 * C.queries], 0),
-                *(dk[own], dv[own], schedule.query_walks(rule, S, C.queries, C.keys)),
+                *(dk[own], dv[own], schedule.query_walks(rule, S, C.queries, C.keys, ranked)),
                 *(rule.scale, rule.softcap, batch, T, S, heads, share, group // splits, splits, C),
             )
             grid = (programs * splits,)

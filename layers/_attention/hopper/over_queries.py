@@ -20,7 +20,7 @@ from layers._attention.hopper.parts import (
     zeros,
 )
 from layers._attention.hopper.staging import OFFSETS
-from layers._attention.triton_kernels.schedule import count_walks, load_walk, longest_walk, step_of
+from layers._attention.triton_kernels.schedule import count_walks, load_walk, longest_walk, step_of, tile_in_turn
 from layers._kernels.gluon import barriers, buffers_for, load_async, of_step, slot_of, wait
 
 # Long walks share their queries through the L2 cache only if few heads are in progress. Short ones need many, or the
@@ -44,8 +44,9 @@ def begin(inputs, Walks, sizes, C: gl.constexpr):
     band, longest = 1, longest_walk(Walks)
     while (band < B * key_heads) & (longest <= _BAND // (2 * band)):
         band *= 2
-    unit, tile = in_bands(gl.program_id(0), B * key_heads, gl.minimum(band, B * key_heads), columns)
+    unit, turn = in_bands(gl.program_id(0), B * key_heads, gl.minimum(band, B * key_heads), columns)
     b, g = unit // key_heads, unit % key_heads
+    tile = tile_in_turn(Walks, b // share * columns + turn)
 
     ks, vs, started = buffers_for(K, C.chunks), buffers_for(V, 1), barriers(1, 1).index(0)
     qs, douts = buffers_for(Q, C.stages * C.chunks), buffers_for(DOut, C.stages)

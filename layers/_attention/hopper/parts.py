@@ -41,10 +41,12 @@ def in_bands(work, units, band, each):
     """(unit, n), where every unit has `each` pieces of work. The units of a band take turns, and then the next band's.
 
     A unit is one key head of one row. The fewer are in progress, the more of what they read is in the L2 cache.
+    Bands are counted from the end, where a short one would have too little work to run beside its longest pieces.
     """
-    first = work // (band * each) * band
-    within, height = work - first * each, gl.minimum(units - first, band)
-    return first + within % height, within // height
+    left = units * each - 1 - work
+    first = left // (band * each) * band
+    within, height = left - first * each, gl.minimum(units - first, band)
+    return first + within % height, each - 1 - within // height
 
 
 @gluon.jit

@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 _MOST_PACKED = 8  # heads in one tile of queries; the copy engine moves at least 8 of each head's 64 / 8 tokens
-_WAVES = 3  # programs for each multiprocessor; with fewer, the longest under a causal mask ends up alone
 _ROOM = 224 << 10  # bytes of shared memory for tiles, which leaves 3 KiB for the rest
 
 
@@ -50,11 +49,6 @@ def attend(size: int, value_size: int, group: int) -> OverKeys:
         return OverKeys(size, value_size, chunks, pack, 3, 64, 4, 4)
     keys = 128 if math.prod(chunking(size)) + width(value_size) <= 320 and value_size <= 128 else 64
     return OverKeys(size, value_size, chunks, pack, 2, keys, 2, 2, held=width(size) == width(value_size) == 128)
-
-
-def splits(group: int, programs: int, multiprocessors: int) -> int:
-    """Into how many parts to cut each key head's `group` of query heads, so that the backward pass fills the GPU."""
-    return next((n for n in range(1, group) if group % n == 0 and programs * n >= _WAVES * multiprocessors), group)
 
 
 def fits_one_pass(size: int, value_size: int) -> bool:

@@ -21,6 +21,7 @@ from layers._attention.triton_kernels import (
 )
 from layers._attention.triton_kernels.scoring import make_rule
 from layers._attention.triton_kernels.tiles import aligned, described, strided, width
+from layers._kernels.products import programs_on
 from layers._kernels.triton import INTERPRETED, ceil_div, launching_on
 from layers._masks.predicate import reads
 
@@ -65,6 +66,13 @@ class _Block:
             kinds, of_queries, of_keys = self.table
             other = words.streamed(of_keys, self.S, tiling.keys, self.words_tma)
             self._launch(kernel, count, tiling, pack, arguments, tile_table.lists(kinds), of_queries, other)
+
+    def split_heads(self, tiling: tuning.Tiling, device: torch.device) -> int:
+        """From here on each key head counts as so many, if `over_keys` would otherwise leave much of the GPU idle."""
+        count, room = self.batch * self.key_heads * ceil_div(self.S, tiling.keys), 8 // tiling.warps
+        splits = tuning.splits_for(self.heads // self.key_heads, count, room * programs_on(device))
+        self.key_heads *= splits
+        return splits
 
     def over_keys(self, kernel: Any, tiling: tuning.Tiling, *arguments: Any) -> None:
         count = self.key_heads * ceil_div(self.S, tiling.keys)
@@ -210,8 +218,7 @@ def hessian_product(at: Point, along: Point, scores: Scores, learned_too: bool) 
     q, k, v, dout, tq, tk, tv = map(_prepared, (*at[:3], at.dout, *along[:3]))
     tdout = None if along.dout is None else _prepared(along.dout)
     tslopes, *statistics = _contiguous(along.learned, at.lse, along.lse, at.dtotal, along.dtotal)
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    dslopes = at.lse.new_empty(at.lse.shape) if learned_too else None
+    dq, dslopes = q.new_empty(q.shape), at.lse.new_empty(at.lse.shape) if learned_too else None
     notes = words.empty(q.shape[0], q.shape[2], second_order.NOTES.value, q.shape[1], q.device)
     with launching_on(q.device):
         block = _Block(q, v, scores)
@@ -224,6 +231,11 @@ def hessian_product(at: Point, along: Point, scores: Scores, learned_too: bool) 
         tiling = tilings.keys
         queries = (None if x is None else block.streamed(x, tiling.queries) for x in (q, tq, dout, tdout))
         noted = words.streamed(notes, block.T, tiling.queries, block.tuning.tma)
-        block.over_keys(second_order.for_keys, tiling, *queries, *map(strided, (k, tk, v, tv)), tslopes, noted, dk, dv)
+        splits = block.split_heads(tiling, q.device)
+        keys = [x.repeat_interleave(splits, 2) if splits > 1 else x for x in (k, tk, v, tv)]
+        dk, dv = (x.new_empty(x.shape) for x in keys[::2])
+        block.over_keys(second_order.for_keys, tiling, *queries, *map(strided, keys), tslopes, noted, dk, dv)
+    if splits > 1:
+        dk, dv = (x.unflatten(2, (-1, splits)).sum(3) for x in (dk, dv))
     products = _restored(dq, at.q), _restored(dk, at.q), _restored(dv, at.v)
     return products if dslopes is None else (*products, dslopes.sum(2))

@@ -19,7 +19,7 @@ from layers._kernels.triton import ceil_div
 # Walks kept for a tile of keys. If it has more runs than this, the last walk goes through the gaps between the rest.
 MAX_WALKS = tl.constexpr(32)
 FAR = tl.constexpr(2**31 - 1)
-_SCAN = tl.constexpr(1024)
+_SCAN, _RANKED = tl.constexpr(1024), tl.constexpr(32)
 
 
 @triton.jit
@@ -70,8 +70,15 @@ def longest_walk(Walks):
     return tl.load(Walks + 1)
 
 
+@triton.jit
+def tile_in_turn(Walks, column):
+    """The tile of keys that has this place in its row. Unless `ranked`, they keep their order."""
+    return tl.load(Walks + column.to(tl.int64) * (MAX_WALKS + 1) * 4 + 3)
+
+
 @triton.jit(do_not_specialize=["T"])
-def _summarise(rule, Reach, Walks, T, QUERIES: tl.constexpr):
+def _summarise(rule, Reach, Heaviest, Walks, T, QUERIES: tl.constexpr):
+    tl.store(Heaviest + tl.program_id(0), 0)
     tl.store(Walks + 1, 0, tl.program_id(0) == 0)
     tiles = tl.cdiv(T, QUERIES)
     m, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -98,14 +105,14 @@ def _find(Reach, tiles, start, stop, first_key, last_key, FULL: tl.constexpr, WA
 
 
 @triton.jit(do_not_specialize=["tiles", "columns"])
-def _list_walks(Reach, Walks, tiles, columns, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+def _list_walks(Reach, Heaviest, Walks, tiles, columns, QUERIES: tl.constexpr, KEYS: tl.constexpr):
     column = tl.program_id(0)
     Reach += (column // columns).to(tl.int64) * 4 * tiles
     Longest = Walks + 1
     Walks += column.to(tl.int64) * (MAX_WALKS + 1) * 4
     left = column % columns * KEYS
     right = left + KEYS
-    count = tl.zeros([], tl.int32)
+    count, steps, stop = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     start = _find(Reach, tiles, count, tiles, left, right, False, True)
     while start < tiles:
         stop = _find(Reach, tiles, start, tiles, left, right, False, False)
@@ -120,20 +127,53 @@ def _list_walks(Reach, Walks, tiles, columns, QUERIES: tl.constexpr, KEYS: tl.co
         for n in tl.static_range(4):
             tl.store(Walks + count * 4 + n, walk[n])
         tl.atomic_max(Longest, (stop - start) * QUERIES, sem="relaxed")
+        steps += stop - start
         start = following
     tl.store(Walks, count)
+    tl.store(Walks + 2, stop)
+    tl.store(Walks + 3, column % columns)
+    tl.atomic_max(Heaviest + (column // columns).to(tl.int64) * tiles + stop - 1, steps, count > 0, sem="relaxed")
 
 
-def query_walks(rule: Rule, length: int, queries: int, keys: int) -> Tensor:
+@triton.jit
+def _weight(Heaviest, Walks, at, columns):
+    end = tl.load(Walks + at.to(tl.int64) * (MAX_WALKS + 1) * 4 + 2, at < columns, 0)
+    return tl.load(Heaviest + end - 1, end > 0, 0)
+
+
+@triton.jit(do_not_specialize=["tiles", "columns"])
+def _rank(Heaviest, Walks, tiles, columns):
+    """Longest first, so that no long program is left to run alone at the end.
+
+    Tiles of keys whose walks end together, as in a document, all count as the longest of them. So they stay together,
+    and share their queries in the L2 cache.
+    """
+    parts = tl.cdiv(columns, _RANKED)
+    row, own = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * _RANKED + tl.arange(0, _RANKED)
+    Heaviest += row * tiles
+    Walks += row * columns * (MAX_WALKS + 1) * 4
+    mine, ahead = _weight(Heaviest, Walks, own, columns)[:, None], tl.zeros([_RANKED], tl.int32)
+    for start in range(0, columns, 8 * _RANKED):
+        other = start + tl.arange(0, 8 * _RANKED)
+        theirs = _weight(Heaviest, Walks, other, columns)[None, :]
+        ahead += tl.sum(((theirs > mine) | (theirs == mine) & (other[None, :] < own[:, None])).to(tl.int32), 1)
+    tl.store(Walks + ahead.to(tl.int64) * (MAX_WALKS + 1) * 4 + 3, own, own < columns)
+
+
+def query_walks(rule: Rule, length: int, queries: int, keys: int, ranked: bool = False) -> Tensor:
     """int32 [M, key tiles, 1 + MAX_WALKS, 4]: for each tile of the `length` keys, a count and then that many walks.
 
-    The word after the very first count is `longest_walk`.
+    Three words follow a count: `longest_walk` (after the very first only), the tile of queries before which the last
+    walk ends, and `tile_in_turn`.
     """
     rows, T = rule.Lo.shape
     tiles, columns = ceil_div(T, queries), ceil_div(length, keys)
     spans = rule.Lo.new_empty(rows, 4, tiles)
     walks = rule.Lo.new_empty(rows, columns, 1 + MAX_WALKS.value, 4, dtype=torch.int32)
+    heaviest = walks.new_empty(rows, tiles)  # the most steps of any tile of keys whose last step is this tile
     intervals = Rule(rule.Lo, rule.Hi, None, None, None, None, None, 1.0, None)  # one compilation serves all rules
-    _summarise[(rows * tiles,)](intervals, spans, walks, T, queries, num_warps=1)
-    _list_walks[(rows * columns,)](spans, walks, tiles, columns, queries, keys, num_warps=4)
+    _summarise[(rows * tiles,)](intervals, spans, heaviest, walks, T, queries, num_warps=1)
+    _list_walks[(rows * columns,)](spans, heaviest, walks, tiles, columns, queries, keys, num_warps=4)
+    if ranked:
+        _rank[(rows * ceil_div(columns, _RANKED.value),)](heaviest, walks, tiles, columns, num_warps=4)
     return walks

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+_WAVES = 3  # programs for each multiprocessor; with fewer, the longest under a causal mask ends up alone
+
 
 class Tiling(NamedTuple):
     queries: int
@@ -56,12 +58,12 @@ class SecondOrder(NamedTuple):
     keys: Tiling
 
 
-# These kernels hold twice as many tiles, and so take heads half as wide. The sizes were not timed: they are the largest
-# for which ptxas spills few registers or none.
+# These kernels hold twice as many tiles, and so take heads half as wide. Measured on an H100, on causal rows. No side
+# may be under 32: the copy engine would put a row of notes or words at an address that it cannot write to.
 _SECOND_HOPPER = {
-    64: SecondOrder(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3)),
-    128: SecondOrder(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2)),
-    256: SecondOrder(Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2)),
+    64: SecondOrder(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
+    128: SecondOrder(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(32, 128, 8, 3)),
+    256: SecondOrder(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 1), Tiling(32, 32, 8, 2)),
 }
 _SECOND_PORTABLE = {
     64: SecondOrder(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(16, 64, 4, 2)),
@@ -93,3 +95,8 @@ def choose_second(device: torch.device, dtype: torch.dtype, width: int) -> Secon
     if dtype == torch.float32 and device.type == "cuda":
         return _SECOND_FLOAT32[max(width, 64)]
     return (_SECOND_HOPPER if is_hopper(device) else _SECOND_PORTABLE)[max(width, 64)]
+
+
+def splits_for(group: int, programs: int, multiprocessors: int) -> int:
+    """Into how many parts to cut each key head's `group` of query heads, so that a pass over keys fills the GPU."""
+    return next((n for n in range(1, group) if group % n == 0 and programs * n >= _WAVES * multiprocessors), group)
