@@ -83,9 +83,12 @@ def test_a_trained_router_does_not_keep_the_rest_from_being_saved(tmp_path):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.quick("llama-yarn-*", "gpt2-tied", "gpt_neox-untied", "gpt_oss-untied")
 def test_peft_loads_any_weight_that_we_save(name, tied, tmp_path):
+    if name == "nemotron_h" and tied:
+        pytest.skip("this family is refused with tied embeddings")
     oracle, plain, base = checkpoint(tmp_path, name, tie_word_embeddings=tied)
-    model, params = trained(plain, base, rank=2, targets=None if name == "mamba2" else "blocks.0.*")
-    routed = ".experts.", ".router.", ".shared_gate."
+    has_mamba = name in ("mamba2", "nemotron_h")  # peft takes no adapter on its out_proj, which the default leaves out
+    model, params = trained(plain, base, rank=2, targets=None if has_mamba else "blocks.0.*")
+    routed = ".experts.", ".router.", ".shared_gate.", ".balancing_bias"  # `save` warns that it leaves these out
     params |= {n: x + torch.randn_like(x) / 10 for n, x in base.items() if not any(part in n for part in routed)}
     zoo.lora.save(model, params, tmp_path / "adapter")
     logits = model(params, TOKENS)

@@ -247,6 +247,7 @@ def test_dequantising_takes_little_memory_beside_the_result(name, tmp_path, monk
     to_mxfp4(tmp_path) if name == "gpt_oss" else quantise(tmp_path, fp8([128, 128]), (128, 128))
     script = f"""
 import re, torch, zoo
+import torch._dynamo  # 160 MB, which a stack on the meta device would import in the middle of the measurement
 memory = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = memory("VmRSS")
 size = sum(p.nbytes for p in zoo.load({str(tmp_path)!r}, dtype=torch.bfloat16)[1].values())
