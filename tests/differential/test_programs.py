@@ -19,6 +19,7 @@ def test_eager_and_traced(number):
 
 
 @pytest.mark.parametrize(("transforms", "size"), [([], 20), ([("grad", {}), SCAN], 3)], ids=["flat", "grad of scan"])
+@pytest.mark.quick("flat")
 def test_compiled(transforms, size):
     assert_all_agree(run_batch(0, 0, size, modes=("checked",), transforms=transforms), "checked", size)
 

@@ -113,7 +113,7 @@ def test_compiled(place, transform, mode):
         ("prefix", "softcap", "jvp", "eager"),
         ("documents", "alibi+lse", "vmap(grad)", "jit"),
         ("union", "sinks", "vmap", "eager"),
-        ("function", "plain", "grad", "eager"),
+        pytest.param("function", "plain", "grad", "eager", marks=pytest.mark.slow),
     ],
 )
 def test_kernels(place, mask, scores, transform, mode):

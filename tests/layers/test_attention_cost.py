@@ -93,6 +93,7 @@ def test_131072_tokens_in_100_documents_take_linear_memory():
 
 
 @pytest.mark.parametrize("transform", ["backward", "jvp", "jvp(grad)", "grad(grad)"])
+@pytest.mark.quick("backward", "jvp", "grad(grad)")
 def test_memory_is_linear_at_every_order(transform):
     def peak(length):
         q = torch.randn(length, 1, 8)

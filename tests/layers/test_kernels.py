@@ -237,19 +237,23 @@ def test_keys_skip_the_queries_that_do_not_see_them():
     assert walks_of_first_keys(hi) == [[64, 1, 2, 2], [448, 0, 1, 0]]
 
 
-def test_tiles_of_keys_are_ordered_by_documents_with_the_longest_first():
-    """There are more tiles than the kernel ranks, or compares with, at once."""
-    sizes = [(500, 2100, 30, -70, 1700), (4400,)]
-    lo, hi = (torch.stack([ints(x) for x in each]) for each in zip(*(documents(*x) for x in sizes), strict=True))
+@pytest.mark.parametrize(
+    "sizes", [(100, 400, 30, -70, 230), pytest.param((500, 2100, 30, -70, 1700), marks=pytest.mark.slow)]
+)
+def test_tiles_of_keys_are_ordered_by_documents_with_the_longest_first(sizes):
+    """The longer row has more tiles than the kernel ranks, or compares with, at once."""
+    length = sum(map(abs, sizes))
+    rows, columns = -(-length // 64), -(-length // 16)
+    lo, hi = (torch.stack([ints(x) for x in each]) for each in zip(documents(*sizes), documents(length), strict=True))
     rule = scoring.make_rule(intervals(lo, hi), 2)
-    walks = schedule.query_walks(rule, 4400, 64, 16, ranked=True)
+    walks = schedule.query_walks(rule, length, 64, 16, ranked=True)
     for row, order in enumerate(walks[:, :, 0, 3].tolist()):
-        seen = (arange(4400) >= lo[row, :, None]) & (arange(4400) < hi[row, :, None])
-        tiles = torch.nn.functional.pad(seen, (0, 0, 0, 16)).view(69, 64, 275, 16).any(3).any(1)
-        steps, ends = tiles.sum(0), (tiles * (arange(69)[:, None] + 1)).amax(0)
-        assert order == sorted(range(275), key=lambda tile: -int(steps[ends == ends[tile]].max()))
-    assert walks[0, 0, 0, 3] == 500 // 16
-    assert schedule.query_walks(rule, 4400, 64, 16)[:, :, 0, 3].tolist() == [list(range(275))] * 2
+        seen = (arange(columns * 16) >= lo[row, :, None]) & (arange(columns * 16) < hi[row, :, None])
+        tiles = torch.nn.functional.pad(seen, (0, 0, 0, -length % 64)).view(rows, 64, columns, 16).any(3).any(1)
+        steps, ends = tiles.sum(0), (tiles * (arange(rows)[:, None] + 1)).amax(0)
+        assert order == sorted(range(columns), key=lambda tile: -int(steps[ends == ends[tile]].max()))
+    assert walks[0, 0, 0, 3] == sizes[0] // 16
+    assert schedule.query_walks(rule, length, 64, 16)[:, :, 0, 3].tolist() == [list(range(columns))] * 2
 
 
 def test_the_last_walk_takes_all_the_runs_that_are_left():

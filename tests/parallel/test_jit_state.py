@@ -145,6 +145,7 @@ def test_a_change_of_state_is_seen(name, beside, traces):
 
 
 @pytest.mark.parametrize("name", [name for name in READS if "tensor's" not in name and name != "signed zero"])
+@pytest.mark.quick("dict", "list", "*array", "class attribute", "hook", "global of forward", "thread local")
 def test_two_blocks_with_a_change_between_them_and_their_recomputation(name):
     program, expression, change = READS[name]
 

@@ -186,6 +186,7 @@ def on_two_ranks(compile):
     assert_close(raw_gradient(model, params, BATCH, mesh, shard=True, loss=distance, accumulate=3)[0], expected)
 
 
-@pytest.mark.parametrize("compile", ["trace", pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", ["trace", True])
 def test_sharded_weights_are_gathered_and_reduced_within_each_part(compile):
     run_ranks(on_two_ranks, 2, compile, timeout=400)

@@ -105,6 +105,7 @@ def test_a_run_of_the_first_release_stays_in_float32_on_a_gpu(gpus_default, unde
     assert losses(out) == pytest.approx(json.loads(Path("losses.json").read_text())["lora"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_only_the_run_that_a_command_resumes_decides_its_default(gpus_default, capsys, monkeypatch):
     monkeypatch.setattr(plan, "advice", lambda *args: "")  # it would trace the step for each flag
 

@@ -161,6 +161,7 @@ def on_two_ranks():
     assert_close(step_of_adapters(parallel.Mesh(seq=2)), step_of_adapters())
 
 
+@pytest.mark.slow
 def test_adapters_on_sharded_parameters():
     run_ranks(on_two_ranks, 2)
 

@@ -68,6 +68,7 @@ def limits_that_differ():
     assert_close(raw_gradient(model, params, batch, mesh, shard=True, remat="offload")[0], expected)
 
 
+@pytest.mark.slow
 def test_ranks_choose_together():
     run_ranks(limits_that_differ, 2)
 

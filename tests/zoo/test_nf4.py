@@ -110,7 +110,7 @@ def test_the_transforms_give_the_dense_results(changes):
     assert_close(vmap(lambda base: zoo.loss(model, base | adapters, BATCH))(both), want)
 
 
-@pytest.mark.quick("True-none-dense", "trace-full-experts")
+@pytest.mark.quick("trace-none-dense", "trace-full-experts")
 @pytest.mark.parametrize("changes", [{}, {"experts": 3}], ids=["dense", "experts"])
 @pytest.mark.parametrize("remat", ["none", "full"])
 @pytest.mark.parametrize("compile", ["trace", True])
@@ -131,6 +131,7 @@ def on_two_ranks(folder):
     assert_close(parallel.gather([sharded[1], zoo.lora.merge(*sharded)[1]]), [whole[1], zoo.lora.merge(*whole)[1]])
 
 
+@pytest.mark.slow
 def test_sharded(tmp_path):
     write(tmp_path)
     run_ranks(on_two_ranks, 2, tmp_path)

@@ -247,6 +247,7 @@ def test_sharded_rounding_has_the_bits_of_whole_tensors():
     run_ranks(compare_with_whole_tensors, 2, timeout=120)
 
 
+@pytest.mark.slow
 def test_compiled_rounding_has_the_bits_of_eager_code():
     """Powers of two keep the arithmetic exact, however Inductor orders it."""
     optimizer = optim.sgd(2**-10, momentum=0.5, moment_dtype=INT8, compensate=True, seed=5)

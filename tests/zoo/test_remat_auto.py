@@ -117,6 +117,7 @@ def test_what_leaves_a_block_survives_a_change_of_policy(kind):
     assert_close((new.params, metrics), (expected.params, sums))
 
 
+@pytest.mark.slow
 def test_it_offloads_what_it_must_and_the_host_can_hold(monkeypatch):
     model, params = small_model(layers=4)
     state, expected = zoo.TrainState.create(params, SGD), zoo.train_step(model, SGD, compile=False)

@@ -219,6 +219,7 @@ def test_a_run_that_diverges_stops(world, command, tmp_path):
     assert not (tmp_path / "final").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_without_out(command, undisturbed, tmp_path):
     """The first attempt dies after its first checkpoint. The second must meet, and find the run by itself."""
     flags = command("", "--no-shard-params")

@@ -144,6 +144,7 @@ def holds_a_share():
     assert before_attention[:11] == [block + 2 for block in range(11)]
 
 
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model():
     run_ranks(holds_a_share, 4, timeout=400)
 
