@@ -20,6 +20,7 @@ from layers._core.torch import cudnn
 from layers._head import ops as head
 from layers._head.triton_softmax import losses_and_gradient_
 from layers._kernels.casting import cast_into
+from layers._kernels.triton import ceil_div
 from layers._masks.predicate import OPS, evaluate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -243,7 +244,7 @@ def test_keys_skip_the_queries_that_do_not_see_them():
 def test_tiles_of_keys_are_ordered_by_documents_with_the_longest_first(sizes):
     """The longer row has more tiles than the kernel ranks, or compares with, at once."""
     length = sum(map(abs, sizes))
-    rows, columns = -(-length // 64), -(-length // 16)
+    rows, columns = ceil_div(length, 64), ceil_div(length, 16)
     lo, hi = (torch.stack([ints(x) for x in each]) for each in zip(documents(*sizes), documents(length), strict=True))
     rule = scoring.make_rule(intervals(lo, hi), 2)
     walks = schedule.query_walks(rule, length, 64, 16, ranked=True)
