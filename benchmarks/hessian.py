@@ -57,6 +57,7 @@ def main():
     flags = parser.parse_args()
     device = flags.device
     model = zoo.Model(zoo.preset(flags.preset), precision="bfloat16" if device == "cuda" else None, remat=flags.remat)
+    torch.manual_seed(0)
     batch = zoo.Batch.from_tokens(torch.randint(model.config.vocab_size, (1, flags.length))).to(device)
     args = model, batch, model.init(0, device=device), model.init(1, device=device)
     found = {}

@@ -167,6 +167,17 @@ def milliseconds(run, device, calls=3):
     return (time.perf_counter() - start) * 1e3 / replays, clock
 
 
+def write_profiles(runs, rank, flags):
+    for case, run in runs.items():
+        with torch.profiler.profile() as profiler:
+            run()
+            if flags.device == "cuda":
+                torch.cuda.synchronize()
+        table = profiler.key_averages().table(sort_by="self_device_time_total", row_limit=90, max_name_column_width=80)
+        with open(flags.profile, "a") as file:
+            print(f"process {rank}: {case}", table, sep="\n", file=file)
+
+
 def time_share(rank, processes, store, flags):
     """The last process is the one device. All compile at once, and then take turns."""
     device, ranks = flags.device, processes - 1
@@ -188,12 +199,8 @@ def time_share(rank, processes, store, flags):
     store.set(f"ready{rank}", "")
     store.wait([f"ready{other}" for other in range(processes)] + [f"done{rank - 1}"] * (rank > 0))
     results = {case: (*milliseconds(run, device), sent[case]) for case, run in runs.items()}
-    for case, run in runs.items() if flags.profile and rank >= ranks - 1 else ():
-        with torch.profiler.profile() as profiler:
-            run()[-1].sum().item()
-        table = profiler.key_averages().table(sort_by="self_device_time_total", row_limit=20, max_name_column_width=80)
-        with open(flags.profile, "a") as file:
-            print(f"process {rank}: {case}", table, sep="\n", file=file)
+    if flags.profile and rank >= ranks - 1:
+        write_profiles(runs, rank, flags)
     store.set(f"done{rank}", "")
     store.wait([f"done{ranks}"])
     return results
@@ -301,6 +308,8 @@ def time_step(rank, processes, store, flags, card):
     store.set(f"ready{rank}", "")
     store.wait([f"ready{other}" for other in range(processes)] + [f"done{rank - 1}"] * (rank > 0))
     times = in_turns(runs, flags.repeats)
+    if flags.profile and rank >= ranks - 1:
+        write_profiles(runs, rank, flags)
     torch.cuda.empty_cache()
     store.set(f"done{rank}", "")
     store.wait([f"done{ranks}"])
@@ -570,12 +579,13 @@ def main():
     for run in (step, scaling):
         sub[run].add_argument("--cases", nargs="+", default=STEP_CASES, metavar="MASK,STRATEGY")
         sub[run].add_argument("--layers", type=int, default=2 if run is step else 8)
-        sub[run].add_argument("--repeats", type=int, default=7 if run is step else 5, help="the median counts")
+        sub[run].add_argument("--repeats", type=int, default=24 if run is step else 5, help="the median counts")
     sub[held].add_argument("--hold", type=int, default=16, help="multiprocessors; NCCL takes one for each channel")
     sub[held].set_defaults(device="cuda")
     sub[share].add_argument("--cases", nargs="+", default=CASES, metavar="MASK,STRATEGY,LAYOUT")
     sub[share].add_argument("--link", type=float, default=450, help="GB/s one way; NVLink 4 by default")
-    sub[share].add_argument("--profile", metavar="FILE", help="append the last rank's slowest kernels to this file")
+    for run in (share, step):
+        sub[run].add_argument("--profile", metavar="FILE", help="append the last rank's slowest kernels to this file")
     sub[activations].add_argument("--tokens", type=int, default=2048, help="of each rank")
     sub[activations].add_argument("--preset", default="tiny")
     sub[cpu].add_argument("--tokens", type=int, default=8192, help="in all")
