@@ -131,10 +131,14 @@ class Arrays:
             raise TypeError(f"A {self.recorder.kind} cannot index with True or False. Use None for a new dimension.")
         if not arrays and not any(spans):
             return self.recorder.load(table, earlier + list(key))
-        if arrays and (any(spans) or len(key) != x.dim() or any([_is_boolean(i) for i in key])):
-            raise TypeError(f"A {self.recorder.kind} that indexes with an array gives integers for every dimension.")
+        if arrays and (any(spans) or any([_is_boolean(i) for i in key])):
+            raise TypeError(f"A {self.recorder.kind} that indexes with an array gives integers, and no slices.")
         if arrays:
-            return self.each(lambda at: self.recorder.load(table, earlier + at), list(key))
+            shape, rest = broadcast(tuple([self.shape(i) for i in key])), self.shape(x)[len(key) :]
+            self.check(shape + rest)
+            columns = [(self.elements(i), viewed("expand", self.shape(i), (shape,))[1]) for i in key]
+            starts = [earlier + [xs[at[n]] for xs, at in columns] for n in range(math.prod(shape))]
+            return self.make(shape + rest, [self.recorder.load(table, a + b) for a in starts for b in _positions(rest)])
         # The slices act on the table itself. The dimensions that the numbers index then go first.
         sliced = table[tuple([slice(None)] * len(earlier) + [i if s else slice(None) for i, s in zip(key, spans)])]  # noqa: B905
         dims, numbers, after = list(range(len(earlier))), list(earlier), False
@@ -144,6 +148,16 @@ class Arrays:
                 dims.append(sliced.dim() - len(key) + n if after else len(earlier) + n)
                 numbers.append(i)
         return self.recorder.load(sliced.permute(dims + [d for d in range(sliced.dim()) if d not in dims]), numbers)
+
+    def select(self, x: Tensor, at: Tensor) -> Tensor:
+        """x[at] for a computed array, as in `network(distance)[h]`. `at` is treated as by "load"."""
+        apply, (size, *rest) = self.recorder.apply, self.shape(x)
+        elements, step = self.elements(x), math.prod(rest)
+        at, chosen = apply("where", apply("lt", at, 0), apply("add", at, size), at), elements[:step]
+        for n in range(1, size):
+            reached = apply("ge", at, n)
+            chosen = [apply("where", reached, elements[n * step + i], y) for i, y in enumerate(chosen)]
+        return self.make(tuple(rest), [self.recorder.emit("cast", x.dtype, self.recorder.number(y)) for y in chosen])
 
     def join(self, name: str, tensors: list[Tensor], dim: int = 0) -> Tensor:
         """The result has one dtype, and its elements are copies, which `x += 1` on a part leaves alone."""
@@ -173,6 +187,8 @@ class Arrays:
         x = args[0] if args else None
         if name == "getitem" and self.recorder.number(x) < 0 and self.find(x) is None:
             return self.index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        if name == "getitem" and self.shape(x) and self.recorder.number(args[1]) >= 0 and _is_index(args[1]):
+            return self.select(args[0], args[1])
         if name in VIEWS and not self.recorder.depends_on_indices(args[1:]):
             if name == "flatten" and "end_dim" in kwargs:
                 args, kwargs = [x, args[1] if args[1:] else kwargs.get("start_dim", 0), kwargs["end_dim"]], {}
@@ -190,6 +206,10 @@ class Arrays:
 
 def _is_boolean(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype == torch.bool
+
+
+def _is_index(x: Tensor) -> bool:
+    return x.dtype in (torch.int32, torch.int64)
 
 
 def _positions(shape: Shape) -> list[list[int]]:

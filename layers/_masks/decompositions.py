@@ -17,8 +17,10 @@ Apply = Callable[..., Tensor]
 
 
 def _logaddexp(f: Apply, x: Any, y: Any) -> Tensor:
-    top = f("maximum", x, y)
-    return f("add", top, f("log", f("add", f("exp", f("sub", x, top)), f("exp", f("sub", y, top)))))
+    first = f("ge", x, y)  # `maximum` and `abs` would give a wrong second derivative at a tie
+    top, other = f("where", first, x, y), f("where", first, y, x)
+    gap = f("where", f("bitwise_and", f("eq", x, y), f("eq", f("abs", top), math.inf)), 0, f("sub", other, top))
+    return f("add", top, f("log1p", f("exp", gap)))
 
 
 def _softplus(f: Apply, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
@@ -40,7 +42,7 @@ def _gelu(f: Apply, x: Tensor, approximate: str = "none") -> Tensor:
 def _elu(f: Apply, x: Tensor, alpha: float = 1.0, width: float = 1.0) -> Tensor:
     positive = f("gt", x, 0)
     negative = f("true_divide", f("where", positive, 0, x), width)  # an overflow would give a NaN gradient
-    return f("where", positive, x, f("mul", f("sub", f("exp", negative), 1), alpha))
+    return f("where", positive, x, f("mul", f("expm1", negative), alpha))
 
 
 def _hardtanh(f: Apply, x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
@@ -98,9 +100,7 @@ DECOMPOSITIONS: dict[str, Apply] = {
     "addcmul": lambda f, x, y, z, value=1: f("add", x, f("mul", f("mul", y, value), z)),
     "addcdiv": lambda f, x, y, z, value=1: f("add", x, f("true_divide", f("mul", y, value), z)),
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
-    "log1p": lambda f, x: f("log", f("add", x, 1)),
     "log10": lambda f, x: f("true_divide", f("log", x), math.log(10)),
-    "expm1": lambda f, x: f("sub", f("exp", x), 1),
     "ldexp": lambda f, x, y: f("mul", x, f("exp2", y)),
     "logaddexp": _logaddexp,
     "logaddexp2": lambda f, x, y: f(
@@ -110,7 +110,7 @@ DECOMPOSITIONS: dict[str, Apply] = {
     "xlogy": _xlogy,
     "ndtr": _normal_cdf,
     "tan": lambda f, x: f("true_divide", f("sin", x), f("cos", x)),
-    "sinh": lambda f, x: f("mul", f("sub", f("exp", x), f("exp", f("neg", x))), 0.5),
+    "sinh": lambda f, x: f("mul", f("sub", f("expm1", x), f("expm1", f("neg", x))), 0.5),
     "cosh": lambda f, x: f("mul", f("add", f("exp", x), f("exp", f("neg", x))), 0.5),
     "sinc": _sinc,
     "deg2rad": lambda f, x: f("mul", x, math.pi / 180),

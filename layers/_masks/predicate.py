@@ -31,7 +31,7 @@ OPS: dict[str, Callable[..., Tensor]] = {
         ("minimum", "maximum", "where", "eq", "ne", "lt", "le", "gt", "ge"),
         ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_left_shift", "bitwise_right_shift"),
         ("floor", "ceil", "trunc", "round", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid"),
-        ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "hypot", "copysign"),
+        ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "hypot", "copysign", "log1p", "expm1"),
         ("erf", "erfc", "erfinv", "lgamma", "i0"),
     )
     for name in group

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from layers._core.torch.dynamo import at_trace_time, is_symbolic, show_unary_operators_to_modes
 from layers._masks.arrays import Arrays, stand_in_for
+from layers._masks.composites import COMPOSITES, composes
 from layers._masks.decompositions import DECOMPOSITIONS, decomposes
 from layers._masks.predicate import OPS
 
@@ -226,7 +227,12 @@ class _Recorder(TorchFunctionMode):
             return self.apply(op, x, bound)
         return self.apply("where", self.apply("lt" if op == "maximum" else "gt", x, bound), bound, x)
 
+    def by_name(self, name: str, *args: Any) -> Tensor:
+        return self.call(name, torch.where, list(args), {})  # of these, only "where" looks at the function
+
     def call(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        if composes(name, *kwargs):
+            return COMPOSITES[name](self.by_name, *args, **kwargs)
         if name in ("T", "numpy_T", "mT"):  # Dynamo 2.14 turns the first into the second
             dims = list(range(len(self.arrays.shape(args[0]))))
             name, args = "permute", [args[0], tuple(dims[:-2] + dims[-2:][::-1] if name == "mT" else dims[::-1])]
@@ -250,6 +256,9 @@ class _Recorder(TorchFunctionMode):
         kwargs = {key: x for key, x in kwargs.items() if not (key == "inplace" and x is False)}
         if name in ("add", "sub") and "alpha" in kwargs:
             args = [args[0], self.apply("mul", args[1], kwargs.pop("alpha"))]
+        if name == "round" and "decimals" in kwargs:
+            power = 10.0 ** kwargs["decimals"]
+            return self.apply("true_divide", self.apply("round", self.apply("mul", args[0], power)), power)
         if decomposes(name, *kwargs) and (name not in ("max", "min") or isinstance(args[1], Tensor)):
             return DECOMPOSITIONS[name](self.apply, *args, **kwargs)
         if name in ("searchsorted", "bucketize") and "sorter" not in kwargs:
@@ -285,7 +294,7 @@ class _Recorder(TorchFunctionMode):
         if name not in OPS or kwargs:
             raise NotImplementedError(
                 f"Attention cannot record {name}({', '.join(kwargs)}). A {self.kind} may use arithmetic, comparisons, "
-                "logic, the common elementwise functions, casts, searchsorted, indexing, and reductions of small "
-                "arrays. Compute anything else outside, as a table."
+                "logic, the common elementwise functions, casts, searchsorted, indexing, embeddings, and the sums, "
+                "extremes, norms and linear maps of small arrays. Compute anything else outside, as a table."
             )
         return self.apply(name, *args)

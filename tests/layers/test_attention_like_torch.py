@@ -38,6 +38,9 @@ MASK_MODS = {
     "stacked": lambda b, h, i, j: torch.stack([i - j, j - i + 3, h]).clamp(max=2).min() >= 0,
     "array of indices": lambda b, h, i, j: (POINTS[PICKS[h] + i // 2, j % 3] > 1).float().mean() > 0.2,
     "dot": lambda b, h, i, j: POINTS[i].float() @ POINTS[j].float() > 6,
+    "rows of an array": lambda b, h, i, j: POINTS[PICKS[h] + i // 2][1, 2] > j % 4,
+    "computed index": lambda b, h, i, j: (POINTS[i][:, None] + POINTS[j, :2])[h - 2].sum() > 5,
+    "unravel_index": lambda b, h, i, j: sum(torch.unravel_index(i, (2, 2, 3))) > torch.unravel_index(j, (3, 4))[1],
     "constant array": lambda b, h, i, j: (i - j == PICKS.flatten()).view(2, 3).transpose(0, 1)[1:].any(),
 }
 
@@ -91,6 +94,27 @@ def test_a_score_mod_with_a_small_network():
 
     inputs = torch.randn(1, T, HEADS, 8).double(), torch.randn(4, 3).double()
     check(attend(layers.attention), attend(ref.attention), inputs, "grad", "eager")
+
+
+# From a table w [T, HEADS].
+BIASES = {
+    "embedding": lambda w, h, i, j: F.embedding((i - j).abs(), w)[h],
+    "padding": lambda w, h, i, j: F.embedding(torch.stack([i, j]), w, padding_idx=-9).prod(0)[h],
+    "network": lambda w, h, i, j: F.linear(F.linear(w[i] - w[j], w[:3], w[3:6, 0]).tanh(), w[6:9].T)[h],
+    "norms": lambda w, h, i, j: (w[i] - w[j]).norm() + w[j].norm(p=1) + torch.linalg.vector_norm(w[j], ord=3),
+    "along": lambda w, h, i, j: torch.norm(w[i][:, None] * w[j], torch.inf, dim=1)[h] + (w[i] * w[j]).logsumexp(0),
+}
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit", "compile"])
+@pytest.mark.parametrize("name", BIASES)
+@pytest.mark.quick("cpu-*-eager")
+def test_biases_from_layers_and_norms(place, name, mode):
+    def of(attention):
+        return lambda q, w: attention(q, q, q, score_mod=lambda s, b, h, i, j: s + BIASES[name](w, h, i, j))
+
+    inputs = torch.randn(1, T, HEADS, 8, **place), torch.randn(T, HEADS, **place)
+    check(of(layers.attention), of(ref.attention), inputs, "grad", mode)
 
 
 def test_large_arrays_and_changes_in_place_are_refused():

@@ -20,6 +20,7 @@ FROM_LIBDEVICE = {
     "hyperbolic": lambda x, y: x.asinh() + (y + 3).acosh() * torch.arctanh(x / 2),
     "lengths": lambda x, y: torch.hypot(x, y + 2) + torch.copysign(x, y) + x.signbit() * y,
     "errors": lambda x, y: x.erfc() + special.erfcx(y) * (x / 2).erfinv() + (y.detach() + 2).lgamma(),
+    "near one": lambda x, y: x.log1p() * y.expm1() + (y.detach() / 2).log1p() + y.detach().expm1(),
     "bessel": lambda x, y: torch.i0(x) * special.i1(y),
 }
 DECOMPOSED = {
@@ -30,6 +31,7 @@ DECOMPOSED = {
     "infinities": lambda x, y: x * (y / 0).isposinf() + y * (x / 0).isneginf() + x.sgn() + (3 * y).fix(),
     "heaviside": lambda x, y: x * torch.heaviside(x.detach().round(), y.detach()),
     "logs": lambda x, y: torch.logaddexp2(x, y) + x.logit(eps=0.1) + torch.xlogy(x.relu(), y + 2) + special.log1p(y),
+    "rounding": lambda x, y: x * y.detach().round(decimals=1) + y * torch.isclose(x, y, rtol=0.5, atol=0.1),
     "angles": lambda x, y: x.sinc() + (0 * y).sinc() + x.deg2rad() + y.rad2deg() + special.ndtr(x) + torch.ldexp(x, y),
     "elu": lambda x, y: F.elu(x, 0.5) + F.celu(y, alpha=2.0) + F.selu(x) + F.elu(800 * y) + F.leaky_relu(x, 0.2),
     "gelu": lambda x, y: F.gelu(x, approximate="tanh") + F.gelu(y) + F.mish(x) + F.softsign(y) + F.tanhshrink(x),
@@ -49,6 +51,44 @@ def test_the_recorded_program(name):
 
     for transform in "value", "grad":
         check(recorded, f, torch.rand(2, 200, dtype=torch.float64) * 2 - 1, transform, "eager")
+
+
+# In each, the textbook formula would cancel in float32, or give NaN.
+AT_THE_EDGES = {
+    "log1p": lambda x, y: (1e-9 * x).log1p() * 1e9 + (1e-9 * y.detach()).log1p() * 1e9,
+    "expm1": lambda x, y: (1e-9 * x).expm1() * 1e9 + (1e-9 * y.detach()).expm1() * 1e9,
+    "sinh": lambda x, y: (1e-9 * x).sinh() * 1e9 + F.elu(1e-9 * y) * 1e9,
+    "softplus": lambda x, y: F.softplus(x - 20).log() + (-F.logsigmoid(y + 20)).log() + F.mish(x - 20) * 1e7,
+    "infinities": lambda x, y: x + F.logsigmoid(hidden(y)) + torch.logaddexp(hidden(y), hidden(y)),
+}
+
+
+def hidden(y):
+    return torch.where(y > 0.5, -math.inf, y.detach())
+
+
+@pytest.mark.parametrize("name", AT_THE_EDGES)
+@pytest.mark.quick("cpu-*", "kernels-softplus")
+def test_tiny_and_infinite_arguments(place, name):
+    def step(attention, mask, q):
+        def modify(score, b, h, i, j):
+            return AT_THE_EDGES[name](score.tanh(), w[j])
+
+        w = torch.linspace(-0.9, 0.8, 9).to(q)
+        out, pull = torch.func.vjp(lambda q: attention(q, q, q, mask, score_mod=modify), q)
+        return out, *pull(torch.ones_like(out))
+
+    q = torch.randn(1, 9, 1, 8)
+    want = step(ref.attention, ref.causal(9), q.double())
+    got = step(layers.attention, layers.causal(), q.to(place["device"]))
+    torch.testing.assert_close(got, want, check_device=False, check_dtype=False, atol=2e-5, rtol=2e-5)
+
+
+def test_the_second_derivative_of_logaddexp_at_a_tie():
+    def recorded(x):
+        return evaluate(*record_score(lambda score, *_: F.softplus(score), x.dtype), *torch.zeros(4), x)
+
+    assert torch.func.hessian(recorded)(torch.zeros(())) == 0.25
 
 
 def score_mod(w, functions):

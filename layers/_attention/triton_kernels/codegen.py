@@ -56,6 +56,7 @@ _FLOAT = {
     "round": "round_to_even({0})",
     "true_divide": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
+    **{name: special.CALLS[name] for name in ("log1p", "expm1")},
 }
 # Triton's float32 forms of these are approximate, and a mask would differ from torch's where a comparison is close.
 _FLOAT64 = {

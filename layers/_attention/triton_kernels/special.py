@@ -23,6 +23,8 @@ ADJOINTS = {
     "atanh": ["{g} / (1 - {a} * {a})"],
     "hypot": ["{g} * {a} / {y}", "{g} * {b} / {y}"],
     "copysign": ["{g} * over({y}, {a})", "0.0"],
+    "log1p": ["{g} / (1 + {a})"],
+    "expm1": ["{g} * tl.exp({a})"],
     "erfc": [f"-{{g}} * tl.exp(-{{a}} * {{a}}) / {_HALF_ROOT_PI}"],
     "erfcx": [f"{{g}} * (2 * {{a}} * {{y}} - 1 / {_HALF_ROOT_PI})"],
     "erfinv": [f"{{g}} * tl.exp({{y}} * {{y}}) * {_HALF_ROOT_PI}"],
