@@ -220,6 +220,11 @@ def _weighing(name: str, chosen: _Chosen) -> type:
 
     class Weighing:
         def attend(self: Any, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **scores: Any) -> Any:
+            if self._offsets is not None:
+                raise InputError(
+                    f"{name} cannot be read where completions share a prompt, since each has a query of that index. "
+                    "Give each completion its own row."
+                )
             attend, options = super().attend, scores | {"return_lse": False}  # type: ignore[misc]
             _note(name, _weights(lambda k, v: attend(q, k, v, *mask, **options), q, k, self._depth, chosen))
             return attend(q, k, v, *mask, **scores)

@@ -7,6 +7,7 @@ is (p @ v, sum of p), from whose tangents follow those of out and lse. So `jvp`,
 own transpose. Only a derivative for the point itself is of the third order, and goes to `tiles.py`.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,10 @@ from layers._core.torch.functorch import inside_jvp_rule
 from layers._core.torch.old_transforms import apply_batched, pure
 
 SUMS: Choice = (False,) * 5 + (True,) * 2  # p @ v and the sum of p
+_UNFUSED = (
+    "attention's tangent and second order have no fused kernel. They run in plain torch, one tile at a time, which is "
+    "much slower. A softcap, ALiBi and sinks have kernels as options of attention, and so do narrower heads."
+)
 
 
 def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Point:
@@ -34,6 +39,9 @@ def hessian_product(block: Block, at: Point, along: Point, wanted: Choice) -> Po
     if not any(wanted) or all(x is None for x in along):
         return Point()
     if not is_fused(block, at):
+        if ops.triton_for(at.q):
+            cause = "a score_mod" if block.modifies else f"heads above {widest_on_gpu(at.q.dtype) // 2} in {at.q.dtype}"
+            warnings.warn(f"With {cause}, {_UNFUSED}", stacklevel=1)
         return tiles.derivative(block, at, [along], wanted)
     return Point(
         *replace(Point(), wanted, apply_batched(_Product, block.options, wanted, *at, *along, *block.constants))

@@ -159,6 +159,16 @@ def test_heads_too_wide_for_the_kernels(transform):
     battery.check(layers.attention, ref.attention, arguments, transform, "eager")
 
 
+@pytest.mark.parametrize("place", ["kernels"], indirect=True)
+@pytest.mark.parametrize(
+    ("size", "score_mod", "cause"), [(144, None, "heads above 128"), (8, lambda score, *_: 2 * score, "a score_mod")]
+)
+def test_a_tangent_without_a_kernel_warns(place, size, score_mod, cause):
+    q = torch.randn(5, 1, size, **place)
+    with pytest.warns(UserWarning, match=f"With {cause}.*much slower"):
+        jvp(lambda q: layers.attention(q, q, q, score_mod=score_mod), (q,), (q,))
+
+
 @pytest.mark.slow
 def test_the_graph_of_a_models_hessian_product_does_not_grow_with_the_length():
     model = zoo.Model(zoo.preset("135m", layers=2), precision="bfloat16")

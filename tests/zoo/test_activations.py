@@ -137,3 +137,9 @@ def test_attention_weights_of_packed_documents_on_a_mesh(strategy):
 def test_attention_weights_that_cannot_be_read(options, message):
     with pytest.raises(InputError, match=message):
         zoo.activations(*small_model(), BATCH.tokens, **options)
+
+
+def test_attention_weights_are_refused_where_completions_share_a_prompt():
+    groups, name = zoo.Groups.from_ids([([1, 2, 3], [[4, 5], [6, 7]])]), "blocks.0.attention:weights"
+    with pytest.raises(InputError, match="completions share a prompt"):
+        zoo.activations(*small_model(), groups.tokens, groups.segments, mask=groups.mask, names=name, queries=[3])
