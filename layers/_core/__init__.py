@@ -48,7 +48,7 @@ from layers._core.torch.functorch import (
     versions,
     without_dead_wrappers,
 )
-from layers._core.torch.randomness import is_draw
+from layers._core.torch.randomness import is_draw, point_to_seeded_draws
 from layers._core.torch.tracing import (
     DependsOnValues,
     ForeignTensor,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers._core import point_to_seeded_draws
 from parallel._sharding.blocks import blocks_first, check_equal, device_of, joined
 from parallel._sharding.collectives import in_scope
 from parallel._sharding.exchange import Axis
@@ -36,7 +37,11 @@ def run_simulated(
         )
         all_ranks = torch.vmap(all_ranks, in_dims=dims)
     numbers = [torch.arange(size, device=device) for size in sizes.values()]
-    stacked = all_ranks(numbers, [blocks_first(leaves[i], specs[i], sizes) for i in mapped])[1:]
+    try:
+        stacked = all_ranks(numbers, [blocks_first(leaves[i], specs[i], sizes) for i in mapped])[1:]
+    except RuntimeError as error:
+        point_to_seeded_draws(error, "A simulated mesh")
+        raise
 
     def whole(y: Tensor, spec: P) -> Tensor:
         for dim, name in list(enumerate(sizes))[::-1]:

@@ -15,6 +15,7 @@ from tests.ranks import run_ranks
 from tests.zoo.small import Mixer, norms_row_by_row, packed_batch, small_model
 from tests.zoo.test_dropout import adapted
 from zoo._privacy import norms
+from zoo._privacy.uses import uses_in
 
 BATCH = packed_batch([5, 3, -2], [10], [-10], [2, 8], [7, -3])
 MODELS = {
@@ -91,6 +92,62 @@ def test_modules_of_ones_own(kind, how):
     params = model.init(dtype=torch.float64)
     f = parallel.jit(zoo.per_example_norms, compile="trace") if how == "trace" else zoo.per_example_norms
     assert_close(f(model, params, BATCH), norms_row_by_row(model, params, BATCH))
+
+
+def test_gradients_are_kept_only_for_the_awkward_matrices():
+    module = Awkward("tied")
+    params = zoo.Model(module).init()
+    uses = uses_in(module, params, BATCH.tokens[:1], torch.float32, list(params))
+    assert (set(uses.once), uses.head) == ({"plain.weight", "constant.weight"}, "embed.weight")
+
+
+class Feedback(torch.autograd.Function):
+    """It gives the weight a gradient without reading it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, weight):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy, dy.flatten(0, -2).T @ ctx.saved_tensors[0].flatten(0, -2)
+
+
+class Around(nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.embed, self.linear, self.f = layers.Embedding(31, 8, std=1), nn.Linear(8, 8), f
+
+    def forward(self, tokens, context):
+        return layers.Logits(self.f(self.linear, self.embed(tokens)).tanh(), self.embed.weight)
+
+
+CALLS = {
+    "by keyword": lambda linear, x: linear(input=x),
+    "again with gradients on": lambda linear, x: linear(linear(x).sin() if torch.is_grad_enabled() else x),
+    "again if differentiated": lambda linear, x: linear(linear(x).sin() if x.requires_grad else x),
+    "a backward pass of its own": lambda linear, x: linear(Feedback.apply(x, linear.weight)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_unusual_calls_of_a_layer(name):
+    model = zoo.Model(Around(CALLS[name]))
+    params = model.init(dtype=torch.float64)
+    assert_close(zoo.per_example_norms(model, params, BATCH), norms_row_by_row(model, params, BATCH))
+
+
+@pytest.mark.parametrize("f", [zoo.per_example_norms, lambda *args: zoo.loss(*args, parallel.Mesh.simulated(data=2))])
+def test_torchs_dropout_under_our_vmap_points_to_ours(f):
+    model = zoo.Model(Around(lambda linear, x: F.dropout(linear(x))))
+    with pytest.raises(RuntimeError, match=r"runs under vmap.*layers\.dropout"):
+        f(model, model.init(), BATCH.rows(slice(4)))
 
 
 def test_a_row_has_the_dropout_that_it_has_in_its_batch():

@@ -23,6 +23,7 @@ from layers._core import (
     forward_mode_active,
     head_norms,
     needs_gradient,
+    point_to_seeded_draws,
     some,
 )
 from parallel._internal import as_mesh
@@ -73,7 +74,7 @@ def norms_and_losses(
         raise InputError("freeze leaves no parameter that has a gradient.")
     sizes = {} if mesh is None else as_mesh(mesh).shape
     axes = tuple(name for name, size in sizes.items() if name != "data" and size > 1)
-    uses = uses_in(model._current(), whole, batch.tokens[:1], model._dtype(whole))
+    uses = uses_in(model._current(), whole, batch.tokens[:1], model._dtype(whole), trained)
     if axes:  # the ranks must add up a row's gradient for the head, and so it has to leave the head's operator
         uses = Uses(uses.once)
     plan = _Plan(
@@ -105,7 +106,11 @@ def each_row(f: Callable[..., tuple[Tensor, ...]], model: Model, batch: Batch, m
     filled = (torch.cat([x, x[:1].expand(-count % ranks, -1)]) for x in batch)  # padding might give NaN
     groups = Batch(*(x.unflatten(0, (-1, ranks)) for x in filled))
     firsts = torch.arange(len(groups.tokens), device=groups.tokens.device) * groups.tokens[0].numel()
-    results = torch.vmap(lambda rows, first: f(model._from_place(first), rows))(groups, firsts)
+    try:
+        results = torch.vmap(lambda rows, first: f(model._from_place(first), rows))(groups, firsts)
+    except RuntimeError as error:
+        point_to_seeded_draws(error, "For per-example norms, the model")
+        raise
     return [y.flatten()[:count] for y in results]
 
 

@@ -6,6 +6,7 @@ gradient of a probe, a scalar that the layer is given, and so it passes through 
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -54,8 +55,10 @@ def listening(module: nn.Module, listeners: Mapping[tuple[str, str], Listener]) 
 class _Listening:
     _listeners: Mapping[str, Listener] = {}
 
-    def forward(self, x: Tensor, *groups: Tensor) -> Tensor:
-        y = super().forward(x, *groups)  # type: ignore[misc]
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        plain = super().forward  # type: ignore[misc]
+        x, *groups = inspect.signature(plain).bind(*args, **kwargs).args
+        y = plain(x, *groups)
         return y if isinstance(self, Adapted) else self._tap("weight", x, y, *groups)
 
     def _tap(self, name: str, x: Tensor, y: Tensor, *groups: Tensor) -> Tensor:

@@ -77,6 +77,15 @@ def refusing_seeds(devices: set[torch.device]) -> Iterator[Callable[[], None]]:
                 set_generator_state(generator, state)
 
 
+def point_to_seeded_draws(error: RuntimeError, where: str) -> None:
+    """torch's own advice on a draw under `vmap` is to set a flag, which our users cannot reach."""
+    if "called random operation while in randomness error mode" in str(error):
+        raise RuntimeError(
+            f"{where} runs under vmap, so it cannot draw from torch's global random generator. Draw from a seed, with "
+            "layers.random or layers.dropout, and use layers.Dropout in place of nn.Dropout."
+        ) from error
+
+
 def generator_state(generator: torch.Generator) -> bytes:
     with _untraced():
         return generator.get_state().numpy().tobytes()
