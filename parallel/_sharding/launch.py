@@ -22,6 +22,13 @@ def srun_tasks() -> int:
     return 0 if "SLURM_PTY_PORT" in os.environ else _number("SLURM_STEP_NUM_TASKS", 0)
 
 
+def processes_on_host() -> int:
+    """Of those that were started together, whether or not they form one run."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "") if srun_tasks() else ""  # such as "8(x3),4"
+    counts = [int(n) for n, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(times or 1))]
+    return _number("LOCAL_WORLD_SIZE", dict(enumerate(counts)).get(_number("SLURM_NODEID", 0), 1))
+
+
 def may_run_alone() -> bool:
     """srun also starts tasks that have nothing to do with each other, such as those of a sweep."""
     return not dist.is_initialized() and "WORLD_SIZE" not in os.environ

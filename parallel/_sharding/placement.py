@@ -31,7 +31,7 @@ from parallel._sharding.exchange import Axis, exchange
 from parallel._sharding.layouts import Layout
 from parallel._sharding.ring import ring_attend, row_of
 from parallel._sharding.route import Ring, blocks_a_call
-from parallel._sharding.strategies import choose
+from parallel._sharding.strategies import IndivisibleHeads, choose
 
 
 class Placement(NamedTuple):
@@ -125,7 +125,7 @@ def _swap(tensors: list[Tensor], axis: Axis, split_dim: int, join_dim: int) -> l
 def _trade_heads_for_tokens(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, axis: Axis) -> Any:
     heads, kv_heads = q.shape[2], k.shape[2]
     if heads % axis.size:
-        raise ValueError(
+        raise IndivisibleHeads(
             f"An all-to-all over {axis.size} ranks gives each some of the heads, but there are {heads} to share. "
             'Use fewer ranks on that axis, or the "ring" strategy on the "seq" axis.'
         )

@@ -15,6 +15,10 @@ CHOICES = logging.getLogger("parallel.strategy")
 _MOST_GATHERED = 256 << 20  # bytes of keys and values. With their copies and gradients they take four times as much.
 
 
+class IndivisibleHeads(ValueError):
+    """The ranks of an all-to-all cannot share the heads equally."""
+
+
 def check_strategy(name: str) -> None:
     if name not in get_args(Strategy):
         raise ValueError(f"strategy must be one of {', '.join(map(repr, get_args(Strategy)))}, got {name!r}.")

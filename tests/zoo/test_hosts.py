@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -37,6 +39,7 @@ from tests.zoo.test_resume_faults import (  # noqa: F401 (fixtures)
 from zoo._cli import finish
 from zoo._cli.model import ModelSettings, choose_model
 from zoo._data.tokenize import cache
+from zoo._pretrained import copies
 from zoo._training.checkpoint import saving
 
 # ruff: noqa: F811 (the fixtures are imported)
@@ -66,6 +69,13 @@ def load_copies(folder):
     mesh, (model, params) = parallel.Mesh(data=3), small_model()
     os.chdir(folder / "aba"[mesh.rank])
     assert_close(parallel.gather(zoo.load("same", mesh=mesh, dtype=torch.float64)[1]), params)
+    with (
+        mock.patch.object(socket, "gethostname", lambda: f"host{mesh.rank}"),
+        mock.patch.object(copies, "_checksum", None),
+    ):
+        zoo.load(folder / "a/same", mesh=mesh)  # in a folder that all hosts share, there is nothing to compare
+    with pytest.raises(Disagreement, match=r"disagree: the model's layers is 1 on rank 0 and 2 on rank 1\. Every"):
+        zoo.load("deeper", mesh=mesh)
     other = r"holds other weights for rank 1 than for rank 0: \S*embed\S*weight\."
     with pytest.raises(Disagreement, match=other):
         zoo.load("other", mesh=mesh)
@@ -83,6 +93,7 @@ def test_copies_of_a_model_must_be_equal(tmp_path):
     for seed, (host, embedding) in enumerate({"a": params["embed.weight"], "b": swapped}.items()):
         zoo.save(model, params, tmp_path / host / "same")
         zoo.save(model, params | {"embed.weight": embedding}, tmp_path / host / "other")
+        zoo.save(*small_model(layers=1 + seed), tmp_path / host / "deeper")
         zoo.lora.save(*zoo.lora.add(model, params, seed=seed), tmp_path / host / "adapter")
     zoo.save(model, params, tmp_path / "a/half")
     (tmp_path / "b/half").mkdir()

@@ -122,8 +122,17 @@ def test_the_hosts_memory_is_the_least_that_any_limit_allows(tmp_path, monkeypat
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "16")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
     assert host.share_of_host() == 2**25
+    monkeypatch.setenv("SLURM_MEM_PER_GPU", "16")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    assert host.share_of_host() == 2**24
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "8")
     assert host.share_of_host() == 2**22
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")  # as in a sweep, whose tasks never meet
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "21")
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "1,8(x2),4")
+    for node, tasks in enumerate([1, 8, 8, 4]):
+        monkeypatch.setenv("SLURM_NODEID", str(node))
+        assert host.share_of_host() == 2**23 / tasks
 
 
 def test_plan_shards_the_state_and_needs_no_memory():

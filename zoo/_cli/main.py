@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from parallel._internal import Disagreement, Miscompiled, NoCompiler, note_failure
+from parallel._internal import Disagreement, IndivisibleHeads, Miscompiled, NoCompiler, note_failure
 from zoo._cli import evaluate, export, generate, plan, plot, preview, train
 from zoo._cli.parse import parse
 from zoo._errors import InputError, printable
@@ -51,7 +51,7 @@ def run(command: str, flags: Sequence[str], program: str | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is
     try:
         _COMMANDS[command].run(parse(_COMMANDS[command].Settings, flags, program or f"zoo {command}"))
-    except (InputError, NoCompiler, Miscompiled, Disagreement, OSError) as error:
+    except (InputError, NoCompiler, Miscompiled, Disagreement, IndivisibleHeads, OSError) as error:
         _fail(str(error))
     except UnicodeEncodeError as error:  # from a library that takes only such paths
         _fail(f"{error.object:.300} is not UTF-8. Rename it.")

@@ -1,10 +1,11 @@
 """Each host may have its own copy of a checkpoint. If two differed, the ranks would splice a model from both."""
 
+import hashlib
 import os
 import re
-import socket
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,8 @@ from parallel._internal import Channel, Disagreement, arrive_together
 from zoo._errors import warn
 from zoo._pretrained.source import Source, find
 from zoo._pretrained.tensors import CPU, Weight
+
+_SAMPLES, _SAMPLE_BYTES = 8, 512  # of each file
 
 
 def readers_of(name: str | os.PathLike[str], mesh: Mesh | None, call: str) -> Channel:
@@ -65,8 +68,21 @@ def check_same_weights(source: Source, weights: Iterable[Weight], channel: Chann
 def _which_copy(source: Source) -> str:
     if source.commit:
         return source.commit
-    files = (path.stat() for path in sorted(source.folder.glob("*.safetensors")) if path.exists())
-    return f"{socket.gethostname()} {zlib.crc32(repr([(x.st_dev, x.st_ino, x.st_mtime_ns) for x in files]).encode())}"
+    files = [_which_file(path) for path in sorted(source.folder.glob("*.safetensors")) if path.exists()]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+def _which_file(path: Path) -> tuple[int, ...]:
+    """The same on every host that mounts this file. A copy has another inode and another time of its last change.
+
+    Hosts that are set up alike might agree in those by chance, so a little of the contents counts too.
+    """
+    status, crc = path.stat(), 0
+    with path.open("rb", buffering=0) as file:
+        for n in range(1, _SAMPLES + 1):
+            file.seek(max(0, status.st_size * n // _SAMPLES - _SAMPLE_BYTES))
+            crc = zlib.crc32(file.read(_SAMPLE_BYTES), crc)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, crc
 
 
 def _checksum(weight: Weight) -> int:

@@ -108,7 +108,7 @@ def load_as(
     if model.config.labels and not any_head:
         raise no_language_head(f"{source.name} is a classifier ({source.read_json(CONFIG)['architectures'][0]})")
     if channel.mesh is not None:
-        agree(channel.mesh, {"the model": repr(model.config)})
+        agree(channel.mesh, {f"the model's {field}": repr(x) for field, x in vars(model.config).items()})
     check_same_weights(source, (each for _, stored in plan for each in stored), channel)
     params: dict[str, Tensor] = {}
     size = sum(each.nbytes for _, stored in plan for each in stored)

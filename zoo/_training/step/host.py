@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from parallel._internal import processes_on_host
+
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _MIB = 1 << 20
 
@@ -18,7 +20,7 @@ def share_of_host() -> float:
     except (AttributeError, ValueError, OSError):  # as on Windows
         warnings.warn("The size of the host's memory is unknown. If it runs out, set --remat (remat=).", stacklevel=1)
         return math.inf
-    return min(total, *_of_control_groups(), _of_slurm()) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min(total, *_of_control_groups(), _of_slurm()) / processes_on_host()
 
 
 def _of_control_groups() -> Iterator[int]:
@@ -41,4 +43,5 @@ def _of_slurm() -> float:
     def number(name: str) -> int:
         return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
 
-    return _MIB * (number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")) or math.inf
+    by_gpus, by_cpus = (number(f"MEM_PER_{unit}") * number(f"{unit}S_ON_NODE") for unit in ("GPU", "CPU"))
+    return _MIB * (number("MEM_PER_NODE") or by_gpus or by_cpus) or math.inf
