@@ -235,7 +235,7 @@ def train_step(flags, kind, mesh, strategy="auto", rows=1, remat="none", card=co
     model, optimizer = zoo.Model(config, strategy=strategy, precision="bfloat16"), zoo.optim.sgd(1e-9)
     state = [zoo.TrainState.create(model.init(device=device, mesh=mesh), optimizer)]
     tokens = torch.randint(config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
-    batch = zoo.Batch.from_tokens(tokens.to(device), make_segments(kind, length).expand(rows, -1).to(device))
+    batch = zoo.Batch.from_tokens(tokens.to(device), make_segments(kind, length).repeat(rows, 1).to(device))
     step = zoo.train_step(model, optimizer, mesh, remat=remat, donate=True, compile=flags.inductor or "trace")
 
     def run():

@@ -98,6 +98,8 @@ def test_a_rank_reads_only_its_share_of_a_model(tmp_path, options):
         ("--gpus 8 --max-length 4096 --tokens-per-step 65536", "--mesh data=8"),
         ("--gpus 16 --hosts 2 --max-length 65536 --tokens-per-step 262144", "--mesh data=4,heads=4 --shard-over 8"),
         ("--gpus 64 --hosts 8 --max-length 1048576 --memory-limit 24", "--mesh seq=8,heads=8"),
+        ("--gpus 32 --hosts 4 --max-length 1048576 --memory-limit 24", "--mesh seq=4,heads=8 --strategy ring"),
+        ("--gpus 16 --hosts 2 --max-length 1048576 --strategy all_gather", "--mesh seq=2,heads=8 --shard-over 8"),
         ("--gpus 6 --max-length 8192 --tokens-per-step 32768 --accumulate 2", "--mesh data=2,seq=3"),
     ],
 )
@@ -107,7 +109,13 @@ def test_a_plan_suggests_a_mesh(flags, suggested, tmp_path, capsys, monkeypatch)
     monkeypatch.setattr(plan, "_plan", (planned := []).append)
     run("plan", ["--model", str(tmp_path), *flags.split()])
     assert capsys.readouterr().out.startswith(f"Suggested: {suggested}\n")
-    assert planned[0].mesh == suggested.split()[1]
+    assert planned[0].mesh == suggested.split()[1] and (planned[0].strategy == "ring") == ("ring" in suggested)
+
+
+def test_ranks_that_cannot_share_the_heads_get_a_message(capsys):
+    with pytest.raises(SystemExit):
+        run("plan", ["--model", "tiny", "--mesh", "heads=3", "--remat", "none"])
+    assert "error: An all-to-all over 3 ranks" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

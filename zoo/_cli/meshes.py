@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from zoo._models.config import Config
 from zoo._training.step.memory import GIB
 
 _USUAL_GIB = 80  # of a GPU, where no limit is given
@@ -12,12 +13,13 @@ _FOR_THE_STATE = 1 / 3  # of its memory. The rest is for activations, as recompu
 class Suggestion(NamedTuple):
     mesh: str
     shard_over: int | None
+    ring: bool
     reasons: list[str]
 
 
-def suggest(gpus: int, hosts: int, rows: int, heads: int, state: int, limit: float | None) -> Suggestion:
-    """For a step's part of so many `rows`, query `heads`, `state` bytes with the gradients, and a `limit` in GiB."""
-    on_host, data = gpus // hosts, math.gcd(gpus, rows)
+def suggest(gpus: int, hosts: int, rows: int, config: Config, state: int, limit: float | None) -> Suggestion:
+    """For a step's part of so many `rows`, `state` bytes with the gradients, and a `limit` in GiB."""
+    on_host, data, heads = gpus // hosts, math.gcd(gpus, rows), config.heads
     trading = math.gcd(gpus // data, heads, on_host)
     sizes = {"data": data, "seq": gpus // data // trading, "heads": trading}  # the last varies fastest
     why = {
@@ -35,5 +37,10 @@ def suggest(gpus: int, hosts: int, rows: int, heads: int, state: int, limit: flo
             if within_host
             else f"the state is split over all ranks, since within one host it would take {takes}"
         )
+    # With one key head left, an all-to-all gives it to every rank, and sends more than the ring. `auto` serves windows.
+    would_trade = sizes["seq"] > 1 and heads // trading % sizes["seq"] == 0 and not any(config.windows)
+    ring = would_trade and gpus // data > on_host and config.kv_heads <= trading
+    if ring:
+        reasons.append("--strategy ring: between hosts it sends less than the all-to-all, and overlaps that with work")
     mesh = ",".join(f"{axis}={size}" for axis, size in axes.items())
-    return Suggestion(mesh, on_host if within_host else None, reasons)
+    return Suggestion(mesh, on_host if within_host else None, ring, reasons)

@@ -51,13 +51,14 @@ def run(settings: Settings) -> None:
 def _with_suggestion(given: Settings, gpus: int) -> Settings:
     settings, chosen, batch = prepared(from_config_alone(given)[0])
     rows, state = len(batch.tokens) // settings.accumulate, state_bytes(settings, chosen)
-    mesh, shard_over, reasons = suggest(gpus, given.hosts, rows, chosen.model.config.heads, state, given.memory_limit)
+    mesh, shard_over, ring, reasons = suggest(gpus, given.hosts, rows, chosen.model.config, state, given.memory_limit)
     if not given.shard_params:
-        shard_over, reasons = None, [reason for reason in reasons if reason.startswith(AXES)]
-    print(
-        f"Suggested: --mesh {mesh}" + f" --shard-over {shard_over}" * bool(shard_over), *reasons, sep="\n  ", end="\n\n"
-    )
-    return dataclasses.replace(given, mesh=mesh, shard_over=shard_over)
+        shard_over, reasons = None, [reason for reason in reasons if reason.startswith((*AXES, "--strategy"))]
+    if given.strategy != "auto":
+        ring, reasons = False, [reason for reason in reasons if not reason.startswith("--strategy")]
+    flags = f"--mesh {mesh}" + f" --shard-over {shard_over}" * bool(shard_over) + " --strategy ring" * ring
+    print(f"Suggested: {flags}", *reasons, sep="\n  ", end="\n\n")
+    return dataclasses.replace(given, mesh=mesh, shard_over=shard_over, strategy="ring" if ring else given.strategy)
 
 
 def _plan(settings: training.Settings) -> None:
