@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import resource
 import subprocess
 import sys
 
@@ -119,6 +120,10 @@ def test_the_hosts_memory_is_the_least_that_any_limit_allows(tmp_path, monkeypat
     assert machine == limit("memory.max", "max") == limit("memory/other/memory.limit_in_bytes", "10") > 2**29
     assert limit("jobs/memory.max", f"{2**29}\n") == 2**28
     assert limit("memory/slurm/job/memory.limit_in_bytes", str(2**28)) == 2**27
+    monkeypatch.setattr("resource.getrlimit", lambda which: {resource.RLIMIT_RSS: (2**27, 2**27)}[which])
+    assert host.share_of_host() == 2**27  # Linux itself ignores `ulimit -m`
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    assert host.share_of_host() == 2**26
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "16")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
     assert host.share_of_host() == 2**25

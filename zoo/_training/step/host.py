@@ -44,4 +44,12 @@ def _of_slurm() -> float:
         return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
 
     by_gpus, by_cpus = (number(f"MEM_PER_{unit}") * number(f"{unit}S_ON_NODE") for unit in ("GPU", "CPU"))
-    return _MIB * (number("MEM_PER_NODE") or by_gpus or by_cpus) or math.inf
+    return _MIB * (number("MEM_PER_NODE") or by_gpus or by_cpus) or _of_slurm_step()
+
+
+def _of_slurm_step() -> float:
+    """Without sbatch or salloc, srun exports no limit. It sets `ulimit -m` to the step's memory on this host."""
+    import resource  # Windows has none
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_RSS)
+    return limit if "SLURM_STEP_ID" in os.environ and limit > 0 else math.inf
