@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from zoo._cli.settings import Settings
 from zoo._models.config import Config
 from zoo._training.step.memory import GIB
 
@@ -17,8 +18,8 @@ class Suggestion(NamedTuple):
     reasons: list[str]
 
 
-def suggest(gpus: int, hosts: int, rows: int, config: Config, state: int, limit: float | None) -> Suggestion:
-    """For a step's part of so many `rows`, `state` bytes with the gradients, and a `limit` in GiB."""
+def suggest(gpus: int, hosts: int, rows: int, config: Config, state: int, given: Settings) -> Suggestion:
+    """For a step's part of so many `rows`, and `state` bytes with the gradients. What is `given` is left as it is."""
     on_host, data, heads = gpus // hosts, math.gcd(gpus, rows), config.heads
     trading = math.gcd(gpus // data, heads, on_host)
     sizes = {"data": data, "seq": gpus // data // trading, "heads": trading}  # the last varies fastest
@@ -29,9 +30,11 @@ def suggest(gpus: int, hosts: int, rows: int, config: Config, state: int, limit:
     }
     axes = {axis: size for axis, size in sizes.items() if size > 1} or {"data": 1}
     reasons = [f"{axis}={size}: {why[axis]}" for axis, size in axes.items() if size > 1]
-    within_host = hosts > 1 < on_host and state / on_host <= _FOR_THE_STATE * (limit or _USUAL_GIB) * GIB
-    if hosts > 1 < on_host:
-        takes = f"{state / on_host / GIB:.1f} of {limit or _USUAL_GIB:g} GiB a rank"
+    within_host = False
+    if given.shard_params and hosts > 1 < on_host:
+        limit = given.memory_limit or _USUAL_GIB
+        within_host = state / on_host <= _FOR_THE_STATE * limit * GIB
+        takes = f"{state / on_host / GIB:.1f} of {limit:g} GiB a rank"
         reasons.append(
             f"--shard-over {on_host}: each host holds the whole state, at {takes}, and only gradients leave it"
             if within_host
@@ -39,7 +42,7 @@ def suggest(gpus: int, hosts: int, rows: int, config: Config, state: int, limit:
         )
     # With one key head left, an all-to-all gives it to every rank, and sends more than the ring. `auto` serves windows.
     would_trade = sizes["seq"] > 1 and heads // trading % sizes["seq"] == 0 and not any(config.windows)
-    ring = would_trade and gpus // data > on_host and config.kv_heads <= trading
+    ring = given.strategy == "auto" and would_trade and gpus // data > on_host and config.kv_heads <= trading
     if ring:
         reasons.append("--strategy ring: between hosts it sends less than the all-to-all, and overlaps that with work")
     mesh = ",".join(f"{axis}={size}" for axis, size in axes.items())

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import parallel
 import zoo
 from layers._core import Remat, is_balancing_bias
-from parallel._internal import AXES, abstract_mesh
+from parallel._internal import abstract_mesh
 from zoo._cli import settings as training
 from zoo._cli.choices import telling_choices
 from zoo._cli.estimates import Mixes, Needs, by_policy, from_config_alone, leanest, prepared, state_bytes
@@ -51,11 +51,7 @@ def run(settings: Settings) -> None:
 def _with_suggestion(given: Settings, gpus: int) -> Settings:
     settings, chosen, batch = prepared(from_config_alone(given)[0])
     rows, state = len(batch.tokens) // settings.accumulate, state_bytes(settings, chosen)
-    mesh, shard_over, ring, reasons = suggest(gpus, given.hosts, rows, chosen.model.config, state, given.memory_limit)
-    if not given.shard_params:
-        shard_over, reasons = None, [reason for reason in reasons if reason.startswith((*AXES, "--strategy"))]
-    if given.strategy != "auto":
-        ring, reasons = False, [reason for reason in reasons if not reason.startswith("--strategy")]
+    mesh, shard_over, ring, reasons = suggest(gpus, given.hosts, rows, chosen.model.config, state, given)
     flags = f"--mesh {mesh}" + f" --shard-over {shard_over}" * bool(shard_over) + " --strategy ring" * ring
     print(f"Suggested: {flags}", *reasons, sep="\n  ", end="\n\n")
     return dataclasses.replace(given, mesh=mesh, shard_over=shard_over, strategy="ring" if ring else given.strategy)
